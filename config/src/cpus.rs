@@ -1,0 +1,244 @@
+//! Sets of logical CPUs, written as the kernel writes them: `2-3,8`.
+
+use std::fmt;
+use std::ops::{BitAnd, BitOr, Sub};
+use std::str::FromStr;
+
+use crate::text::{Quoted, deserialize_from_str};
+
+/// A set of logical CPU numbers.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct CpuSet {
+    /// One bit per CPU. The last word is never zero, so equal sets compare equal.
+    words: Vec<u64>,
+}
+
+/// Why a CPU list was refused.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CpuListError {
+    /// An item is neither a number nor a range.
+    #[error("{0} is not a CPU number or range; write a list such as 2-3,8")]
+    Syntax(Quoted),
+    /// A range ends before it starts.
+    #[error("the range {0}-{1} runs backwards; write {1}-{0}")]
+    Backwards(u32, u32),
+    /// A number is beyond what Linux supports.
+    #[error("CPU {0} is above the highest possible, {max}", max = CpuSet::LIMIT - 1)]
+    TooHigh(Quoted),
+}
+
+impl CpuSet {
+    /// CPU numbers lie below this: the largest `NR_CPUS` that Linux can be built with.
+    pub const LIMIT: u32 = 8192;
+
+    /// The set whose bit `n % 64` of word `n / 64` stands for CPU `n`.
+    pub fn from_words(mut words: Vec<u64>) -> Self {
+        while words.last() == Some(&0) {
+            words.pop();
+        }
+        Self { words }
+    }
+
+    /// The inverse of [`from_words`](Self::from_words).
+    pub fn words(&self) -> &[u64] {
+        &self.words
+    }
+
+    /// Every CPU that a machine could have.
+    pub fn every() -> Self {
+        Self::from_words(vec![u64::MAX; Self::LIMIT as usize / 64])
+    }
+
+    /// The number of CPUs.
+    pub fn len(&self) -> usize {
+        self.words.iter().map(|word| word.count_ones() as usize).sum()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.words.is_empty()
+    }
+
+    /// Whether `cpu` is a member.
+    pub fn contains(&self, cpu: u32) -> bool {
+        self.word(cpu as usize / 64) >> (cpu % 64) & 1 == 1
+    }
+
+    /// Whether every member is also in `other`.
+    pub fn is_subset(&self, other: &Self) -> bool {
+        self.words.iter().enumerate().all(|(at, word)| word & !other.word(at) == 0)
+    }
+
+    /// The members in ascending order.
+    pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
+        (0..self.words.len() as u32 * 64).filter(|&cpu| self.contains(cpu))
+    }
+
+    fn word(&self, at: usize) -> u64 {
+        self.words.get(at).copied().unwrap_or(0)
+    }
+
+    fn insert_range(&mut self, first: u32, last: u32) {
+        let (first_word, last_word) = (first as usize / 64, last as usize / 64);
+        self.words.resize(self.words.len().max(last_word + 1), 0);
+        for at in first_word..=last_word {
+            let from = if at == first_word { first % 64 } else { 0 };
+            let to = if at == last_word { last % 64 } else { 63 };
+            self.words[at] |= (u64::MAX << from) & (u64::MAX >> (63 - to));
+        }
+    }
+
+    fn combine(&self, other: &Self, op: fn(u64, u64) -> u64) -> Self {
+        let len = self.words.len().max(other.words.len());
+        Self::from_words((0..len).map(|at| op(self.word(at), other.word(at))).collect())
+    }
+}
+
+impl BitOr for &CpuSet {
+    type Output = CpuSet;
+
+    fn bitor(self, other: Self) -> CpuSet {
+        self.combine(other, |a, b| a | b)
+    }
+}
+
+impl BitAnd for &CpuSet {
+    type Output = CpuSet;
+
+    fn bitand(self, other: Self) -> CpuSet {
+        self.combine(other, |a, b| a & b)
+    }
+}
+
+impl Sub for &CpuSet {
+    type Output = CpuSet;
+
+    fn sub(self, other: Self) -> CpuSet {
+        self.combine(other, |a, b| a & !b)
+    }
+}
+
+impl FromIterator<u32> for CpuSet {
+    fn from_iter<I: IntoIterator<Item = u32>>(cpus: I) -> Self {
+        let mut set = Self::default();
+        cpus.into_iter().for_each(|cpu| set.insert_range(cpu, cpu));
+        set
+    }
+}
+
+impl FromStr for CpuSet {
+    type Err = CpuListError;
+
+    /// Blank text is the empty set. Spaces may surround any number.
+    fn from_str(list: &str) -> Result<Self, CpuListError> {
+        let mut set = Self::default();
+        if list.trim().is_empty() {
+            return Ok(set);
+        }
+        for item in list.split(',') {
+            let number = |text: &str| {
+                let digits = text.trim();
+                if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+                    return Err(CpuListError::Syntax(Quoted::new(item.trim())));
+                }
+                let cpu = digits.parse().ok().filter(|&cpu| cpu < Self::LIMIT);
+                cpu.ok_or_else(|| CpuListError::TooHigh(Quoted::new(digits)))
+            };
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            let (first, last) = (number(first)?, number(last)?);
+            if first > last {
+                return Err(CpuListError::Backwards(first, last));
+            }
+            set.insert_range(first, last);
+        }
+        Ok(set)
+    }
+}
+
+impl fmt::Display for CpuSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut cpus = self.iter().peekable();
+        let mut separator = "";
+        while let Some(first) = cpus.next() {
+            let mut last = first;
+            while let Some(next) = cpus.next_if_eq(&(last + 1)) {
+                last = next;
+            }
+            write!(f, "{separator}{first}")?;
+            if last > first {
+                write!(f, "-{last}")?;
+            }
+            separator = ",";
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for CpuSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CpuSet({self})")
+    }
+}
+
+impl serde::Serialize for CpuSet {
+    fn serialize<S: serde::Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(self)
+    }
+}
+
+deserialize_from_str!(CpuSet);
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn lists_are_read_as_typed_and_written_as_the_kernel_does() {
+        for (typed, clean) in [
+            ("2-3, 8", "2-3,8"),
+            (" 3,2 ,2\n", "2-3"),
+            ("60 - 130", "60-130"),
+            ("8191", "8191"),
+            ("\n", ""),
+        ] {
+            assert_eq!(typed.parse::<CpuSet>().unwrap().to_string(), clean);
+        }
+    }
+
+    #[test]
+    fn bad_lists_name_the_item() {
+        for (typed, reason) in [
+            ("1,,2", r#""" is not a CPU"#),
+            ("1,x", r#""x" is not a CPU"#),
+            ("-1", r#""-1" is not a CPU"#),
+            ("1-2-3", r#""1-2-3" is not a CPU"#),
+            ("3-1", "write 1-3"),
+            ("0-4294967295", "above the highest possible, 8191"),
+            ("99999999999999999999", "above the highest"),
+        ] {
+            let error = typed.parse::<CpuSet>().unwrap_err().to_string();
+            assert!(error.contains(reason), "{typed}: {error}");
+        }
+    }
+
+    #[test]
+    fn set_algebra_agrees_with_a_tree_set() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let mut sample = || {
+                let span = rng.u32(1..300);
+                (0..rng.u32(0..200)).map(|_| rng.u32(0..span)).collect::<BTreeSet<_>>()
+            };
+            let (a, b) = (sample(), sample());
+            let set = |tree: &BTreeSet<u32>| tree.iter().copied().collect::<CpuSet>();
+            assert_eq!(&set(&a) | &set(&b), set(&(&a | &b)));
+            assert_eq!(&set(&a) & &set(&b), set(&(&a & &b)));
+            assert_eq!(&set(&a) - &set(&b), set(&(&a - &b)));
+            assert_eq!(set(&a).is_subset(&set(&b)), a.is_subset(&b));
+            assert_eq!(set(&a).len(), a.len());
+            assert_eq!(set(&a).to_string().parse(), Ok(set(&a)));
+        }
+    }
+}

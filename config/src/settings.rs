@@ -1,0 +1,358 @@
+//! The operator's settings: where they come from and what they may say.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use serde::de::{Error as _, IgnoredAny};
+use serde::{Deserialize, Deserializer};
+
+use crate::{CgroupPath, CpuSet, Size};
+
+const DEFAULT_FILE: &str = "/etc/berth/config.toml";
+const MAX_BYTES: usize = 1 << 20;
+
+/// Checked settings. [`Default`] gives what applies when there is no file.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Settings {
+    /// Holds the ledger; one per node.
+    pub state_dir: PathBuf,
+    /// What launches containers.
+    pub engine: Engine,
+    /// The `[cores]` table.
+    pub cores: Cores,
+    /// The `[cgroups]` table.
+    pub cgroups: Cgroups,
+}
+
+/// The `engine` setting.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Engine {
+    /// Let berth choose.
+    #[default]
+    Auto,
+    /// berth's own.
+    Native,
+    /// An OCI runtime, by name or path.
+    Runtime(String),
+}
+
+/// Bounds on what containers can reserve.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cores {
+    /// Never reserved. Unset: CPU 0 and, given a second core, its siblings.
+    pub system: Option<CpuSet>,
+    /// Whether shared containers may run on the `system` CPUs.
+    pub share_system: bool,
+    /// Whether containers may ask for `berth.isolation=host`.
+    pub allow_host_isolation: bool,
+    /// The most CPUs one container may reserve.
+    pub max_per_container: Option<usize>,
+    /// The most CPUs reserved at one time.
+    pub max_reserved: Option<usize>,
+}
+
+/// Where containers' cgroups go.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cgroups {
+    /// Replaces the engine's default parent for reserved containers; `None` keeps it.
+    #[serde(deserialize_with = "path_or_empty")]
+    pub reserved_parent: Option<CgroupPath>,
+    /// The same for all other containers.
+    #[serde(deserialize_with = "path_or_empty")]
+    pub shared_parent: Option<CgroupPath>,
+    /// `berth.cgroup-parent` must lie under one of these.
+    pub allowed_parents: Vec<CgroupPath>,
+}
+
+/// Settings that an engine sent with the runtime's options. Empty fields were not sent.
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, Deserialize)]
+pub struct Source {
+    /// `ConfigPath`: a settings file.
+    pub path: String,
+    /// `ConfigBody`: the settings themselves.
+    pub body: Vec<u8>,
+}
+
+/// Why settings could not be used.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum SettingsError {
+    #[error("read settings {path:?}")]
+    Read { path: PathBuf, source: io::Error },
+    #[error("settings {origin}: {problem}")]
+    Invalid { origin: String, problem: String },
+}
+
+/// The file as written. Absent fields stay `None`, to tell whether it says anything to berth.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Document {
+    #[serde(deserialize_with = "absolute")]
+    state_dir: Option<PathBuf>,
+    engine: Option<String>,
+    cores: Option<Cores>,
+    cgroups: Option<Cgroups>,
+    logs: Option<Logs>,
+    // CRI sends its whole options table as the body, with these keys of its own. The cgroup
+    // driver is read from each spec's path, so `SystemdCgroup` adds nothing.
+    #[serde(rename = "SystemdCgroup")]
+    _systemd_cgroup: IgnoredAny,
+    #[serde(rename = "ConfigPath")]
+    _config_path: IgnoredAny,
+    #[serde(rename = "TypeUrl")]
+    _type_url: IgnoredAny,
+}
+
+/// The `[logs]` table. Output goes to the engine and waits for it, so the keys that describe
+/// berth's own files are checked and have nothing to act on; those that would select such files
+/// accept only their default.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Logs {
+    to: Option<String>,
+    when_full: Option<String>,
+    nomad_alloc_dir: Option<PathBuf>,
+    #[serde(rename = "dir", deserialize_with = "absolute")]
+    _dir: Option<PathBuf>,
+    #[serde(rename = "format")]
+    _format: Option<LogFormat>,
+    #[serde(rename = "max_size")]
+    _max_size: Option<Size>,
+    #[serde(rename = "max_files")]
+    _max_files: Option<u32>,
+    #[serde(rename = "spool")]
+    _spool: Option<Size>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum LogFormat {
+    Cri,
+    Json,
+    Raw,
+}
+
+impl Settings {
+    /// Takes the first of: the engine's options, `$BERTH_CONFIG`, `/etc/berth/config.toml`, the
+    /// defaults. Only the last file may be missing.
+    pub fn load(source: &Source) -> Result<Self, SettingsError> {
+        let named = std::env::var_os("BERTH_CONFIG").filter(|path| !path.is_empty());
+        Self::load_from(source, named.as_deref().map(Path::new), Path::new(DEFAULT_FILE))
+    }
+
+    fn load_from(
+        source: &Source,
+        named: Option<&Path>,
+        default: &Path,
+    ) -> Result<Self, SettingsError> {
+        if !source.path.is_empty() {
+            return Ok(Document::read(Path::new(&source.path))?.into());
+        }
+        let body = Document::parse(&source.body, "in the runtime's options")?;
+        if !body.is_blank() {
+            return Ok(body.into());
+        }
+        match Document::read(named.unwrap_or(default)) {
+            Err(SettingsError::Read { source, .. })
+                if named.is_none() && source.kind() == io::ErrorKind::NotFound =>
+            {
+                Ok(Self::default())
+            }
+            document => Ok(document?.into()),
+        }
+    }
+}
+
+impl Document {
+    fn read(path: &Path) -> Result<Self, SettingsError> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|source| SettingsError::Read { path: path.to_owned(), source })?;
+        Self::parse(&bytes, &format!("{path:?}"))
+    }
+
+    fn parse(bytes: &[u8], origin: &str) -> Result<Self, SettingsError> {
+        let invalid = |problem| SettingsError::Invalid { origin: origin.to_owned(), problem };
+        if bytes.is_empty() {
+            return Ok(Self::default());
+        }
+        if bytes.len() > MAX_BYTES {
+            return Err(invalid(format!("larger than {MAX_BYTES} bytes")));
+        }
+        let text = str::from_utf8(bytes).map_err(|error| invalid(format!("not UTF-8: {error}")))?;
+        let text = text.trim_start_matches('\u{feff}');
+        let document: Self = toml::from_str(text).map_err(|error| invalid(locate(text, &error)))?;
+        match document.logs.as_ref().and_then(Logs::unsupported) {
+            Some(what) => Err(invalid(format!("this version of berth supports only {what}"))),
+            None => Ok(document),
+        }
+    }
+
+    fn is_blank(&self) -> bool {
+        self.state_dir.is_none()
+            && self.engine.is_none()
+            && self.cores.is_none()
+            && self.cgroups.is_none()
+            && self.logs.is_none()
+    }
+}
+
+impl Logs {
+    fn unsupported(&self) -> Option<&'static str> {
+        if self.to.as_deref().is_some_and(|to| to != "engine") {
+            Some(r#"logs.to = "engine""#)
+        } else if self.when_full.as_deref().is_some_and(|when| when != "block") {
+            Some(r#"logs.when_full = "block""#)
+        } else {
+            self.nomad_alloc_dir.as_ref().map(|_| "leaving logs.nomad_alloc_dir unset")
+        }
+    }
+}
+
+/// One line that gives the place, the text found there and the parser's reason.
+fn locate(text: &str, error: &toml::de::Error) -> String {
+    let reason = error.message().replace(char::is_control, " ");
+    let Some(before) = error.span().and_then(|span| text.get(..span.start)) else {
+        return reason;
+    };
+    let index = before.matches('\n').count();
+    let line = crate::Quoted::new(text.lines().nth(index).unwrap_or_default().trim());
+    format!("line {}, {line}: {reason}", index + 1)
+}
+
+fn absolute<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
+    let path = PathBuf::deserialize(input)?;
+    if path.is_relative() {
+        return Err(D::Error::custom("the path must be absolute"));
+    }
+    Ok(Some(path))
+}
+
+fn path_or_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<CgroupPath>, D::Error> {
+    match String::deserialize(input)?.trim() {
+        "" => Ok(None),
+        path => path.parse().map(Some).map_err(D::Error::custom),
+    }
+}
+
+impl From<Document> for Settings {
+    fn from(document: Document) -> Self {
+        Self {
+            state_dir: document.state_dir.unwrap_or_else(|| "/run/berth".into()),
+            engine: match document.engine.as_deref().map(str::trim) {
+                None | Some("" | "auto") => Engine::Auto,
+                Some("native") => Engine::Native,
+                Some(runtime) => Engine::Runtime(runtime.to_owned()),
+            },
+            cores: document.cores.unwrap_or_default(),
+            cgroups: document.cgroups.unwrap_or_default(),
+        }
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Document::default().into()
+    }
+}
+
+impl Default for Cores {
+    fn default() -> Self {
+        Self {
+            system: None,
+            share_system: true,
+            allow_host_isolation: false,
+            max_per_container: None,
+            max_reserved: None,
+        }
+    }
+}
+
+impl Default for Cgroups {
+    fn default() -> Self {
+        Self {
+            reserved_parent: "/berth/reserved".parse().ok(),
+            shared_parent: "/berth/shared".parse().ok(),
+            allowed_parents: Vec::new(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Settings, String> {
+        Document::parse(text.as_bytes(), "here").map(Into::into).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn the_example_file_states_the_defaults() {
+        assert_eq!(parse(include_str!("../examples/config.toml")), Ok(Settings::default()));
+    }
+
+    #[test]
+    fn a_bom_and_crlf_change_nothing() {
+        let settings = parse("\u{feff}[cores]\r\nsystem = \"0-1\"\r\n").unwrap();
+        assert_eq!(settings.cores.system, Some("0-1".parse().unwrap()));
+    }
+
+    #[test]
+    fn an_empty_parent_keeps_the_engines() {
+        let cgroups = parse("[cgroups]\nshared_parent = ''").unwrap().cgroups;
+        assert_eq!(cgroups.shared_parent, None);
+        assert_eq!(cgroups.reserved_parent, Cgroups::default().reserved_parent);
+    }
+
+    #[test]
+    fn mistakes_name_the_line_and_the_key() {
+        for (text, expected) in [
+            ("\n[cores]\nsytem = '0'", "line 3, \"sytem = '0'\": unknown field `sytem`"),
+            ("[cores]\nsystem = '3-1'", "line 2, \"system = '3-1'\": the range 3-1 runs backwards"),
+            ("state_dir = 'run'", "line 1, \"state_dir = 'run'\": the path must be absolute"),
+            ("[cores\n", "line 1"),
+            ("[logs]\nspool = 'lots'", "line 2, \"spool = 'lots'\": \"lots\" is not a size"),
+            ("[logs]\nto = 'file'", "supports only logs.to = \"engine\""),
+        ] {
+            let error = parse(text).unwrap_err();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn sources_are_tried_in_order() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = |name: &str| {
+            let path = dir.path().join(name);
+            std::fs::write(&path, format!("state_dir = '/{name}'")).unwrap();
+            path
+        };
+        let (option, named, default) = (file("option"), file("named"), file("default"));
+        let missing = dir.path().join("missing");
+        let load = |path: &Path, body: &str, named: Option<&Path>, default: &Path| {
+            let source = Source { path: path.to_str().unwrap().into(), body: body.into() };
+            Settings::load_from(&source, named, default).ok().map(|settings| settings.state_dir)
+        };
+        let (none, body) = (Path::new(""), "state_dir = '/body'");
+        assert_eq!(load(&option, body, Some(&named), &default), Some("/option".into()));
+        assert_eq!(load(none, body, Some(&named), &default), Some("/body".into()));
+        assert_eq!(
+            load(none, "SystemdCgroup = true", Some(&named), &default),
+            Some("/named".into())
+        );
+        assert_eq!(load(none, "", None, &default), Some("/default".into()));
+        assert_eq!(load(none, "", None, &missing), Some("/run/berth".into()));
+        assert_eq!(load(none, "", Some(&missing), &default), None);
+        assert_eq!(load(&missing, "", None, &default), None);
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        let error = Document::read(Path::new("/dev/zero")).err().unwrap();
+        assert!(error.to_string().contains("larger than"), "{error}");
+    }
+}

@@ -1,0 +1,55 @@
+//! Helpers for messages about text that someone else wrote.
+
+use std::fmt;
+
+/// Displays untrusted text quoted, escaped and cut to a length that fits a log line.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Quoted(String);
+
+impl Quoted {
+    const MAX_CHARS: usize = 120;
+
+    /// Keeps as much of `text` as will be shown.
+    pub fn new(text: &str) -> Self {
+        match text.char_indices().nth(Self::MAX_CHARS) {
+            Some((end, _)) => Self(format!("{}…", &text[..end])),
+            None => Self(text.to_owned()),
+        }
+    }
+}
+
+impl fmt::Display for Quoted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.0)
+    }
+}
+
+/// The candidate with the fewest edits from `typed`.
+pub(crate) fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> &'a str {
+    let typed: String = typed.chars().take(64).flat_map(char::to_lowercase).collect();
+    let distance = |candidate: &&str| strsim::damerau_levenshtein(&typed, candidate);
+    candidates.into_iter().min_by_key(distance).unwrap_or_default()
+}
+
+/// Implements `Deserialize` as "a string, then `FromStr`".
+macro_rules! deserialize_from_str {
+    ($type:ty) => {
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                String::deserialize(input)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use deserialize_from_str;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quoting_escapes_controls_and_bounds_length() {
+        assert_eq!(Quoted::new("a\n\x1b[2J").to_string(), r#""a\n\u{1b}[2J""#);
+        assert_eq!(Quoted::new(&"é".repeat(10_000)).to_string().chars().count(), 123);
+    }
+}
