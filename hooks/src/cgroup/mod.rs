@@ -1,0 +1,160 @@
+//! A container's cgroup on v1, hybrid and v2 hosts: its directories, its processes, its cpuset.
+
+mod layout;
+mod v1;
+mod v2;
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use berth_config::{CgroupPath, CpuSet};
+
+pub use self::layout::{Hierarchy, Layout, Version};
+use crate::Error;
+use crate::files::{self, FileError, unless_gone};
+
+/// One path, in every hierarchy of the host. The directories need not exist.
+#[derive(Debug, Clone)]
+pub struct Cgroup {
+    layout: Layout,
+    path: CgroupPath,
+}
+
+impl Cgroup {
+    /// The path below each mount point.
+    pub fn path(&self) -> &CgroupPath {
+        &self.path
+    }
+
+    /// The host's hierarchies.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The directory in `hierarchy`.
+    pub fn dir_in(&self, hierarchy: &Hierarchy) -> PathBuf {
+        hierarchy.mount.join(self.path.relative())
+    }
+
+    /// The directory that has `controller`'s files, if the host mounts it.
+    pub fn dir(&self, controller: &str) -> Option<PathBuf> {
+        self.layout.hierarchy(controller).map(|hierarchy| self.dir_in(hierarchy))
+    }
+
+    /// The directory in the v2 hierarchy, which hybrid hosts have too.
+    pub fn unified_dir(&self) -> Option<PathBuf> {
+        self.layout.unified().map(|hierarchy| self.dir_in(hierarchy))
+    }
+
+    /// Whether it has been created.
+    pub fn exists(&self) -> bool {
+        self.cpuset_dir().exists()
+    }
+
+    /// The CPUs that the nearest existing ancestor can pass down.
+    pub fn cpus_of_parent(&self) -> Result<CpuSet, Error> {
+        let file = match self.layout.version() {
+            Version::V1 => "cpuset.cpus",
+            Version::V2 => "cpuset.cpus.effective",
+        };
+        let dir = self.cpuset_dir();
+        for ancestor in dir.ancestors().skip(1).take(self.path.components().count()) {
+            match unless_gone(files::parse::<CpuSet>(&ancestor.join(file)))? {
+                Some(cpus) if !cpus.is_empty() => return Ok(cpus),
+                _ => {}
+            }
+        }
+        Err(Error::NoCpuset(CgroupPath::root()))
+    }
+
+    /// Creates it, and any missing parents, with `cpus` as its cpuset.
+    pub fn create(&self, cpus: &CpuSet) -> Result<(), Error> {
+        for hierarchy in self.layout.hierarchies() {
+            let dir = self.dir_in(hierarchy);
+            fs::create_dir_all(&dir).map_err(FileError::at("create cgroup", &dir))?;
+        }
+        match self.layout.version() {
+            Version::V1 => Ok(v1::prepare(self, cpus)?),
+            Version::V2 => v2::prepare(self, cpus),
+        }
+    }
+
+    /// Moves every process in it, and in its children, onto `cpus` before returning.
+    pub fn set_cpus(&self, cpus: &CpuSet) -> Result<(), FileError> {
+        match self.layout.version() {
+            Version::V1 => v1::set_cpus(&self.cpuset_dir(), cpus),
+            Version::V2 => v2::set_cpus(&self.cpuset_dir(), cpus),
+        }
+    }
+
+    /// Whether it or a child has a process.
+    pub fn is_populated(&self) -> Result<bool, FileError> {
+        if self.layout.version() == Version::V2 {
+            let events = unless_gone(files::read(&self.cpuset_dir().join("cgroup.events")))?;
+            return Ok(events.is_some_and(|events| events.contains("populated 1")));
+        }
+        // Unlike a v1 process list, this count covers PID namespaces that the reader cannot see.
+        // It also counts zombies, which the list leaves out.
+        match self.dir("pids").map(|dir| files::parse::<u64>(&dir.join("pids.current"))) {
+            Some(count) => Ok(unless_gone(count)?.is_some_and(|count| count > 0)),
+            None => Ok(!self.processes()?.is_empty()),
+        }
+    }
+
+    /// The live processes in it and its children.
+    pub fn processes(&self) -> Result<Vec<u32>, FileError> {
+        let mut pids = Vec::new();
+        for dir in subtree(&self.cpuset_dir())? {
+            match unless_gone(files::read(&dir.join("cgroup.procs"))) {
+                // A threaded child has no list: its processes are in its parent's.
+                Err(error) if error.kind() == ErrorKind::Unsupported => {}
+                list => {
+                    let list = list?.unwrap_or_default();
+                    pids.extend(list.lines().filter_map(|pid| pid.parse::<u32>().ok()));
+                }
+            }
+        }
+        // v2 shows a process of another PID namespace as 0, which to kill(2) means "my group".
+        pids.retain(|&pid| pid != 0);
+        pids.sort_unstable();
+        pids.dedup();
+        Ok(pids)
+    }
+
+    /// Removes it and its children from every hierarchy, carrying on past a failure.
+    pub fn remove(&self) -> Result<(), FileError> {
+        let results = self.layout.hierarchies().iter().map(|each| remove_tree(&self.dir_in(each)));
+        results.fold(Ok(()), Result::and)
+    }
+
+    fn cpuset_dir(&self) -> PathBuf {
+        self.dir_in(self.layout.cpuset())
+    }
+}
+
+/// `dir` and every directory below it, parents first.
+fn subtree(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
+    let mut dirs = vec![dir.to_owned()];
+    let mut next = 0;
+    while let Some(dir) = dirs.get(next).cloned() {
+        next += 1;
+        // A directory has two links, and one more for each child.
+        if dir.metadata().is_ok_and(|meta| meta.nlink() == 2) {
+            continue;
+        }
+        let entries = unless_gone(fs::read_dir(&dir).map_err(FileError::at("list", &dir)))?;
+        let children = entries.into_iter().flatten().flatten();
+        let children = children.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        dirs.extend(children.map(|entry| entry.path()));
+    }
+    Ok(dirs)
+}
+
+fn remove_tree(dir: &Path) -> Result<(), FileError> {
+    let remove = |dir: &Path| {
+        unless_gone(fs::remove_dir(dir).map_err(FileError::at("remove cgroup", dir))).map(drop)
+    };
+    remove(dir).or_else(|_| subtree(dir)?.iter().rev().try_for_each(|dir| remove(dir)))
+}

@@ -1,0 +1,62 @@
+//! Cpusets on cgroup v1, where a child's CPUs must at all times lie within its parent's.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use berth_config::CpuSet;
+
+use super::{Cgroup, subtree};
+use crate::files::{self, FileError, unless_gone};
+
+const CPUS: &str = "cpuset.cpus";
+const MEMS: &str = "cpuset.mems";
+
+/// A new cpuset has no CPUs and no memory, and takes no process until it and its parents have both.
+pub(super) fn prepare(cgroup: &Cgroup, cpus: &CpuSet) -> Result<(), FileError> {
+    let mut dir = cgroup.layout.cpuset().mount.clone();
+    let mut names = cgroup.path.components().peekable();
+    while let Some(name) = names.next() {
+        let parent = dir.clone();
+        dir.push(name);
+        inherit(&parent, &dir, MEMS)?;
+        match names.peek() {
+            Some(_) => inherit(&parent, &dir, CPUS)?,
+            None => files::write(&dir.join(CPUS), cpus)?,
+        }
+    }
+    Ok(())
+}
+
+fn inherit(parent: &Path, dir: &Path, file: &str) -> Result<(), FileError> {
+    if files::read(&dir.join(file))?.trim().is_empty() {
+        files::write(&dir.join(file), files::read(&parent.join(file))?)?;
+    }
+    Ok(())
+}
+
+/// Grows parents first and shrinks leaves first. A child that had all of its parent's CPUs follows
+/// it; a narrower one keeps what it can, or follows too if that is nothing.
+pub(super) fn set_cpus(dir: &Path, cpus: &CpuSet) -> Result<(), FileError> {
+    let old: CpuSet = files::parse(&dir.join(CPUS))?;
+    if old == *cpus {
+        return Ok(());
+    }
+    // Sorted by path, which puts each parent before its children.
+    let mut moves = BTreeMap::from([(dir.to_owned(), (old, cpus.clone()))]);
+    for child in subtree(dir)?.into_iter().skip(1) {
+        let from = unless_gone(files::parse::<CpuSet>(&child.join(CPUS)))?.unwrap_or_default();
+        let parent = child.parent().and_then(|parent| moves.get(parent));
+        if let Some((parent_from, parent_to)) = parent.filter(|_| !from.is_empty()) {
+            let kept = &from & parent_to;
+            let to = if from == *parent_from || kept.is_empty() { parent_to.clone() } else { kept };
+            moves.insert(child, (from, to));
+        }
+    }
+    for (dir, (from, to)) in moves.iter().filter(|(_, (from, to))| !to.is_subset(from)) {
+        unless_gone(files::write(&dir.join(CPUS), from | to))?;
+    }
+    for (dir, (_, to)) in moves.iter().rev().filter(|(_, (from, to))| !from.is_subset(to)) {
+        unless_gone(files::write(&dir.join(CPUS), to))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! Cpusets on cgroup v2, where a cgroup has the controllers that its parent passes down.
+
+use std::path::Path;
+
+use berth_config::CpuSet;
+
+use super::Cgroup;
+use crate::Error;
+use crate::files::{self, FileError};
+
+/// Passes every available controller down to the cgroup, since limits can arrive in any later
+/// update and statistics need them too.
+pub(super) fn prepare(cgroup: &Cgroup, cpus: &CpuSet) -> Result<(), Error> {
+    let mut dir = cgroup.layout.cpuset().mount.clone();
+    for name in cgroup.path.components() {
+        let control = dir.join("cgroup.subtree_control");
+        let available = files::read(&dir.join("cgroup.controllers"))?;
+        let enabled = files::read(&control)?;
+        for controller in available.split_whitespace() {
+            if enabled.split_whitespace().any(|name| name == controller) {
+                continue;
+            }
+            match files::write(&control, format_args!("+{controller}")) {
+                Err(error) if controller == "cpuset" => return Err(error.into()),
+                // A limit that needs this controller will fail by name.
+                Err(error) => log::debug!("{error}"),
+                Ok(()) => {}
+            }
+        }
+        dir.push(name);
+    }
+    match files::write(&dir.join("cpuset.cpus"), cpus) {
+        Err(error) if error.is_gone() => Err(Error::NoCpuset(cgroup.path.clone())),
+        result => Ok(result?),
+    }
+}
+
+/// The kernel narrows the children by itself.
+pub(super) fn set_cpus(dir: &Path, cpus: &CpuSet) -> Result<(), FileError> {
+    let file = dir.join("cpuset.cpus");
+    if files::parse::<CpuSet>(&file)? != *cpus {
+        files::write(&file, cpus)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! The process that made a claim, identified well enough to survive pid reuse.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::files::{self, FileError, unless_gone};
+
+/// Keeps a record alive between the claim and the first process in its cgroup.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Creator {
+    pid: u32,
+    /// In clock ticks since boot.
+    start_time: u64,
+    /// The inode of the PID namespace in which `pid` means this process.
+    pid_namespace: u64,
+}
+
+impl Creator {
+    /// The calling process.
+    pub fn current() -> Result<Self, FileError> {
+        let pid = std::process::id();
+        let start_time = start_time(pid)?.unwrap_or_default();
+        Ok(Self { pid, start_time, pid_namespace: pid_namespace()? })
+    }
+
+    /// Whether it still runs; `None` when it is in another PID namespace, out of sight.
+    pub fn is_alive(&self) -> Result<Option<bool>, FileError> {
+        if self.pid_namespace != pid_namespace()? {
+            return Ok(None);
+        }
+        Ok(Some(start_time(self.pid)? == Some(self.start_time)))
+    }
+}
+
+fn pid_namespace() -> Result<u64, FileError> {
+    let path = Path::new("/proc/self/ns/pid");
+    Ok(path.metadata().map_err(FileError::at("inspect", path))?.ino())
+}
+
+/// `None` if the process is gone or a zombie.
+fn start_time(pid: u32) -> Result<Option<u64>, FileError> {
+    let path = format!("/proc/{pid}/stat");
+    let stat = match unless_gone(files::read(Path::new(&path))) {
+        // The pid has gone to a process whose name is not even text.
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidData => None,
+        stat => stat?,
+    };
+    // The name may hold spaces and parentheses; the state and the numbers follow its end.
+    let fields = stat.as_deref().and_then(|stat| stat.rsplit_once(") "));
+    let running = fields.map(|(_, fields)| fields).filter(|fields| !fields.starts_with(['Z', 'X']));
+    Ok(running.and_then(|fields| fields.split(' ').nth(19)?.parse().ok()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reused_pid_is_not_the_creator() {
+        let me = Creator::current().unwrap();
+        assert_eq!(me.is_alive().unwrap(), Some(true));
+        let earlier = Creator { start_time: me.start_time - 1, ..me.clone() };
+        assert_eq!(earlier.is_alive().unwrap(), Some(false));
+        assert_eq!(Creator { pid_namespace: 1, ..me }.is_alive().unwrap(), None);
+    }
+}
