@@ -1,0 +1,167 @@
+//! A spec's ordered device rules, reduced to a default and its exceptions.
+
+use std::fmt;
+
+use oci_spec::runtime::{LinuxDeviceCgroup, LinuxDeviceType};
+
+use crate::fault::{Fault, Kind};
+
+/// Access bits, as a cgroup v2 device program is given them.
+const ACCESS: [(char, u8); 3] = [('r', 2), ('w', 4), ('m', 1)];
+pub const ALL_ACCESS: u8 = 7;
+const MKNOD: u8 = 1;
+
+/// What every container may use, after its own rules: null, zero, full, random, urandom, tty,
+/// ptmx, the terminals, and tun. These are the devices that runc grants.
+const ALWAYS: [(u32, Option<u32>); 9] = [
+    (1, Some(3)),
+    (1, Some(5)),
+    (1, Some(7)),
+    (1, Some(8)),
+    (1, Some(9)),
+    (5, Some(0)),
+    (5, Some(2)),
+    (136, None),
+    (10, Some(200)),
+];
+
+/// Devices of one type; `None` stands for any number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Rule {
+    pub block: bool,
+    pub major: Option<u32>,
+    pub minor: Option<u32>,
+    pub access: u8,
+}
+
+/// Which devices a container may use.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct DevicePolicy {
+    pub allow_by_default: bool,
+    pub exceptions: Vec<Rule>,
+}
+
+impl DevicePolicy {
+    /// Starts from "deny all", and gives each rule the meaning it has on cgroup v1.
+    pub fn new(rules: &[LinuxDeviceCgroup]) -> Result<Self, Fault> {
+        let mut policy = Self::default();
+        for rule in rules {
+            let invalid = |problem| {
+                Kind::InvalidArgument.because(format_args!("device rule {rule:?} {problem}"))
+            };
+            let block = match rule.typ() {
+                None | Some(LinuxDeviceType::A) => {
+                    policy = Self { allow_by_default: rule.allow(), exceptions: Vec::new() };
+                    continue;
+                }
+                Some(LinuxDeviceType::B) => true,
+                Some(LinuxDeviceType::C | LinuxDeviceType::U) => false,
+                Some(LinuxDeviceType::P) => return Err(invalid("names a FIFO")),
+            };
+            let number = |number: Option<i64>| match number {
+                None | Some(-1) => Ok(None),
+                Some(number @ 0..=0x7fff_ffff) => Ok(Some(number as u32)),
+                Some(_) => Err(invalid("has a number out of range")),
+            };
+            let letters = rule.access().as_deref().unwrap_or_default().chars();
+            let bits = letters.map(|letter| ACCESS.iter().find(|(known, _)| *known == letter));
+            let access = bits
+                .map(|found| found.map(|(_, bit)| bit))
+                .try_fold(0, |all, bit| Some(all | bit?));
+            let access =
+                access.filter(|&bits| bits != 0).ok_or_else(|| invalid("needs r, w or m"))?;
+            let (major, minor) = (number(rule.major())?, number(rule.minor())?);
+            policy.add(rule.allow(), Rule { block, major, minor, access })?;
+        }
+        for block in [false, true] {
+            policy.add(true, Rule { block, major: None, minor: None, access: MKNOD })?;
+        }
+        for (major, minor) in ALWAYS {
+            policy
+                .add(true, Rule { block: false, major: Some(major), minor, access: ALL_ACCESS })?;
+        }
+        Ok(policy)
+    }
+
+    fn add(&mut self, allow: bool, rule: Rule) -> Result<(), Fault> {
+        if allow != self.allow_by_default {
+            match self.exceptions.iter_mut().find(|known| known.same_devices(&rule)) {
+                Some(known) => known.access |= rule.access,
+                None => self.exceptions.push(rule),
+            }
+            return Ok(());
+        }
+        for known in &mut self.exceptions {
+            if known.same_devices(&rule) {
+                known.access &= !rule.access;
+            } else if known.covers(&rule) && known.access & rule.access != 0 {
+                // The kernel would accept the rule and go on applying the wider one.
+                let problem = format_args!("device rule {rule} cannot make a hole in {known}");
+                return Err(Kind::InvalidArgument.because(problem));
+            }
+        }
+        self.exceptions.retain(|known| known.access != 0);
+        Ok(())
+    }
+}
+
+impl Rule {
+    fn same_devices(&self, other: &Self) -> bool {
+        (self.block, self.major, self.minor) == (other.block, other.major, other.minor)
+    }
+
+    fn covers(&self, other: &Self) -> bool {
+        self.block == other.block
+            && (self.major.is_none() || self.major == other.major)
+            && (self.minor.is_none() || self.minor == other.minor)
+    }
+}
+
+/// As v1's `devices.allow` takes it: `c 1:* rw`.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let number = |number: Option<u32>| number.map_or_else(|| "*".to_owned(), |n| n.to_string());
+        let granted = ACCESS.iter().filter(|(_, bit)| self.access & bit != 0);
+        let access: String = granted.map(|(letter, _)| letter).collect();
+        let kind = if self.block { 'b' } else { 'c' };
+        write!(f, "{kind} {}:{} {access}", number(self.major), number(self.minor))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn policy(rules: &str) -> Result<DevicePolicy, Fault> {
+        DevicePolicy::new(&serde_json::from_str::<Vec<_>>(rules).unwrap())
+    }
+
+    #[test]
+    fn without_rules_only_the_standard_devices_are_allowed() {
+        let policy = policy("[]").unwrap();
+        assert!(!policy.allow_by_default);
+        let rules: Vec<_> = policy.exceptions.iter().map(Rule::to_string).collect();
+        assert_eq!(rules[..3], ["c *:* m", "b *:* m", "c 1:3 rwm"]);
+        assert_eq!(rules.len(), 11);
+    }
+
+    #[test]
+    fn later_rules_override_earlier_ones() {
+        let all = policy(r#"[{"allow":false,"access":"rwm"},{"allow":true,"access":"rwm"}]"#);
+        assert_eq!(all, Ok(DevicePolicy { allow_by_default: true, exceptions: Vec::new() }));
+        let narrowed = policy(
+            r#"[{"allow":true,"type":"b","major":8,"minor":0,"access":"rw"},
+                {"allow":false,"type":"b","major":8,"minor":0,"access":"w"}]"#,
+        );
+        assert_eq!(narrowed.unwrap().exceptions[0].to_string(), "b 8:0 r");
+    }
+
+    #[test]
+    fn a_denial_that_the_kernel_would_ignore_is_refused() {
+        let fault = policy(
+            r#"[{"allow":true,"type":"b","major":8,"access":"rw"},
+                {"allow":false,"type":"b","major":8,"minor":1,"access":"w"}]"#,
+        );
+        assert!(fault.unwrap_err().message.contains("b 8:1 w cannot make a hole in b 8:* rw"));
+    }
+}

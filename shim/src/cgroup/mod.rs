@@ -1,0 +1,170 @@
+//! Limits, freezing, signals and statistics of a container's cgroup, the same on v1 and v2.
+//! Its directories and its cpuset are the business of `berth_hooks::cgroup`.
+
+mod devices;
+mod signal;
+mod v1;
+mod v2;
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::Result;
+use berth_hooks::cgroup::{Cgroup, Version};
+use berth_hooks::files;
+use containerd_shim_protos::protobuf::well_known_types::any::Any;
+use oci_spec::runtime::{LinuxMemory, LinuxResources};
+use tokio::io::Interest;
+
+pub use self::devices::DevicePolicy;
+pub use self::signal::{empty, signal_all};
+use crate::fault::Kind;
+
+/// What each cgroup version does in its own way.
+pub trait Controls {
+    /// Sets the limits that `resources` names and leaves the others. Devices and `cpu.cpus` are
+    /// not its to set. A limit that this host cannot enforce is an error.
+    fn apply(&self, resources: &LinuxResources) -> Result<()>;
+
+    /// The length of a CFS bandwidth period, in microseconds.
+    fn cpu_period(&self) -> Option<u64>;
+
+    /// Restricts a new cgroup's devices.
+    fn restrict_devices(&self, policy: &DevicePolicy) -> Result<()>;
+
+    /// Returns when every process has stopped or has been let go. Blocks.
+    fn set_frozen(&self, frozen: bool) -> Result<()>;
+
+    /// Whether it has been told to freeze.
+    fn is_frozen(&self) -> Result<bool>;
+
+    /// The metrics message that engines expect from this cgroup version.
+    fn stats(&self) -> Result<Any>;
+
+    /// How many of its processes the OOM killer has taken, if the kernel counts them.
+    fn oom_kills(&self) -> Option<u64>;
+
+    /// A file that becomes ready when [`oom_kills`](Self::oom_kills) may be about to grow.
+    fn oom_alarm(&self) -> Result<Alarm>;
+}
+
+/// The controls of `cgroup` on this host.
+pub fn controls(cgroup: &Cgroup) -> Box<dyn Controls> {
+    match (cgroup.layout().version(), cgroup.unified_dir()) {
+        (Version::V2, Some(dir)) => Box::new(v2::V2 { dir }),
+        _ => Box::new(v1::V1 { cgroup: cgroup.clone() }),
+    }
+}
+
+/// An eventfd on v1, and `memory.events` itself on v2. Neither takes an inotify instance.
+pub struct Alarm {
+    file: File,
+    interest: Interest,
+}
+
+impl Alarm {
+    /// Returns when the alarm has gone off, and rearms it.
+    pub async fn rung(&self) -> std::io::Result<()> {
+        crate::ready::ready(&self.file, self.interest).await?;
+        let mut buffer = [0; 256];
+        if self.interest == Interest::PRIORITY {
+            rustix::io::pread(&self.file, &mut buffer, 0)?;
+        } else {
+            rustix::io::read(&self.file, &mut buffer)?;
+        }
+        Ok(())
+    }
+}
+
+/// A file of `name value` lines.
+struct Table(String);
+
+impl Table {
+    /// `None` if it cannot be read, which costs only its own figures.
+    fn read(dir: &Path, file: &str) -> Option<Self> {
+        files::read(&dir.join(file)).ok().map(Self)
+    }
+
+    fn get(&self, name: &str) -> Option<u64> {
+        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    /// The metrics messages have no way to say "absent" of a single number.
+    fn or_zero(&self, name: &str) -> u64 {
+        self.get(name).unwrap_or(0)
+    }
+}
+
+/// A file of one number. `max` reads as the largest.
+fn number(dir: &Path, file: &str) -> Option<u64> {
+    match files::read(&dir.join(file)).ok()?.trim() {
+        "max" => Some(u64::MAX),
+        text => text.parse().ok(),
+    }
+}
+
+/// The huge page sizes that `dir` has files for, such as `2MB`.
+fn huge_page_sizes(dir: &Path, suffix: &str) -> Vec<String> {
+    let names = std::fs::read_dir(dir).into_iter().flatten().flatten();
+    let mut sizes: Vec<String> = names
+        .filter_map(|entry| {
+            let name = entry.file_name().into_string().ok()?;
+            let size = name.strip_prefix("hugetlb.")?.strip_suffix(suffix)?;
+            (!size.contains('.')).then(|| size.to_owned())
+        })
+        .collect();
+    sizes.sort();
+    sizes
+}
+
+/// In a spec, as in the engines that write one, a limit of 0 is a limit that was not set.
+fn given<T: Default + PartialEq>(value: Option<T>) -> Option<T> {
+    value.filter(|value| *value != T::default())
+}
+
+/// A limit in the spelling that both versions' `pids` and v2's other files share.
+fn or_max(limit: i64) -> String {
+    if limit < 0 { "max".to_owned() } else { limit.to_string() }
+}
+
+/// Checks text from a spec that becomes part of a file's name.
+fn file_name_part<'a>(field: &str, text: &'a str) -> Result<&'a str> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if text.is_empty() || !text.chars().all(is_plain) {
+        let text = berth_config::Quoted::new(text);
+        return Err(Kind::InvalidArgument
+            .because(format_args!("{field} {text} is not valid"))
+            .into());
+    }
+    Ok(text)
+}
+
+/// Honours `checkBeforeUpdate`.
+fn check_usage(memory: &LinuxMemory, usage: impl FnOnce() -> Option<u64>) -> Result<()> {
+    if memory.check_before_update() == Some(true)
+        && let Some(limit @ 1..) = memory.limit()
+        && let Some(usage) = usage()
+    {
+        anyhow::ensure!(usage < limit as u64, "memory limit {limit} is below the usage, {usage}");
+    }
+    Ok(())
+}
+
+/// Both versions have the same `rdma.max`.
+fn apply_rdma(resources: &LinuxResources, write: impl Fn(String) -> Result<()>) -> Result<()> {
+    for (device, limits) in resources.rdma().iter().flatten() {
+        let mut line = file_name_part("rdma device", device)?.to_owned();
+        line.extend(limits.hca_handles().map(|count| format!(" hca_handle={count}")));
+        line.extend(limits.hca_objects().map(|count| format!(" hca_object={count}")));
+        write(line)?;
+    }
+    Ok(())
+}
+
+/// Fills fields of a metrics message from the [`Table`] lines of the same names.
+macro_rules! copy_fields {
+    ($table:expr => $message:expr; $($field:ident)*) => {
+        $($message.$field = $table.or_zero(stringify!($field));)*
+    };
+}
+use copy_fields;

@@ -1,0 +1,59 @@
+//! Signalling every process in a cgroup.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use berth_hooks::cgroup::Cgroup;
+use berth_hooks::files;
+use rustix::event::PollFlags;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use super::controls;
+use crate::{ready, sys};
+
+const SIGKILL: u32 = libc::SIGKILL as u32;
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A paused container stays paused, unless the signal is SIGKILL: on v1 the frozen do not die.
+pub fn signal_all(cgroup: &Cgroup, signal: u32) -> Result<()> {
+    let controls = controls(cgroup);
+    let was_frozen = controls.is_frozen().unwrap_or(false);
+    let killed = signal == SIGKILL
+        && cgroup
+            .unified_dir()
+            .is_some_and(|dir| files::write(&dir.join("cgroup.kill"), 1).is_ok());
+    if killed && !was_frozen {
+        return Ok(());
+    }
+    // Frozen processes can neither fork nor exit, so the list is complete and its pids stay theirs.
+    let froze = !was_frozen
+        && controls.set_frozen(true).inspect_err(|error| log::warn!("{error:#}")).is_ok();
+    let sent = cgroup.processes().map_err(anyhow::Error::from).and_then(|pids| {
+        pids.into_iter().try_for_each(|pid| match sys::kill(pid, signal) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
+            result => result.with_context(|| format!("send signal {signal} to process {pid}")),
+        })
+    });
+    if froze || (was_frozen && signal == SIGKILL) {
+        controls.set_frozen(false)?;
+    }
+    sent
+}
+
+/// Kills every process and returns when they are gone.
+pub fn empty(cgroup: &Cgroup) -> Result<()> {
+    let deadline = Instant::now() + KILL_TIMEOUT;
+    loop {
+        let pids = cgroup.processes()?;
+        let Some(&first) = pids.first() else { return Ok(()) };
+        ensure!(Instant::now() < deadline, "process {first} in {} outlives SIGKILL", cgroup.path());
+        // Opened before the kill, while the pid is still that process's.
+        let last = pids.last().and_then(|&pid| Pid::from_raw(pid as i32));
+        let pidfd = last.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        signal_all(cgroup, SIGKILL)?;
+        if let Some(pidfd) = pidfd {
+            // A PID namespace's init can be kept from finishing by zombies that others must reap.
+            ready::block_on(pidfd, PollFlags::IN, Instant::now() + Duration::from_millis(100))?;
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! A spec's resources, which are phrased for cgroup v1, as cgroup v2 files.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use berth_hooks::files::{self, unless_gone};
+use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
+
+use crate::cgroup::{apply_rdma, check_usage, file_name_part, given, number, or_max};
+use crate::fault::{Kind, unsupported};
+
+/// `unified` keys that would get around the ledger or the lifecycle.
+const FORBIDDEN: [&str; 5] =
+    ["cpuset.cpus", "cgroup.procs", "cgroup.threads", "cgroup.freeze", "cgroup.kill"];
+
+pub fn apply(dir: &Path, resources: &LinuxResources) -> Result<()> {
+    if let Some(field) = only_on_v1(resources) {
+        return Err(unsupported(format_args!("linux.resources.{field} on cgroup v2")).into());
+    }
+    resources.cpu().iter().try_for_each(|limits| cpu(dir, limits))?;
+    resources.memory().iter().try_for_each(|limits| memory(dir, limits))?;
+    resources.block_io().iter().try_for_each(|limits| block_io(dir, limits))?;
+    set(dir, "pids.max", given(resources.pids().map(|pids| pids.limit())).map(or_max))?;
+    for limit in resources.hugepage_limits().iter().flatten() {
+        let size = file_name_part("huge page size", limit.page_size())?;
+        let bytes = or_max(limit.limit());
+        files::write(&dir.join(format!("hugetlb.{size}.max")), &bytes)?;
+        unless_gone(files::write(&dir.join(format!("hugetlb.{size}.rsvd.max")), &bytes))?;
+    }
+    apply_rdma(resources, |line| set(dir, "rdma.max", Some(line)))?;
+    for (key, value) in resources.unified().iter().flatten() {
+        let path = dir.join(file_name_part("linux.resources.unified key", key)?);
+        if FORBIDDEN.iter().any(|prefix| key.starts_with(prefix)) {
+            let problem = format_args!("linux.resources.unified key {key} is berth's to set");
+            return Err(Kind::InvalidArgument.because(problem).into());
+        }
+        // Files such as io.max take one line per write.
+        value.lines().try_for_each(|line| files::write(&path, line))?;
+    }
+    Ok(())
+}
+
+#[allow(deprecated, reason = "a deprecated field is still not to be ignored")]
+fn only_on_v1(resources: &LinuxResources) -> Option<&'static str> {
+    let memory = resources.memory().unwrap_or_default();
+    let cpu = resources.cpu().clone().unwrap_or_default();
+    let io = resources.block_io().clone().unwrap_or_default();
+    let network = resources.network().clone().unwrap_or_default();
+    let mut leaf_weights = io.weight_device().iter().flatten().map(|device| device.leaf_weight());
+    let fields = [
+        ("memory.kernel", memory.kernel() > Some(0)),
+        ("memory.kernelTCP", memory.kernel_tcp() > Some(0)),
+        ("memory.swappiness", memory.swappiness().is_some_and(|value| value != u64::MAX)),
+        ("memory.disableOOMKiller", memory.disable_oom_killer() == Some(true)),
+        ("memory.useHierarchy", memory.use_hierarchy() == Some(false)),
+        ("cpu.realtimePeriod", given(cpu.realtime_period()).is_some()),
+        ("cpu.realtimeRuntime", given(cpu.realtime_runtime()).is_some()),
+        ("blockIO.leafWeight", io.leaf_weight() > Some(0) || leaf_weights.any(|w| w > Some(0))),
+        ("network.classID", network.class_id() > Some(0)),
+        ("network.priorities", network.priorities().as_ref().is_some_and(|list| !list.is_empty())),
+    ];
+    fields.into_iter().find_map(|(field, is_set)| is_set.then_some(field))
+}
+
+fn set(dir: &Path, file: &str, value: Option<impl Display>) -> Result<()> {
+    Ok(value.map_or(Ok(()), |value| files::write(&dir.join(file), value))?)
+}
+
+fn cpu(dir: &Path, cpu: &LinuxCpu) -> Result<()> {
+    set(dir, "cpuset.mems", given(cpu.mems().as_deref()))?;
+    set(dir, "cpu.idle", cpu.idle())?;
+    // An idle cgroup has no weight.
+    set(dir, "cpu.weight", given(cpu.shares()).filter(|_| cpu.idle() != Some(1)).map(weight))?;
+    // The burst may not exceed the quota, so a smaller one goes first and a larger one last.
+    let early_burst = set(dir, "cpu.max.burst", cpu.burst());
+    let quota = given(cpu.quota()).map(or_max);
+    let bandwidth = match (quota, given(cpu.period())) {
+        (Some(quota), Some(period)) => Some(format!("{quota} {period}")),
+        (None, Some(period)) => {
+            let current = files::read(&dir.join("cpu.max"))?;
+            Some(format!("{} {period}", current.split(' ').next().unwrap_or("max")))
+        }
+        (quota, None) => quota,
+    };
+    set(dir, "cpu.max", bandwidth)?;
+    early_burst.or_else(|_| set(dir, "cpu.max.burst", cpu.burst()))
+}
+
+/// Maps shares to a weight as runc and crun do: on logarithmic scales, by the parabola through
+/// the two ranges' ends and their defaults, (2, 1), (1024, 100) and (262144, 10000).
+fn weight(shares: u64) -> u64 {
+    let x = (shares.clamp(2, 262_144) as f64).log2();
+    let exponent = (x - 1.0) * (x + 126.0) / 612.0;
+    10_f64.powf(exponent).ceil() as u64
+}
+
+fn memory(dir: &Path, memory: &LinuxMemory) -> Result<()> {
+    check_usage(memory, || number(dir, "memory.current"))?;
+    let limit = given(memory.limit());
+    if let Some(swap) = swap_alone(limit, given(memory.swap()))? {
+        match files::write(&dir.join("memory.swap.max"), or_max(swap)) {
+            // A kernel without swap meets both "none" and "any amount".
+            Err(error) if error.is_gone() && swap <= 0 => {}
+            result => result?,
+        }
+    }
+    set(dir, "memory.max", limit.map(or_max))?;
+    set(dir, "memory.low", given(memory.reservation()).map(or_max))
+}
+
+/// The spec's swap limit includes memory; v2's does not.
+fn swap_alone(limit: Option<i64>, total: Option<i64>) -> Result<Option<i64>> {
+    match (limit, total) {
+        (Some(..0), None) | (_, Some(..0)) => Ok(Some(-1)),
+        (_, None) => Ok(None),
+        (Some(..0), total) => Ok(total),
+        (Some(limit), Some(total)) if total >= limit => Ok(Some(total - limit)),
+        (_, Some(total)) => {
+            bail!("memory.swap is {total}, so memory.limit must be set and no higher")
+        }
+    }
+}
+
+fn block_io(dir: &Path, io: &LinuxBlockIo) -> Result<()> {
+    let set_weight = |device: &str, weight: Option<u16>| match given(weight) {
+        Some(weight) if dir.join("io.bfq.weight").exists() => {
+            set(dir, "io.bfq.weight", Some(format!("{device}{weight}")))
+        }
+        // From v1's 10 to 1000, to 1 to 10000.
+        weight => {
+            let scaled = weight.map(|weight| 1 + u64::from(weight.saturating_sub(10)) * 9999 / 990);
+            set(dir, "io.weight", scaled.map(|weight| format!("{device}{weight}")))
+        }
+    };
+    set_weight("", io.weight())?;
+    for device in io.weight_device().iter().flatten() {
+        set_weight(&format!("{}:{} ", device.major(), device.minor()), device.weight())?;
+    }
+    for (key, devices) in [
+        ("rbps", io.throttle_read_bps_device()),
+        ("wbps", io.throttle_write_bps_device()),
+        ("riops", io.throttle_read_iops_device()),
+        ("wiops", io.throttle_write_iops_device()),
+    ] {
+        for device in devices.iter().flatten() {
+            let rate = given(Some(device.rate())).map_or("max".to_owned(), |rate| rate.to_string());
+            set(
+                dir,
+                "io.max",
+                Some(format!("{}:{} {key}={rate}", device.major(), device.minor())),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn default_shares_become_the_default_weight() {
+        assert_eq!(
+            [1, 2, 512, 1024, 262_144, u64::MAX].map(weight),
+            [1, 1, 59, 100, 10_000, 10_000]
+        );
+    }
+
+    #[test]
+    fn swap_equal_to_the_limit_means_no_swap() {
+        assert_eq!(swap_alone(Some(100), Some(100)).unwrap(), Some(0));
+        assert_eq!(swap_alone(Some(100), Some(150)).unwrap(), Some(50));
+        assert_eq!(swap_alone(Some(100), None).unwrap(), None);
+        assert_eq!(swap_alone(Some(-1), None).unwrap(), Some(-1));
+        assert!(swap_alone(Some(100), Some(50)).is_err());
+        assert!(swap_alone(None, Some(50)).is_err());
+    }
+}

@@ -1,0 +1,87 @@
+//! Cgroup v2 hosts.
+
+mod filter;
+mod limits;
+mod stats;
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use berth_hooks::files;
+use containerd_shim_protos::protobuf::well_known_types::any::Any;
+use oci_spec::runtime::LinuxResources;
+use rustix::event::PollFlags;
+use tokio::io::Interest;
+
+use super::{Alarm, Controls, DevicePolicy, Table};
+use crate::rpc::pack;
+use crate::{ready, sys};
+
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct V2 {
+    pub dir: PathBuf,
+}
+
+impl V2 {
+    fn open(&self, file: &str) -> Result<File> {
+        let path = self.dir.join(file);
+        File::open(&path).with_context(|| format!("open {path:?}"))
+    }
+}
+
+impl Controls for V2 {
+    fn apply(&self, resources: &LinuxResources) -> Result<()> {
+        limits::apply(&self.dir, resources)
+    }
+
+    fn cpu_period(&self) -> Option<u64> {
+        files::read(&self.dir.join("cpu.max")).ok()?.split_whitespace().nth(1)?.parse().ok()
+    }
+
+    fn restrict_devices(&self, policy: &DevicePolicy) -> Result<()> {
+        if policy.allow_by_default && policy.exceptions.is_empty() {
+            return Ok(());
+        }
+        sys::attach_device_filter(self.open(".")?.as_fd(), &filter::compile(policy))
+            .with_context(|| format!("attach the device filter to {:?}", self.dir))
+    }
+
+    fn set_frozen(&self, frozen: bool) -> Result<()> {
+        let events = self.open("cgroup.events")?;
+        files::write(&self.dir.join("cgroup.freeze"), u8::from(frozen))?;
+        let deadline = Instant::now() + FREEZE_TIMEOUT;
+        let mut buffer = [0; 256];
+        // Thawing takes effect at once, unless an ancestor is frozen, which no wait would change.
+        while frozen {
+            let count = rustix::io::pread(&events, &mut buffer, 0)?;
+            if String::from_utf8_lossy(&buffer[..count]).contains("frozen 1") {
+                break;
+            }
+            if !ready::block_on(&events, PollFlags::PRI, deadline)? {
+                self.set_frozen(false)?;
+                bail!("cgroup {:?} did not freeze within {FREEZE_TIMEOUT:?}", self.dir);
+            }
+        }
+        Ok(())
+    }
+
+    fn is_frozen(&self) -> Result<bool> {
+        Ok(files::parse::<u8>(&self.dir.join("cgroup.freeze"))? == 1)
+    }
+
+    fn stats(&self) -> Result<Any> {
+        pack("io.containerd.cgroups.v2.Metrics", &stats::read(&self.dir))
+    }
+
+    fn oom_kills(&self) -> Option<u64> {
+        Table::read(&self.dir, "memory.events")?.get("oom_kill")
+    }
+
+    fn oom_alarm(&self) -> Result<Alarm> {
+        Ok(Alarm { file: self.open("memory.events")?, interest: Interest::PRIORITY })
+    }
+}

@@ -1,0 +1,79 @@
+//! The server's socket. Binding and removing a dead one happen under a lock on its directory, so
+//! that two commands never both take the other's socket for a dead one.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use crate::rpc::{Client, LEASE};
+
+const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A server that is exiting can be met once; more often, something else is listening.
+const ATTEMPTS: u32 = 5;
+
+pub fn path(address: &str) -> &Path {
+    Path::new(address.strip_prefix("unix://").unwrap_or(address))
+}
+
+/// A listener at `path`, or `None` if the server that is there has promised to stay for `id`.
+pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<UnixListener>> {
+    let dir = path.parent().context("the socket has no directory")?;
+    DirBuilder::new().recursive(true).mode(0o711).create(dir)?;
+    for _ in 0..ATTEMPTS {
+        let lock = lock(dir)?;
+        let Some(server) = connect_or_remove(path)? else {
+            let listener = UnixListener::bind(path)?;
+            fs::set_permissions(path, Permissions::from_mode(0o600))?;
+            return Ok(Some(listener));
+        };
+        drop(lock);
+        if lease(server, id)? {
+            return Ok(None);
+        }
+    }
+    bail!("whatever listens there does not answer as berth")
+}
+
+/// A socket with a live server stays: it may serve the rest of a pod.
+pub fn remove_if_dead(address: &str) -> Result<()> {
+    let path = path(address);
+    if let Some(dir) = path.parent().filter(|_| path.exists()) {
+        let _lock = lock(dir)?;
+        connect_or_remove(path)?;
+    }
+    Ok(())
+}
+
+fn lock(dir: &Path) -> Result<File> {
+    let dir = File::open(dir)?;
+    dir.lock()?;
+    Ok(dir)
+}
+
+fn connect_or_remove(path: &Path) -> Result<Option<UnixStream>> {
+    match UnixStream::connect(path) {
+        Ok(server) => return Ok(Some(server)),
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+            berth_hooks::files::remove(path)?
+        }
+        Err(error) => return Err(error.into()),
+    }
+    Ok(None)
+}
+
+/// False if the server went away instead.
+fn lease(server: UnixStream, id: &str) -> Result<bool> {
+    server.set_nonblocking(true)?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let mut client = Client::new(tokio::net::UnixStream::from_std(server)?);
+        let answer =
+            tokio::time::timeout(LEASE_TIMEOUT, client.call(LEASE.0, LEASE.1, id.into())).await;
+        Ok(matches!(answer.context("the pod's shim does not answer")?, Ok(Ok(()))))
+    })
+}

@@ -1,0 +1,113 @@
+//! The attributes of a process that a spec sets besides its identity: limits, scheduling, umask.
+
+use anyhow::{Context, Result};
+use libcontainer::config::PersonalityDomain;
+use libcontainer::process::memory_policy::setup_memory_policy;
+use libcontainer::syscall::syscall::create_syscall;
+use oci_spec::runtime::{
+    IOPriorityClass, Linux, LinuxPersonalityDomain, LinuxSchedulerFlag, LinuxSchedulerPolicy,
+    PosixRlimitType, Process, Scheduler,
+};
+use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
+
+use crate::sys::{self, Schedule};
+
+/// Sets everything but the resource limits.
+pub fn apply(process: &Process, linux: &Linux) -> Result<()> {
+    let syscall = create_syscall();
+    umask(Mode::from_bits_truncate(process.user().umask().unwrap_or(0o022)));
+    if let Some(scheduler) = process.scheduler() {
+        sys::set_schedule(schedule(scheduler)).context("set process.scheduler")?;
+    }
+    if let Some(priority) = process.io_priority() {
+        let class = match priority.class() {
+            IOPriorityClass::IoprioClassRt => 1,
+            IOPriorityClass::IoprioClassBe => 2,
+            IOPriorityClass::IoprioClassIdle => 3,
+        };
+        syscall.set_io_priority(class, priority.priority()).context("set process.ioPriority")?;
+    }
+    if let Some(personality) = linux.personality() {
+        let domain = match personality.domain() {
+            LinuxPersonalityDomain::PerLinux => PersonalityDomain::Linux,
+            LinuxPersonalityDomain::PerLinux32 => PersonalityDomain::Linux32,
+        };
+        syscall.personality(domain).context("set linux.personality")?;
+    }
+    setup_memory_policy(linux.memory_policy(), syscall.as_ref()).context("set linux.memoryPolicy")
+}
+
+/// Raising a hard limit takes the host's privileges, so it is done early. Lowering waits for
+/// [`set_limits`], where it cannot get in the way of building the container.
+pub fn raise_hard_limits(process: &Process) -> Result<()> {
+    for limit in process.rlimits().iter().flatten() {
+        let (resource, kind) = (resource(limit.typ()), limit.typ());
+        let now = getrlimit(resource);
+        if now.maximum.is_some_and(|maximum| maximum < limit.hard()) {
+            setrlimit(resource, Rlimit { maximum: Some(limit.hard()), ..now })
+                .with_context(|| format!("raise {kind} to {}", limit.hard()))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn set_limits(process: &Process) -> Result<()> {
+    process.rlimits().iter().flatten().try_for_each(|limit| {
+        let (soft, hard) = (limit.soft(), limit.hard());
+        setrlimit(resource(limit.typ()), Rlimit { current: Some(soft), maximum: Some(hard) })
+            .with_context(|| format!("set {} to {soft}:{hard}", limit.typ()))
+    })
+}
+
+fn resource(kind: PosixRlimitType) -> Resource {
+    match kind {
+        PosixRlimitType::RlimitCpu => Resource::Cpu,
+        PosixRlimitType::RlimitFsize => Resource::Fsize,
+        PosixRlimitType::RlimitData => Resource::Data,
+        PosixRlimitType::RlimitStack => Resource::Stack,
+        PosixRlimitType::RlimitCore => Resource::Core,
+        PosixRlimitType::RlimitRss => Resource::Rss,
+        PosixRlimitType::RlimitNproc => Resource::Nproc,
+        PosixRlimitType::RlimitNofile => Resource::Nofile,
+        PosixRlimitType::RlimitMemlock => Resource::Memlock,
+        PosixRlimitType::RlimitAs => Resource::As,
+        PosixRlimitType::RlimitLocks => Resource::Locks,
+        PosixRlimitType::RlimitSigpending => Resource::Sigpending,
+        PosixRlimitType::RlimitMsgqueue => Resource::Msgqueue,
+        PosixRlimitType::RlimitNice => Resource::Nice,
+        PosixRlimitType::RlimitRtprio => Resource::Rtprio,
+        PosixRlimitType::RlimitRttime => Resource::Rttime,
+    }
+}
+
+/// The numbers are those of sched_setattr(2).
+fn schedule(scheduler: &Scheduler) -> Schedule {
+    let flag = |flag: &LinuxSchedulerFlag| match flag {
+        LinuxSchedulerFlag::SchedResetOnFork => 0x01,
+        LinuxSchedulerFlag::SchedFlagReclaim => 0x02,
+        LinuxSchedulerFlag::SchedFlagDLOverrun => 0x04,
+        LinuxSchedulerFlag::SchedFlagKeepPolicy => 0x08,
+        LinuxSchedulerFlag::SchedFlagKeepParams => 0x10,
+        LinuxSchedulerFlag::SchedFlagUtilClampMin => 0x20,
+        LinuxSchedulerFlag::SchedFlagUtilClampMax => 0x40,
+    };
+    Schedule {
+        policy: match scheduler.policy() {
+            LinuxSchedulerPolicy::SchedOther => 0,
+            LinuxSchedulerPolicy::SchedFifo => 1,
+            LinuxSchedulerPolicy::SchedRr => 2,
+            LinuxSchedulerPolicy::SchedBatch => 3,
+            LinuxSchedulerPolicy::SchedIso => 4,
+            LinuxSchedulerPolicy::SchedIdle => 5,
+            LinuxSchedulerPolicy::SchedDeadline => 6,
+        },
+        flags: scheduler.flags().iter().flatten().map(flag).fold(0, |all, bit| all | bit),
+        nice: scheduler.nice().unwrap_or(0),
+        priority: scheduler.priority().unwrap_or(0) as u32,
+        runtime: scheduler.runtime().unwrap_or(0),
+        deadline: scheduler.deadline().unwrap_or(0),
+        period: scheduler.period().unwrap_or(0),
+        ..Schedule::default()
+    }
+}

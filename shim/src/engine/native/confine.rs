@@ -1,0 +1,120 @@
+//! The one path by which any process of a container gives up its privileges and runs its program.
+
+use std::convert::Infallible;
+use std::io::Write;
+use std::os::fd::AsFd;
+
+use anyhow::{Context, Result, ensure};
+use oci_spec::runtime::Process;
+use rustix::io::Errno;
+
+use super::launch::Report;
+use super::program::Program;
+use super::seccomp::Filter;
+use super::{attributes, identity, sections, support};
+use crate::channel::Channel;
+use crate::engine::Subject;
+use crate::engine::hooks::Stage;
+use crate::fault::describe;
+use crate::sys;
+
+/// The status of a process whose `execve` failed, as under runc.
+const EXEC_FAILED: i32 = 255;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Init,
+    Exec,
+}
+
+/// A process's confinement, with whatever it needs from the host already fetched.
+pub struct Confinement<'a> {
+    subject: &'a Subject,
+    process: &'a Process,
+    role: Role,
+    filter: Option<Filter>,
+    apparmor_profile: Option<&'a str>,
+}
+
+impl<'a> Confinement<'a> {
+    pub fn new(subject: &'a Subject, process: &'a Process, role: Role) -> Result<Self> {
+        let profile = sections(&subject.spec)?.1.seccomp().as_ref();
+        let filter = profile.map(|profile| Filter::cached(profile, &subject.record.state_dir));
+        let apparmor_profile = process.apparmor_profile().as_deref();
+        Ok(Self {
+            subject,
+            process,
+            role,
+            filter: filter.transpose().context("linux.seccomp")?,
+            apparmor_profile: apparmor_profile.filter(|_| support::apparmor_is_enabled()),
+        })
+    }
+
+    /// Confines the calling process, which is inside the container's root, parks it until
+    /// `channel` says go, and executes the program.
+    pub fn confine_and_execute(&self, channel: &Channel) -> Result<Infallible> {
+        attributes::apply(self.process, sections(&self.subject.spec)?.1)?;
+        if let Some(profile) = self.apparmor_profile {
+            libcontainer::apparmor::apply_profile(profile)
+                .with_context(|| format!("apply AppArmor profile {profile:?}"))?;
+        }
+        // From here on the image's paths are followed, and /proc/self/fd must lead nowhere.
+        sys::close_all_but(channel.as_fd(), |closed| {
+            let confined = closed.context("close descriptors").and_then(|()| self.confine(channel));
+            let program = confined.unwrap_or_else(|error| Report::fail(channel, &error));
+            if channel.send(&Report::Parked, &[]).and_then(|()| channel.await_go()).is_err() {
+                return;
+            }
+            if self.role == Role::Init
+                && let Err(error) =
+                    Stage::StartContainer.run(self.subject, Some(std::process::id()))
+            {
+                let _ = channel.write_bytes(describe(&error).as_bytes());
+                return;
+            }
+            let _ = writeln!(std::io::stderr(), "{}", describe(&program.execute()));
+            sys::exit_now(EXEC_FAILED)
+        })
+    }
+
+    fn confine(&self, channel: &Channel) -> Result<Program> {
+        let process = self.process;
+        let env = Program::environment(process)?;
+        sys::reset_signals().context("reset signals")?;
+        attributes::set_limits(process)?;
+
+        // Loading a filter takes either no_new_privs or CAP_SYS_ADMIN. With the first it can wait
+        // until last, so that a profile need not allow the calls in between.
+        let no_new_privs = process.no_new_privileges() == Some(true);
+        if no_new_privs {
+            rustix::thread::set_no_new_privs(true).context("set no_new_privs")?;
+        } else {
+            self.load_filter()?;
+        }
+
+        // Root can enter directories that the user cannot, and on NFS it is the other way round.
+        let enter_cwd = || rustix::process::chdir(process.cwd());
+        let as_root = enter_cwd();
+        for warning in identity::assume(process)? {
+            channel.send(&Report::Warning(warning), &[])?;
+        }
+        match as_root {
+            Err(Errno::ACCESS | Errno::PERM) => enter_cwd(),
+            result => result,
+        }
+        .with_context(|| format!("enter the working directory {:?}", process.cwd()))?;
+        // The kernel marks a directory outside the root as "(unreachable)".
+        let cwd = rustix::process::getcwd(Vec::new()).context("check the working directory")?;
+        ensure!(cwd.as_bytes().starts_with(b"/"), "the working directory is outside the container");
+
+        let program = Program::find(process, env)?;
+        if no_new_privs {
+            self.load_filter()?;
+        }
+        Ok(program)
+    }
+
+    fn load_filter(&self) -> Result<()> {
+        self.filter.as_ref().map_or(Ok(()), Filter::load)
+    }
+}

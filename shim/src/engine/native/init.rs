@@ -1,0 +1,171 @@
+//! Launching a container's first process, which builds the container around itself.
+
+use std::convert::Infallible;
+use std::ffi::CString;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result, bail};
+use libcontainer::network::link::LinkClient;
+use libcontainer::network::wrapper::create_network_client;
+use oci_spec::runtime::{Linux, LinuxNamespaceType};
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+
+use super::confine::{Confinement, Role};
+use super::console::Console;
+use super::launch::{Doors, Entry, Report};
+use super::namespaces::{self, Namespaces};
+use super::rootfs::{self, Rootfs};
+use super::{identity, sections};
+use crate::channel::Channel;
+use crate::engine::hooks::Stage;
+use crate::engine::{Parked, Subject};
+use crate::stdio::ChildEnds;
+use crate::sys::{self, Side};
+
+const LOOPBACK_INDEX: u32 = 1;
+/// A session keyring's default permissions, plus search for execs that want to join it: by its
+/// owner or, in a user namespace, by anyone.
+const KEYRING_PERMISSIONS: [u32; 2] = [0x3f1b_0000, 0x3f13_0008];
+
+pub fn launch(subject: &Subject, stdio: ChildEnds) -> Result<Parked> {
+    let (process, linux) = sections(&subject.spec)?;
+    let namespaces = Namespaces::from_spec(linux)?;
+    let confinement = Confinement::new(subject, process, Role::Init)?;
+    let (console, masters) = Console::new(stdio, process, linux)?;
+    let (doors, reserved) = (Doors::open(&subject.cgroup)?, subject.record.reserved.as_ref());
+    let entry = Entry { doors, namespaces: &namespaces, reserved };
+    let (gate, init_end) = Channel::pair()?;
+    let (stager, stager_end) = Channel::pair()?;
+
+    // The worker has hooks to run on the host, so a stager enters the namespaces in its place.
+    let Side::Parent { child: stager_pid } = sys::fork()? else {
+        drop((gate, stager, masters));
+        let forked = entry.stage(process).and_then(|()| {
+            if namespaces.creates(LinuxNamespaceType::User) || linux.time_offsets().is_some() {
+                Report::ask_host(&stager_end)?;
+            }
+            entry.fork(init_end, |channel| {
+                let Err(error) = run(subject, &namespaces, console, &confinement, channel);
+                error
+            })
+        });
+        match forked.and_then(|pid| Ok(stager_end.send(&Report::Forked(pid), &[])?)) {
+            Ok(()) => sys::exit_now(0),
+            Err(error) => Report::fail(&stager_end, &error),
+        }
+    };
+    drop((init_end, stager_end, console, entry));
+
+    let pid = loop {
+        match Report::next(&stager)? {
+            Report::Forked(pid) => break pid,
+            Report::NeedsHost => namespaces::configure(&namespaces, linux, stager_pid)?,
+            other => bail!("unexpected report {other:?}"),
+        }
+        stager.go()?;
+    };
+    if let Report::NeedsHost = Report::next(&gate)? {
+        Stage::Prestart.run(subject, Some(pid))?;
+        Stage::CreateRuntime.run(subject, Some(pid))?;
+        gate.go()?;
+        Report::next(&gate)?;
+    }
+    Ok(Parked { pid, gate: gate.into(), terminal: masters.take()? })
+}
+
+/// Runs in init.
+fn run(
+    subject: &Subject,
+    namespaces: &Namespaces,
+    console: Console,
+    confinement: &Confinement<'_>,
+    channel: &Channel,
+) -> Result<Infallible> {
+    let (process, linux) = sections(&subject.spec)?;
+    let in_userns = namespaces.has(LinuxNamespaceType::User);
+    let mut rootfs = Rootfs::bind(subject, linux, namespaces)?;
+    if in_userns {
+        identity::become_root()?;
+    }
+    join_keyring(subject, Some(KEYRING_PERMISSIONS[usize::from(in_userns)]))?;
+    if namespaces.creates(LinuxNamespaceType::Network) {
+        LinkClient::new(create_network_client())
+            .and_then(|mut links| links.set_up(LOOPBACK_INDEX))
+            .context("raise the loopback interface")?;
+    }
+    rootfs.populate()?;
+
+    if [Stage::Prestart, Stage::CreateRuntime].iter().any(|stage| !stage.hooks(subject).is_empty())
+    {
+        Report::ask_host(channel)?;
+    }
+    rootfs.enter_dir()?;
+    Stage::CreateContainer.run(subject, Some(std::process::id()))?;
+    // After the hooks, which may add the interfaces that sysctls name.
+    set_sysctls(linux)?;
+    if let Some(name) = subject.spec.hostname().as_ref().filter(|name| !name.is_empty()) {
+        rustix::system::sethostname(name.as_bytes()).context("set the hostname")?;
+    }
+    if let Some(name) = subject.spec.domainname().as_ref().filter(|name| !name.is_empty()) {
+        rustix::system::setdomainname(name.as_bytes()).context("set the domainname")?;
+    }
+
+    rootfs.pivot()?;
+    rootfs.make_cwd(process.cwd())?;
+    console.attach(process, Role::Init)?;
+    rootfs.seal()?;
+    confinement.confine_and_execute(channel)
+}
+
+/// Gives the container a session keyring of its own, in place of the daemon's.
+pub fn join_keyring(subject: &Subject, permissions: Option<u32>) -> Result<()> {
+    if subject.record.no_new_keyring {
+        return Ok(());
+    }
+    let name = CString::new(format!("_ses.{}", subject.record.id))?;
+    match sys::join_keyring(&name, permissions) {
+        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Ok(()),
+        result => result.context("join the session keyring"),
+    }
+}
+
+/// Writes through a procfs that is mounted nowhere, so that no mount can redirect a write.
+fn set_sysctls(linux: &Linux) -> Result<()> {
+    let Some(sysctls) = linux.sysctl().as_ref().filter(|all| !all.is_empty()) else {
+        return Ok(());
+    };
+    let proc = rootfs::new_filesystem("proc", "proc", &[], 0)?;
+    let mut sysctls: Vec<_> = sysctls.iter().collect();
+    sysctls.sort();
+    sysctls.into_iter().try_for_each(|(key, value)| {
+        write_sysctl(&proc, key, value).with_context(|| format!("set sysctl {key:?} to {value:?}"))
+    })
+}
+
+fn write_sysctl(proc: &OwnedFd, key: &str, value: &str) -> Result<()> {
+    let path = format!("sys/{}", sysctl_path(key));
+    let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    let file = openat2(proc, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty(), confined)?;
+    Ok(File::from(file).write_all(value.as_bytes())?)
+}
+
+/// As in sysctl.d(5): the first separator decides, and the other one stands for a dot in a name.
+fn sysctl_path(key: &str) -> String {
+    if key.find('/').is_some_and(|slash| !key[..slash].contains('.')) {
+        return key.to_owned();
+    }
+    key.split('.').map(|name| name.replace('/', ".")).collect::<Vec<_>>().join("/")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sysctl_may_name_an_interface_with_a_dot() {
+        assert_eq!(sysctl_path("net.ipv4.conf.eth0/7.mtu"), "net/ipv4/conf/eth0.7/mtu");
+        assert_eq!(sysctl_path("net/ipv4/conf/eth0.7/mtu"), "net/ipv4/conf/eth0.7/mtu");
+    }
+}

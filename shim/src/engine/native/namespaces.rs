@@ -1,0 +1,180 @@
+//! Which namespaces a process joins and which it makes.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use berth_hooks::files;
+use nix::sched::{CloneFlags, setns, unshare};
+use oci_spec::runtime::{
+    Linux, LinuxIdMapping, LinuxNamespace, LinuxNamespaceType, LinuxTimeOffset, Spec,
+};
+
+const NEWTIME: CloneFlags = CloneFlags::from_bits_retain(libc::CLONE_NEWTIME);
+
+/// A process's way into a container's namespaces.
+pub struct Namespaces {
+    joined: Vec<(LinuxNamespaceType, File)>,
+    created: CloneFlags,
+}
+
+/// The namespace to join, or `None` for a new one.
+pub fn path(namespace: &LinuxNamespace) -> Option<&Path> {
+    namespace.path().as_deref().filter(|path| !path.as_os_str().is_empty())
+}
+
+/// The checks that libcontainer's validator leaves out.
+pub fn validate(spec: &Spec, linux: &Linux) -> Result<()> {
+    let mut seen = CloneFlags::empty();
+    for namespace in linux.namespaces().iter().flatten() {
+        let kind = namespace.typ();
+        ensure!(!seen.contains(flag(kind)), "the {kind} namespace is listed twice");
+        seen |= flag(kind);
+        match (kind, path(namespace)) {
+            (LinuxNamespaceType::User, None) => {
+                let maps_root = |map| host_id(map, 0).is_some();
+                let is_complete =
+                    maps_root(linux.uid_mappings()) && maps_root(linux.gid_mappings());
+                ensure!(is_complete, "a new user namespace must map uid 0 and gid 0");
+            }
+            (LinuxNamespaceType::Uts, Some(path)) if is_ours(kind, path)? => {
+                let is_named = [spec.hostname(), spec.domainname()].map(Option::as_deref);
+                let is_named = is_named.iter().flatten().any(|name| !name.is_empty());
+                ensure!(
+                    !is_named,
+                    "hostname and domainname cannot be set in the host's uts namespace"
+                );
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The host's id for `id` in the container.
+pub fn host_id(map: &Option<Vec<LinuxIdMapping>>, id: u32) -> Option<u32> {
+    map.iter().flatten().find_map(|range| {
+        let offset =
+            id.checked_sub(range.container_id()).filter(|&offset| offset < range.size())?;
+        range.host_id().checked_add(offset)
+    })
+}
+
+impl Namespaces {
+    /// For init: as the spec lists them.
+    pub fn from_spec(linux: &Linux) -> Result<Self> {
+        let mut namespaces = Self { joined: Vec::new(), created: CloneFlags::empty() };
+        for namespace in linux.namespaces().iter().flatten() {
+            match path(namespace) {
+                Some(path) => namespaces.add(namespace.typ(), path)?,
+                None => namespaces.created |= flag(namespace.typ()),
+            }
+        }
+        Ok(namespaces)
+    }
+
+    /// For an exec: init's, of every type that the spec lists.
+    pub fn of_process(linux: &Linux, pid: u32) -> Result<Self> {
+        let mut namespaces = Self { joined: Vec::new(), created: CloneFlags::empty() };
+        for kind in linux.namespaces().iter().flatten().map(LinuxNamespace::typ) {
+            namespaces.add(kind, &PathBuf::from(format!("/proc/{pid}/ns/{kind}")))?;
+        }
+        Ok(namespaces)
+    }
+
+    fn add(&mut self, kind: LinuxNamespaceType, path: &Path) -> Result<()> {
+        // A process cannot join the user namespace that it is in.
+        if kind != LinuxNamespaceType::User || !is_ours(kind, path)? {
+            let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+            self.joined
+                .push((kind, file.with_context(|| format!("open {kind} namespace {path:?}"))?));
+        }
+        Ok(())
+    }
+
+    pub fn creates(&self, kind: LinuxNamespaceType) -> bool {
+        self.created.contains(flag(kind))
+    }
+
+    pub fn has(&self, kind: LinuxNamespaceType) -> bool {
+        self.creates(kind) || self.joined.iter().any(|(joined, _)| *joined == kind)
+    }
+
+    /// The half that comes before the fork, since it decides where the child is born. The user
+    /// namespace is last: from inside it, those that the host owns are out of reach.
+    pub fn enter_before_fork(&self) -> Result<()> {
+        use LinuxNamespaceType::{Cgroup, User};
+        self.join(|kind| !matches!(kind, User | Cgroup))?;
+        if self.has(User) {
+            nix::unistd::setgroups(&[]).context("drop supplementary groups")?;
+        }
+        self.join(|kind| kind == User)?;
+        self.create(CloneFlags::CLONE_NEWUSER)?;
+        self.create(NEWTIME)
+    }
+
+    /// The namespace that only the fork itself can make.
+    pub fn fork_flags(&self) -> CloneFlags {
+        self.created & CloneFlags::CLONE_NEWPID
+    }
+
+    /// The half that comes once the child is in its cgroup, which becomes the root of a new cgroup
+    /// namespace and pays for the others.
+    pub fn enter_after_fork(&self) -> Result<()> {
+        self.join(|kind| kind == LinuxNamespaceType::Cgroup)?;
+        self.create(self.created - CloneFlags::CLONE_NEWUSER - CloneFlags::CLONE_NEWPID - NEWTIME)
+    }
+
+    fn join(&self, wanted: impl Fn(LinuxNamespaceType) -> bool) -> Result<()> {
+        self.joined.iter().filter(|(kind, _)| wanted(*kind)).try_for_each(|(kind, file)| {
+            setns(file, flag(*kind)).with_context(|| format!("join the {kind} namespace"))
+        })
+    }
+
+    fn create(&self, among: CloneFlags) -> Result<()> {
+        let flags = self.created & among;
+        if !flags.is_empty() {
+            unshare(flags).with_context(|| format!("create namespaces {flags:?}"))?;
+        }
+        Ok(())
+    }
+}
+
+/// From the host, gives the new user and time namespaces of process `pid` their contents.
+pub fn configure(namespaces: &Namespaces, linux: &Linux, pid: u32) -> Result<()> {
+    let write =
+        |file: &str, text: String| files::write(Path::new(&format!("/proc/{pid}/{file}")), text);
+    if namespaces.creates(LinuxNamespaceType::User) {
+        let line = |range: &LinuxIdMapping| {
+            format!("{} {} {}\n", range.container_id(), range.host_id(), range.size())
+        };
+        write("uid_map", linux.uid_mappings().iter().flatten().map(line).collect())?;
+        write("gid_map", linux.gid_mappings().iter().flatten().map(line).collect())?;
+    }
+    if let Some(offsets) = linux.time_offsets().as_ref().filter(|offsets| !offsets.is_empty()) {
+        write("timens_offsets", offset_lines(offsets))?;
+    }
+    Ok(())
+}
+
+fn offset_lines(offsets: &HashMap<String, LinuxTimeOffset>) -> String {
+    let line = |(clock, offset): (&String, &LinuxTimeOffset)| {
+        format!("{clock} {} {}\n", offset.secs().unwrap_or(0), offset.nanosecs().unwrap_or(0))
+    };
+    offsets.iter().map(line).collect()
+}
+
+fn is_ours(kind: LinuxNamespaceType, path: &Path) -> Result<bool> {
+    let identity = |path: &Path| {
+        let meta = path.metadata().with_context(|| format!("open {kind} namespace {path:?}"))?;
+        anyhow::Ok((meta.dev(), meta.ino()))
+    };
+    Ok(identity(path)? == identity(Path::new(&format!("/proc/self/ns/{kind}")))?)
+}
+
+/// oci-spec numbers the types by their flags.
+fn flag(kind: LinuxNamespaceType) -> CloneFlags {
+    CloneFlags::from_bits_retain(kind as i32)
+}

@@ -1,0 +1,93 @@
+//! The container's `/dev`.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use libcontainer::rootfs::utils::default_devices;
+use oci_spec::runtime::{Linux, LinuxDevice, LinuxDeviceType};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, Uid};
+use rustix::io::Errno;
+
+use super::mount;
+use super::root::{Kind, Root};
+
+const LINKS: [(&str, &str); 6] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("core", "/proc/kcore"),
+    ("ptmx", "pts/ptmx"),
+];
+
+/// Creates the spec's devices, the standard ones and the standard links.
+pub fn populate(root: &Root, linux: &Linux, in_userns: bool) -> Result<()> {
+    let listed = linux.devices().as_deref().unwrap_or_default();
+    let mut standard = default_devices();
+    standard.retain(|device| listed.iter().all(|own| own.path() != device.path()));
+    // The host's ptmx would hand out the host's terminals.
+    for device in
+        standard.iter().chain(listed).filter(|device| device.path() != Path::new("/dev/ptmx"))
+    {
+        create(root, device, in_userns)
+            .with_context(|| format!("create device {:?}", device.path()))?;
+    }
+
+    let dev =
+        root.ensure(&root.resolve(Path::new("/dev"))?, Kind::Directory).context("open /dev")?;
+    match fs::unlinkat(&dev, "ptmx", AtFlags::empty()) {
+        Ok(()) | Err(Errno::NOENT) => {}
+        Err(error) => return Err(error).context("replace /dev/ptmx"),
+    }
+    let wanted = |(name, target): &(&str, &str)| *name != "core" || Path::new(target).exists();
+    for (name, target) in LINKS.into_iter().filter(wanted) {
+        match fs::symlinkat(target, &dev, name) {
+            Ok(()) | Err(Errno::EXIST) => {}
+            Err(error) => return Err(error).with_context(|| format!("create /dev/{name}")),
+        }
+    }
+    Ok(())
+}
+
+fn create(root: &Root, device: &LinuxDevice, in_userns: bool) -> Result<()> {
+    let kind = match device.typ() {
+        LinuxDeviceType::B => FileType::BlockDevice,
+        LinuxDeviceType::C | LinuxDeviceType::U => FileType::CharacterDevice,
+        LinuxDeviceType::P => FileType::Fifo,
+        LinuxDeviceType::A => bail!("type a is not a kind of device"),
+    };
+    let number = fs::makedev(device.major().try_into()?, device.minor().try_into()?);
+    let (dir, name) = device.path().parent().zip(device.path().file_name()).context("no name")?;
+    let resolved = root.resolve(dir)?.join(name);
+
+    // A user namespace may not make device nodes, so it borrows the host's.
+    if in_userns && kind != FileType::Fifo {
+        let source = mount::open_source(device.path())?;
+        let stat = fs::fstat(&source)?;
+        let is_same = FileType::from_raw_mode(stat.st_mode) == kind && stat.st_rdev == number;
+        ensure!(is_same, "the host's file of that name is not the same device");
+        let node = mount::clone_tree(source.as_fd(), false)?;
+        return Ok(mount::attach(&node, &root.ensure(&resolved, Kind::File)?)?);
+    }
+    let (parent, name) = root.ensure_parent(&resolved)?;
+    let mode = Mode::from_bits_truncate(device.file_mode().unwrap_or(0o666) & 0o7777);
+    match fs::mknodat(&parent, name, kind, mode, number) {
+        Err(Errno::EXIST) => return Ok(()),
+        result => result?,
+    }
+    let owner = device.uid().filter(|&uid| uid != 0).map(Uid::from_raw_unchecked);
+    let group = device.gid().filter(|&gid| gid != 0).map(Gid::from_raw_unchecked);
+    if owner.is_some() || group.is_some() {
+        fs::chownat(&parent, name, owner, group, AtFlags::SYMLINK_NOFOLLOW)?;
+    }
+    Ok(())
+}
+
+/// Whether `file` is the real null device, whatever its name.
+pub fn is_null_device(file: BorrowedFd<'_>) -> bool {
+    fs::fstat(file).is_ok_and(|stat| {
+        FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
+            && stat.st_rdev == fs::makedev(1, 3)
+    })
+}

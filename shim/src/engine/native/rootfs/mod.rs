@@ -1,0 +1,190 @@
+//! Building a container's view of the filesystem, inside its new mount namespace.
+//!
+//! The image is not trusted, and another container may be changing a shared volume meanwhile. So
+//! every path is resolved beneath the root, and every mount is attached to a descriptor.
+
+mod cgroupfs;
+mod dev;
+mod mount;
+mod options;
+mod protect;
+mod root;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use oci_spec::runtime::{Linux, LinuxNamespaceType, Mount};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mount::{MountPropagationFlags as Propagation, UnmountFlags, mount_change};
+
+pub use self::dev::is_null_device;
+pub use self::mount::new_filesystem;
+pub use self::options::{MountOptions, root_propagation};
+use self::root::{Kind, Root};
+use super::namespaces::Namespaces;
+use crate::engine::Subject;
+
+/// A root filesystem under construction. Its methods are called in the order they stand in.
+pub struct Rootfs<'a> {
+    subject: &'a Subject,
+    linux: &'a Linux,
+    namespaces: &'a Namespaces,
+    root: Root,
+    /// For each mount, its source as opened before the process gave up the host's uid 0.
+    early_sources: Vec<Option<OwnedFd>>,
+    /// Mounts that become read-only once nothing more has to be created in them.
+    pending_read_only: Vec<OwnedFd>,
+}
+
+impl<'a> Rootfs<'a> {
+    /// Cuts the namespace's mounts off from the host's, and makes the root a mount of its own.
+    pub fn bind(
+        subject: &'a Subject,
+        linux: &'a Linux,
+        namespaces: &'a Namespaces,
+    ) -> Result<Self> {
+        rustix::process::umask(Mode::empty());
+        let path = subject.spec.root().as_ref().map(|root| root.path()).context("no root")?;
+        let path = subject.bundle.dir().join(path);
+        let context = || format!("root filesystem {path:?}");
+        let path = path.canonicalize().with_context(context)?;
+
+        let propagation = root_propagation(linux)?;
+        mount_change("/", propagation.unwrap_or(Propagation::DOWNSTREAM | Propagation::REC))
+            .context("set the propagation of /")?;
+        isolate_parent_mount(&path, propagation).with_context(context)?;
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let dir = rustix::fs::open(&path, flags, Mode::empty()).with_context(context)?;
+        let tree = mount::clone_tree(dir.as_fd(), true).with_context(context)?;
+        mount::attach(&tree, &dir).with_context(context)?;
+
+        let mut rootfs = Self {
+            subject,
+            linux,
+            namespaces,
+            root: Root::new(tree),
+            early_sources: Vec::new(),
+            pending_read_only: Vec::new(),
+        };
+        if namespaces.has(LinuxNamespaceType::User) {
+            let open = |mount| mount::open_source(&rootfs.source(mount)).ok();
+            rootfs.early_sources = rootfs.mounts().iter().map(open).collect();
+        }
+        Ok(rootfs)
+    }
+
+    /// Mounts what the spec lists, then fills `/dev`.
+    pub fn populate(&mut self) -> Result<()> {
+        let mut binds_dev = false;
+        let mut early_sources = std::mem::take(&mut self.early_sources).into_iter();
+        for mount in self.mounts() {
+            let options = MountOptions::parse(mount)?;
+            binds_dev |= options.bind && is_dev(mount);
+            self.mount(mount, &options, early_sources.next().flatten()).with_context(|| {
+                let source = mount.source().as_deref().unwrap_or(Path::new(""));
+                format!("mount {source:?} on {:?}", mount.destination())
+            })?;
+        }
+        if !binds_dev {
+            dev::populate(&self.root, self.linux, self.namespaces.has(LinuxNamespaceType::User))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the root the working directory, where `createContainer` hooks expect to be.
+    pub fn enter_dir(&self) -> Result<()> {
+        Ok(rustix::process::fchdir(&self.root)?)
+    }
+
+    /// Makes it the process's root, and drops the host's mounts from the namespace.
+    pub fn pivot(&self) -> Result<()> {
+        let pivot = || {
+            let old = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            rustix::process::fchdir(&self.root)?;
+            // The old root ends up stacked on the new one, so the image needs no directory for it.
+            rustix::process::pivot_root(".", ".")?;
+            rustix::process::fchdir(&old)?;
+            // Were any of its mounts shared, unmounting them here would unmount them on the host.
+            mount_change(".", Propagation::DOWNSTREAM | Propagation::REC)?;
+            rustix::mount::unmount(".", UnmountFlags::DETACH)?;
+            rustix::process::chdir("/")
+        };
+        pivot().context("pivot to the container's root")?;
+        // pivot_root needed the root unshared.
+        let late = Propagation::SHARED | Propagation::UNBINDABLE;
+        match root_propagation(self.linux)?.filter(|flags| flags.intersects(late)) {
+            Some(flags) => mount_change("/", flags).context("set linux.rootfsPropagation"),
+            None => Ok(()),
+        }
+    }
+
+    /// Creates the working directory if the image lacks it.
+    pub fn make_cwd(&self, cwd: &Path) -> Result<()> {
+        let made = self.root.resolve(cwd).and_then(|path| self.root.ensure(&path, Kind::Directory));
+        made.map(drop).with_context(|| format!("create the working directory {cwd:?}"))
+    }
+
+    /// Makes read-only and masks what the spec says.
+    pub fn seal(self) -> Result<()> {
+        let read_only = self.subject.spec.root().as_ref().and_then(|root| root.readonly());
+        let root = (read_only == Some(true)).then(|| self.root.as_fd());
+        for mount in self.pending_read_only.iter().map(OwnedFd::as_fd).chain(root) {
+            mount::set_read_only(mount).context("make a mount read-only")?;
+        }
+        protect::make_read_only(
+            &self.root,
+            self.linux.readonly_paths().as_deref().unwrap_or_default(),
+        )?;
+        protect::mask(&self.root, self.linux.masked_paths().as_deref().unwrap_or_default())
+    }
+
+    fn mounts(&self) -> &'a [Mount] {
+        self.subject.spec.mounts().as_deref().unwrap_or_default()
+    }
+
+    /// The source of a bind mount, which may be relative to the bundle.
+    fn source(&self, mount: &Mount) -> PathBuf {
+        self.subject.bundle.dir().join(mount.source().as_deref().unwrap_or(Path::new("")))
+    }
+
+    fn mount(
+        &mut self,
+        spec: &Mount,
+        options: &MountOptions,
+        early: Option<OwnedFd>,
+    ) -> Result<()> {
+        let kind = spec.typ().as_deref().unwrap_or_default();
+        let destination = spec.destination();
+        let mut options = options.clone();
+        // Mount points and device nodes have yet to be created in these.
+        let defers = (kind == "tmpfs" || is_dev(spec)) && options.take_read_only();
+        let mounted = if options.bind {
+            let source =
+                mount::open_source(&self.source(spec)).or_else(|error| early.ok_or(error))?;
+            mount::bind(&self.root, &source, destination, &options)?
+        } else if matches!(kind, "cgroup" | "cgroup2") {
+            let namespaced = self.namespaces.has(LinuxNamespaceType::Cgroup);
+            cgroupfs::mount(&self.root, &self.subject.cgroup, namespaced, spec, &options)?
+        } else {
+            let source = spec.source().as_deref().and_then(Path::to_str).unwrap_or(kind);
+            mount::filesystem(&self.root, kind, source, destination, &options)?
+        };
+        self.pending_read_only.extend(defers.then_some(mounted));
+        Ok(())
+    }
+}
+
+fn is_dev(mount: &Mount) -> bool {
+    Path::new("/").join(mount.destination()) == Path::new("/dev")
+}
+
+/// Keeps the mounts that follow from reaching the host through the mount that holds `path`.
+fn isolate_parent_mount(path: &Path, propagation: Option<Propagation>) -> Result<(), Errno> {
+    let follows_host = propagation.is_some_and(|flags| flags.contains(Propagation::DOWNSTREAM));
+    let flags = if follows_host { Propagation::DOWNSTREAM } else { Propagation::PRIVATE };
+    // The kernel answers EINVAL for a directory that is not a mount point.
+    let mut attempts = path.ancestors().map(|dir| mount_change(dir, flags));
+    attempts.find(|result| *result != Err(Errno::INVAL)).unwrap_or(Err(Errno::INVAL))
+}

@@ -1,0 +1,142 @@
+//! Paths inside a directory that nothing in it can lead out of.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::{Errno, Result};
+
+/// The kernel's own bound on links in one path.
+const MAX_LINKS: u32 = 40;
+
+/// A container's root directory.
+pub struct Root(OwnedFd);
+
+/// What to create where nothing is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Directory,
+    File,
+}
+
+impl Root {
+    pub fn new(dir: OwnedFd) -> Self {
+        Self(dir)
+    }
+
+    /// The absolute, link-free path that `path` would lead to if this were the root. It need not
+    /// exist: images often link `/etc/resolv.conf` to a file that only a mount will provide.
+    ///
+    /// The answer can be out of date at once. It is safe because the other methods follow no link.
+    pub fn resolve(&self, path: &Path) -> Result<PathBuf> {
+        let mut resolved = PathBuf::from("/");
+        let mut pending = names_last_first(path);
+        let mut links = 0;
+        while let Some(name) = pending.pop() {
+            if name == ".." {
+                resolved.pop();
+                continue;
+            }
+            resolved.push(name);
+            let relative = resolved.strip_prefix("/").unwrap_or(&resolved);
+            match rustix::fs::readlinkat(&self.0, relative, Vec::new()) {
+                Err(Errno::INVAL | Errno::NOENT) => {}
+                Err(error) => return Err(error),
+                Ok(_) if links == MAX_LINKS => return Err(Errno::LOOP),
+                Ok(target) => {
+                    links += 1;
+                    let target = Path::new(OsStr::from_bytes(target.as_bytes()));
+                    resolved.pop();
+                    if target.is_absolute() {
+                        resolved = "/".into();
+                    }
+                    pending.extend(names_last_first(target));
+                }
+            }
+        }
+        Ok(resolved)
+    }
+
+    /// An `O_PATH` descriptor of a resolved path.
+    pub fn open(&self, resolved: &Path) -> Result<OwnedFd> {
+        let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+        rustix::fs::openat2(
+            &self.0,
+            resolved,
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            confined,
+        )
+    }
+
+    /// Opens a resolved path, creating it and its parents if they are missing.
+    pub fn ensure(&self, resolved: &Path, kind: Kind) -> Result<OwnedFd> {
+        match self.open(resolved) {
+            Err(Errno::NOENT) => {}
+            found => return found,
+        }
+        let (parent, name) = self.ensure_parent(resolved)?;
+        let created = match kind {
+            Kind::Directory => rustix::fs::mkdirat(&parent, name, Mode::from(0o755)),
+            Kind::File => {
+                let flags = OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                rustix::fs::openat(&parent, name, flags, Mode::from(0o644)).map(drop)
+            }
+        };
+        match created {
+            Ok(()) | Err(Errno::EXIST) => self.open(resolved),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The directory that holds a resolved path, created if it is missing, and the name in it.
+    pub fn ensure_parent<'a>(&self, resolved: &'a Path) -> Result<(OwnedFd, &'a OsStr)> {
+        let (parent, name) = resolved.parent().zip(resolved.file_name()).ok_or(Errno::INVAL)?;
+        Ok((self.ensure(parent, Kind::Directory)?, name))
+    }
+}
+
+impl AsFd for Root {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn names_last_first(path: &Path) -> Vec<OsString> {
+    let is_name =
+        |part: &Component<'_>| matches!(part, Component::Normal(_) | Component::ParentDir);
+    path.components().rev().filter(is_name).map(|part| part.as_os_str().to_owned()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn no_link_leads_out_of_the_root() {
+        let outside = tempfile::tempdir().unwrap();
+        let dir = outside.path().join("root");
+        std::fs::create_dir(&dir).unwrap();
+        symlink("../../..", dir.join("up")).unwrap();
+        symlink(outside.path(), dir.join("absolute")).unwrap();
+        symlink("run/missing", dir.join("dangling")).unwrap();
+        symlink("loop", dir.join("loop")).unwrap();
+        let root = Root::new(std::fs::File::open(&dir).unwrap().into());
+        let resolve = |path: &str| root.resolve(Path::new(path));
+
+        assert_eq!(resolve("up/a/../b"), Ok("/b".into()));
+        assert_eq!(resolve("/absolute/c"), Ok(outside.path().join("c")));
+        assert_eq!(resolve("/loop"), Err(Errno::LOOP));
+        for path in ["up/b", "absolute/c", "dangling"] {
+            root.ensure(&resolve(path).unwrap(), Kind::File).unwrap();
+        }
+        assert!(dir.join("run/missing").is_file());
+        assert_eq!(std::fs::read_dir(outside.path()).unwrap().count(), 1);
+        // As if a link had been swapped in after the path was resolved.
+        assert_eq!(root.ensure(Path::new("/absolute/d"), Kind::File).err(), Some(Errno::LOOP));
+    }
+}

@@ -1,0 +1,108 @@
+//! A spec's seccomp profile as a BPF program, by way of libseccomp.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+
+use anyhow::{Context, Result, bail, ensure};
+use libseccomp::{
+    ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall,
+};
+use oci_spec::runtime::{LinuxSeccomp, LinuxSeccompAction, LinuxSeccompArg, LinuxSeccompOperator};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::enosys;
+
+/// libseccomp's name for searching system calls in a binary tree.
+const BINARY_TREE: u32 = 2;
+
+pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<u8>> {
+    let default = action(profile.default_action(), profile.default_errno_ret())?;
+    let mut filter = ScmpFilterContext::new(default)?;
+    filter.set_ctl_optimize(BINARY_TREE)?;
+    let mut architectures = vec![ScmpArch::native()];
+    for name in profile.architectures().iter().flatten().map(ToString::to_string) {
+        let architecture = name.parse().with_context(|| format!("architecture {name}"))?;
+        if !filter.is_arch_present(architecture)? {
+            filter.add_arch(architecture).with_context(|| format!("architecture {name}"))?;
+            architectures.push(architecture);
+        }
+    }
+
+    for rule in profile.syscalls().iter().flatten() {
+        let action = action(rule.action(), rule.errno_ret())?;
+        let alternatives = conditions(rule.args().as_deref().unwrap_or_default())?;
+        for name in rule.names().iter().filter(|_| action != default) {
+            let Ok(syscall) = ScmpSyscall::from_name(name) else {
+                // Profiles name the calls of every architecture and of the newest kernels.
+                let level =
+                    if is_permissive(default) { log::Level::Warn } else { log::Level::Debug };
+                log::log!(
+                    level,
+                    "seccomp: {name:?} is not a known call, so it gets the default action"
+                );
+                continue;
+            };
+            for conditions in &alternatives {
+                filter
+                    .add_rule_conditional(action, syscall, conditions)
+                    .with_context(|| format!("rule for {name:?}"))?;
+            }
+        }
+    }
+
+    let mut program = Vec::new();
+    if !is_permissive(default) && default != ScmpAction::Errno(libc::ENOSYS) {
+        let names = profile.syscalls().iter().flatten().flat_map(|rule| rule.names());
+        program = enosys::preamble(&architectures, &names.map(String::as_str).collect::<Vec<_>>());
+    }
+    let mut exported = File::from(memfd_create("bpf", MemfdFlags::CLOEXEC)?);
+    filter.export_bpf(&exported)?;
+    exported.rewind()?;
+    exported.read_to_end(&mut program)?;
+    Ok(program)
+}
+
+fn is_permissive(action: ScmpAction) -> bool {
+    matches!(action, ScmpAction::Allow | ScmpAction::Log | ScmpAction::Trace(_))
+}
+
+fn action(action: LinuxSeccompAction, errno: Option<u32>) -> Result<ScmpAction> {
+    let errno = u16::try_from(errno.unwrap_or(libc::EPERM as u32)).context("errnoRet")?;
+    Ok(match action {
+        LinuxSeccompAction::ScmpActKill | LinuxSeccompAction::ScmpActKillThread => {
+            ScmpAction::KillThread
+        }
+        LinuxSeccompAction::ScmpActKillProcess => ScmpAction::KillProcess,
+        LinuxSeccompAction::ScmpActTrap => ScmpAction::Trap,
+        LinuxSeccompAction::ScmpActErrno => ScmpAction::Errno(errno.into()),
+        LinuxSeccompAction::ScmpActTrace => ScmpAction::Trace(errno),
+        LinuxSeccompAction::ScmpActLog => ScmpAction::Log,
+        LinuxSeccompAction::ScmpActAllow => ScmpAction::Allow,
+        LinuxSeccompAction::ScmpActNotify => bail!("SCMP_ACT_NOTIFY has no listener"),
+    })
+}
+
+/// The rules that `args` stand for. All must hold, unless two are about the same argument: then,
+/// as under runc, any one of them is enough.
+fn conditions(args: &[LinuxSeccompArg]) -> Result<Vec<Vec<ScmpArgCompare>>> {
+    let compare = |arg: &LinuxSeccompArg| {
+        ensure!(arg.index() < 6, "a system call has no argument {}", arg.index());
+        let (operator, operand) = match arg.op() {
+            LinuxSeccompOperator::ScmpCmpNe => (ScmpCompareOp::NotEqual, arg.value()),
+            LinuxSeccompOperator::ScmpCmpLt => (ScmpCompareOp::Less, arg.value()),
+            LinuxSeccompOperator::ScmpCmpLe => (ScmpCompareOp::LessOrEqual, arg.value()),
+            LinuxSeccompOperator::ScmpCmpEq => (ScmpCompareOp::Equal, arg.value()),
+            LinuxSeccompOperator::ScmpCmpGe => (ScmpCompareOp::GreaterEqual, arg.value()),
+            LinuxSeccompOperator::ScmpCmpGt => (ScmpCompareOp::Greater, arg.value()),
+            // `value` is the mask, and `valueTwo` is what must be left under it.
+            LinuxSeccompOperator::ScmpCmpMaskedEq => {
+                (ScmpCompareOp::MaskedEqual(arg.value()), arg.value_two().unwrap_or(0))
+            }
+        };
+        Ok(ScmpArgCompare::new(arg.index() as u32, operator, operand))
+    };
+    let all = args.iter().map(compare).collect::<Result<Vec<_>>>()?;
+    let repeats =
+        (1..args.len()).any(|at| args[..at].iter().any(|arg| arg.index() == args[at].index()));
+    Ok(if repeats { all.into_iter().map(|one| vec![one]).collect() } else { vec![all] })
+}

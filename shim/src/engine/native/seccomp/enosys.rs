@@ -1,0 +1,62 @@
+//! Answering `ENOSYS` to system calls that are newer than a profile.
+//!
+//! A libc falls back to an older call only on `ENOSYS`. If a profile's default action met a call
+//! that its authors could not have known, programs would break as their libc moved on.
+
+use libseccomp::{ScmpArch, ScmpSyscall};
+use oci_spec::runtime::Arch;
+
+const LOAD: u16 = 0x20;
+const JUMP_IF_EQUAL: u16 = 0x15;
+const JUMP_IF_ABOVE: u16 = 0x25;
+const RETURN: u16 = 0x06;
+/// Offsets in `struct seccomp_data`.
+const NUMBER: u32 = 0;
+const ARCHITECTURE: u32 = 4;
+/// x32 shares x86-64's architecture value, and marks its calls with this bit.
+const X32_BIT: u32 = 0x4000_0000;
+
+/// Instructions to put before a filter. For each architecture they return `ENOSYS` above the
+/// highest call among `names`, and otherwise run on into the filter.
+pub fn preamble(architectures: &[ScmpArch], names: &[&str]) -> Vec<u8> {
+    let mut program = Vec::new();
+    for &architecture in architectures {
+        let number = |name: &&str| ScmpSyscall::from_name_by_arch(name, architecture).ok();
+        let numbers = names.iter().filter_map(number).map(ScmpSyscall::as_raw_syscall);
+        let (Some(highest @ 1..), Some((value, last))) = (numbers.max(), audit(architecture))
+        else {
+            continue;
+        };
+        for (code, if_true, if_false, operand) in [
+            (LOAD, 0_u8, 0_u8, ARCHITECTURE),
+            (JUMP_IF_EQUAL, 0, 4, value),
+            (LOAD, 0, 0, NUMBER),
+            (JUMP_IF_ABOVE, 2, 0, last),
+            (JUMP_IF_ABOVE, 0, 1, highest as u32),
+            (RETURN, 0, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+        ] {
+            program.extend(code.to_ne_bytes());
+            program.extend([if_true, if_false]);
+            program.extend(operand.to_ne_bytes());
+        }
+    }
+    program
+}
+
+/// The kernel's value for an architecture, and the last call number that can belong to it.
+fn audit(architecture: ScmpArch) -> Option<(u32, u32)> {
+    let value = match architecture {
+        ScmpArch::X8664 => return Some((Arch::ScmpArchX86_64 as u32, X32_BIT - 1)),
+        ScmpArch::X32 => Arch::ScmpArchX86_64,
+        ScmpArch::X86 => Arch::ScmpArchX86,
+        ScmpArch::Aarch64 => Arch::ScmpArchAarch64,
+        ScmpArch::Arm => Arch::ScmpArchArm,
+        ScmpArch::Ppc64 => Arch::ScmpArchPpc64,
+        ScmpArch::Ppc64Le => Arch::ScmpArchPpc64le,
+        ScmpArch::Riscv64 => Arch::ScmpArchRiscv64,
+        ScmpArch::S390 => Arch::ScmpArchS390,
+        ScmpArch::S390X => Arch::ScmpArchS390x,
+        _ => return None,
+    };
+    Some((value as u32, u32::MAX))
+}

@@ -1,0 +1,121 @@
+//! Seccomp filters. Compiling one takes longer than all the rest of a start, and a node sees few
+//! profiles, so each is compiled once and kept under the state directory.
+
+mod compile;
+mod enosys;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use berth_hooks::files;
+use libseccomp::ScmpVersion;
+use oci_spec::runtime::{LinuxSeccomp, LinuxSeccompFilterFlag};
+use sha2::{Digest, Sha256};
+
+use crate::sys;
+
+/// Tenants can bring their own profiles, so the cache is bounded.
+const MAX_CACHED: usize = 64;
+const DIGEST_BYTES: usize = 32;
+
+/// A compiled filter.
+pub struct Filter {
+    program: Vec<u8>,
+    flags: u32,
+}
+
+impl Filter {
+    pub fn cached(profile: &LinuxSeccomp, state_dir: &Path) -> Result<Self> {
+        // The compiler's source is part of the key, so that no build loads another's output.
+        let mut key = Sha256::new();
+        key.update(concat!(include_str!("compile.rs"), include_str!("enosys.rs")));
+        key.update(format!("{} {}", ScmpVersion::current()?, std::env::consts::ARCH));
+        key.update(serde_json::to_vec(profile)?);
+        let name: String = key.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        let dir = state_dir.join("seccomp");
+
+        let program = match load(&dir.join(&name)) {
+            Some(program) => program,
+            None => {
+                let program = compile::compile(profile)?;
+                if let Err(error) = store(&dir, &name, &program) {
+                    log::warn!("the seccomp filter was not cached: {error:#}");
+                }
+                program
+            }
+        };
+        Ok(Self { program, flags: flags(profile) })
+    }
+
+    pub fn load(&self) -> Result<()> {
+        sys::load_seccomp(&self.program, self.flags).context("load the seccomp filter")
+    }
+}
+
+/// Without flags, a filter leaves the speculation mitigations as they are, as under runc.
+fn flags(profile: &LinuxSeccomp) -> u32 {
+    let flag = |flag: &LinuxSeccompFilterFlag| match flag {
+        LinuxSeccompFilterFlag::SeccompFilterFlagLog => libc::SECCOMP_FILTER_FLAG_LOG,
+        LinuxSeccompFilterFlag::SeccompFilterFlagTsync => libc::SECCOMP_FILTER_FLAG_TSYNC,
+        LinuxSeccompFilterFlag::SeccompFilterFlagSpecAllow => libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW,
+        // It bears only on notifications, and a profile that has any is refused.
+        LinuxSeccompFilterFlag::SeccompFilterFlagWaitKillableRecv => 0,
+    };
+    let default = [LinuxSeccompFilterFlag::SeccompFilterFlagSpecAllow];
+    profile.flags().as_deref().unwrap_or(&default).iter().map(flag).fold(0, |all, bit| all | bit)
+        as u32
+}
+
+/// An entry is its program's digest, then the program. A damaged one counts as absent.
+fn load(path: &Path) -> Option<Vec<u8>> {
+    let entry = fs::read(path).ok()?;
+    let (digest, program) = entry.split_at_checked(DIGEST_BYTES)?;
+    (Sha256::digest(program)[..] == *digest).then(|| program.to_vec())
+}
+
+fn store(dir: &Path, name: &str, program: &[u8]) -> Result<()> {
+    files::private_dir(dir)?;
+    let _lock = files::lock(&dir.with_extension("lock"))?;
+    let mut entries = fs::read_dir(dir)?.collect::<Result<Vec<_>, _>>()?;
+    entries.sort_by_cached_key(|entry| entry.metadata().and_then(|meta| meta.modified()).ok());
+    for oldest in entries.iter().rev().skip(MAX_CACHED - 1) {
+        files::remove(&oldest.path())?;
+    }
+    Ok(files::replace(&dir.join(name), &[&Sha256::digest(program), program].concat(), 0o600)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn profile(errno: usize) -> LinuxSeccomp {
+        let rule =
+            serde_json::json!({"names": ["sync"], "action": "SCMP_ACT_ERRNO", "errnoRet": errno});
+        serde_json::from_value(
+            serde_json::json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]}),
+        )
+        .unwrap()
+    }
+
+    #[test]
+    fn a_damaged_entry_is_compiled_again() {
+        let state = tempfile::tempdir().unwrap();
+        let first = Filter::cached(&profile(1), state.path()).unwrap().program;
+        let entry =
+            fs::read_dir(state.path().join("seccomp")).unwrap().next().unwrap().unwrap().path();
+        assert_eq!(load(&entry), Some(first.clone()));
+        fs::write(&entry, &fs::read(&entry).unwrap()[..DIGEST_BYTES + 8]).unwrap();
+        assert_eq!(Filter::cached(&profile(1), state.path()).unwrap().program, first);
+        assert_ne!(Filter::cached(&profile(2), state.path()).unwrap().program, first);
+    }
+
+    #[test]
+    fn the_cache_is_bounded() {
+        let state = tempfile::tempdir().unwrap();
+        for errno in 1..MAX_CACHED + 10 {
+            Filter::cached(&profile(errno), state.path()).unwrap();
+        }
+        assert_eq!(fs::read_dir(state.path().join("seccomp")).unwrap().count(), MAX_CACHED);
+    }
+}

@@ -1,0 +1,31 @@
+//! berth's containerd shim.
+//!
+//! One binary plays three parts. containerd runs it as a `command`, which forks the server. The
+//! server answers `rpc` calls on one thread, keeps each `task`'s state and moves its `stdio`.
+//! Whatever could block or would change the process runs in a `worker`, which places the
+//! container, sets up its `cgroup` and has an `engine` launch it.
+//!
+//! All `unsafe` code is in `sys`.
+
+mod bundle;
+mod cgroup;
+mod channel;
+mod command;
+mod engine;
+mod fault;
+mod logger;
+mod options;
+mod ready;
+mod rpc;
+mod spec;
+mod stdio;
+#[allow(unsafe_code)]
+mod sys;
+mod task;
+mod worker;
+
+pub use command::main as shim_main;
+
+/// The name of the shim's executable.
+const BINARY: &str = "containerd-shim-berth-v2";
+const VERSION: &str = env!("CARGO_PKG_VERSION");

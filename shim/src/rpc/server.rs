@@ -1,0 +1,156 @@
+//! The server: one thread, one event loop, a task for each connection and for each call.
+
+use std::os::unix::net::UnixListener as StdListener;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use containerd_shim_protos::protobuf::Message;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{Mutex, watch};
+use tokio::task::{LocalSet, spawn_local};
+use tokio::time::{Instant, sleep, sleep_until};
+use ttrpc::Request;
+use ttrpc::proto::MESSAGE_TYPE_REQUEST;
+
+use super::lifetime::Lifetime;
+use super::service::Service;
+use super::wire;
+use crate::fault::{Fault, Kind};
+use crate::task::{Events, Reaper, Registry, Shared};
+use crate::worker::Workers;
+
+/// What `start` hands to the server.
+pub struct Setup {
+    pub listener: StdListener,
+    pub socket: PathBuf,
+    pub events_socket: PathBuf,
+    pub namespace: String,
+    /// The container that the server was started for.
+    pub id: String,
+}
+
+/// The circumstances of one call. A call always runs to its end; those that can wait long ask here
+/// whether anyone still waits for them.
+pub struct Call {
+    connection: watch::Receiver<()>,
+    deadline: Option<Instant>,
+}
+
+impl Call {
+    /// Returns when the caller has gone or has given up.
+    pub async fn abandoned(mut self) -> Fault {
+        tokio::select! {
+            _ = self.connection.changed() => Kind::Cancelled.because("the caller has gone"),
+            () = sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() => {
+                Kind::Cancelled.because("the call ran past its deadline")
+            }
+        }
+    }
+}
+
+/// Serves until the server has no containers and containerd has let it go.
+pub fn serve(setup: Setup) -> Result<()> {
+    let socket = setup.socket.clone();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_io_events_per_tick(32)
+        .build();
+    let served = runtime
+        .context("start the event loop")
+        .and_then(|runtime| LocalSet::new().block_on(&runtime, run(setup)));
+    served.inspect_err(|_| drop(std::fs::remove_file(socket)))
+}
+
+async fn run(setup: Setup) -> Result<()> {
+    let Setup { listener, socket, events_socket, namespace, id } = setup;
+    listener.set_nonblocking(true)?;
+    let listener = UnixListener::from_std(listener)?;
+    let reaper = Reaper::install().context("become a subreaper")?;
+    let events = Events::new(events_socket, namespace.clone());
+    spawn_local(Rc::clone(&reaper).run());
+    spawn_local(Rc::clone(&events).run());
+    let tasks = Registry::new(Shared { namespace, workers: Workers::new(reaper), events });
+    let service = Rc::new(Service { tasks, lifetime: Lifetime::default() });
+    service.lifetime.lease(id);
+
+    loop {
+        tokio::select! {
+            biased;
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => accept(&service, stream),
+                Err(error) => {
+                    log::error!("accept a connection: {error}");
+                    sleep(Duration::from_millis(100)).await;
+                }
+            },
+            () = service.lifetime.ended(|| service.tasks.is_empty()) => break,
+        }
+    }
+    // While it still listens, so that it cannot be removing the socket of a successor.
+    let _ = std::fs::remove_file(&socket);
+    Ok(())
+}
+
+fn accept(service: &Rc<Service>, stream: UnixStream) {
+    if !stream.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw()) {
+        return log::warn!("refused a connection from another user");
+    }
+    let service = Rc::clone(service);
+    service.lifetime.count_connection(1);
+    service.tasks.shared.events.engine_connected();
+    spawn_local(async move {
+        converse(&service, stream).await;
+        if service.lifetime.count_connection(-1) == 0 && !service.tasks.is_empty() {
+            service.tasks.shared.events.engine_left();
+        }
+    });
+}
+
+async fn converse(service: &Rc<Service>, stream: UnixStream) {
+    let (mut reader, writer) = stream.into_split();
+    let writer = Rc::new(Mutex::new(writer));
+    let open = watch::Sender::new(());
+    while let Ok((header, body)) = wire::read(&mut reader).await {
+        if header.type_ != MESSAGE_TYPE_REQUEST {
+            continue; // The task service has no streams.
+        }
+        let (service, writer, connection) =
+            (Rc::clone(service), Rc::clone(&writer), open.subscribe());
+        service.lifetime.count_call(1);
+        spawn_local(async move {
+            let result = answer(&service, body, connection).await;
+            match wire::response(header.stream_id, result) {
+                Ok(frame) => drop(writer.lock().await.write_all(&frame).await),
+                Err(error) => log::error!("encode a response: {error:#}"),
+            }
+            service.lifetime.count_call(-1);
+        });
+    }
+}
+
+async fn answer(
+    service: &Service,
+    body: Option<Vec<u8>>,
+    connection: watch::Receiver<()>,
+) -> Result<Vec<u8>, Fault> {
+    let body =
+        body.ok_or_else(|| Kind::ResourceExhausted.because("the request is larger than 4 MiB"))?;
+    let request =
+        Request::parse_from_bytes(&body).map_err(|error| Kind::InvalidArgument.because(error))?;
+    drop(body);
+    let timeout = u64::try_from(request.timeout_nano).ok().filter(|&nanoseconds| nanoseconds > 0);
+    let deadline = timeout
+        .and_then(|nanoseconds| Instant::now().checked_add(Duration::from_nanos(nanoseconds)));
+    let result =
+        service.dispatch(&request, Call { connection, deadline }).await.map_err(Fault::from);
+    match &result {
+        // The caller has the error; only what it cannot have caused is worth the operator's time.
+        Err(fault) if fault.kind == Kind::Unknown => log::warn!("{}: {fault}", request.method),
+        Err(fault) => log::debug!("{}: {fault}", request.method),
+        Ok(_) => log::debug!("{}", request.method),
+    }
+    result
+}

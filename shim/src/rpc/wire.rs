@@ -1,0 +1,93 @@
+//! ttrpc frames: a ten-byte header, then a protobuf request or response.
+
+use anyhow::{Context, Result, ensure};
+use containerd_shim_protos::protobuf::Message;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use ttrpc::proto::{MESSAGE_HEADER_LENGTH, MESSAGE_LENGTH_MAX};
+use ttrpc::{Code, MessageHeader, Request, Response};
+
+use crate::fault::{Fault, Kind};
+
+/// A frame's header, and its body unless that was over the limit and has been skipped.
+pub type Frame = (MessageHeader, Option<Vec<u8>>);
+
+pub async fn read(stream: &mut (impl AsyncRead + Unpin)) -> std::io::Result<Frame> {
+    let mut header = [0; MESSAGE_HEADER_LENGTH];
+    stream.read_exact(&mut header).await?;
+    let header = MessageHeader::from(header);
+    if header.length as usize > MESSAGE_LENGTH_MAX {
+        tokio::io::copy(&mut stream.take(header.length.into()), &mut tokio::io::sink()).await?;
+        return Ok((header, None));
+    }
+    let mut body = vec![0; header.length as usize];
+    stream.read_exact(&mut body).await?;
+    Ok((header, Some(body)))
+}
+
+/// The frame that answers a request. This is where a fault becomes a status.
+pub fn response(stream_id: u32, result: Result<Vec<u8>, Fault>) -> Result<Vec<u8>> {
+    let (code, message, payload) = match result {
+        Ok(payload) => (Code::OK, String::new(), payload),
+        Err(Fault { kind, message }) => (code(kind), message, Vec::new()),
+    };
+    let status = ttrpc::get_status(code, message);
+    let body = Response { status: Some(status).into(), payload, ..Response::default() }
+        .write_to_bytes()?;
+    Ok([MessageHeader::new_response(stream_id, body.len().try_into()?).into(), body].concat())
+}
+
+fn code(kind: Kind) -> Code {
+    match kind {
+        Kind::InvalidArgument => Code::INVALID_ARGUMENT,
+        Kind::NotFound => Code::NOT_FOUND,
+        Kind::AlreadyExists => Code::ALREADY_EXISTS,
+        Kind::FailedPrecondition => Code::FAILED_PRECONDITION,
+        Kind::ResourceExhausted => Code::RESOURCE_EXHAUSTED,
+        Kind::Cancelled => Code::CANCELLED,
+        Kind::Unimplemented => Code::UNIMPLEMENTED,
+        Kind::Unknown => Code::UNKNOWN,
+    }
+}
+
+/// Makes one call at a time.
+pub struct Client {
+    stream: UnixStream,
+    /// A client's stream ids are odd and rising.
+    next_id: u32,
+}
+
+impl Client {
+    pub fn new(stream: UnixStream) -> Self {
+        Self { stream, next_id: 1 }
+    }
+
+    /// The outer error is the connection's; the inner one is the server's refusal.
+    pub async fn call(
+        &mut self,
+        service: &str,
+        method: &str,
+        payload: Vec<u8>,
+    ) -> Result<Result<(), String>> {
+        let id = self.next_id;
+        self.next_id = id.checked_add(2).context("the connection has run out of streams")?;
+        let request = Request {
+            service: service.into(),
+            method: method.into(),
+            payload,
+            ..Request::default()
+        };
+        let body = request.write_to_bytes()?;
+        let header = MessageHeader::new_request(id, body.len().try_into()?);
+        self.stream.write_all(&[header.into(), body].concat()).await?;
+
+        let (header, body) = read(&mut self.stream).await?;
+        ensure!(header.stream_id == id, "the answer is for stream {}, not {id}", header.stream_id);
+        let status = Response::parse_from_bytes(&body.context("the answer is too long")?)?.status;
+        Ok(if status.code.value() == Code::OK as i32 {
+            Ok(())
+        } else {
+            Err(status.message.clone())
+        })
+    }
+}

@@ -1,0 +1,104 @@
+//! Attributes of the calling process and of its mounts.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use berth_config::CpuSet;
+
+use super::check;
+
+/// Asks to run on `cpus`. The mask is as long as it needs to be; libc's stops at 1,024 CPUs.
+pub fn set_affinity(cpus: &CpuSet) -> io::Result<()> {
+    let mask = cpus.words();
+    // SAFETY: the kernel reads at most the given number of bytes, which is the slice's size.
+    let result =
+        unsafe { libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(mask), mask.as_ptr()) };
+    check(result).map(drop)
+}
+
+/// The CPUs that the calling process can run on.
+pub fn affinity() -> io::Result<CpuSet> {
+    let mut mask = vec![0_u64; CpuSet::LIMIT as usize / 64];
+    let size = size_of_val(mask.as_slice());
+    // SAFETY: the kernel writes at most `size` bytes, which is the vector's length.
+    check(unsafe { libc::syscall(libc::SYS_sched_getaffinity, 0, size, mask.as_mut_ptr()) })?;
+    Ok(CpuSet::from_words(mask))
+}
+
+/// The kernel's `struct sched_attr`, in its first size.
+#[repr(C)]
+#[derive(Debug, Default)]
+pub struct Schedule {
+    /// 0 stands for this struct's 48 bytes.
+    pub size: u32,
+    pub policy: u32,
+    pub flags: u64,
+    pub nice: i32,
+    pub priority: u32,
+    pub runtime: u64,
+    pub deadline: u64,
+    pub period: u64,
+}
+
+pub fn set_schedule(schedule: Schedule) -> io::Result<()> {
+    let mut schedule = Schedule { size: size_of::<Schedule>() as u32, ..schedule };
+    // SAFETY: the kernel reads `size` bytes, the struct's own size, and writes only that field.
+    check(unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw mut schedule, 0) }).map(drop)
+}
+
+/// Lets this process and its descendants share a physical core only with each other.
+pub fn new_core_schedule() -> io::Result<()> {
+    let (create, scope) = (libc::PR_SCHED_CORE_CREATE, libc::PR_SCHED_CORE_SCOPE_THREAD_GROUP);
+    // SAFETY: this operation takes integers only.
+    let result = unsafe {
+        libc::prctl(libc::PR_SCHED_CORE, create as usize, 0_usize, scope as usize, 0_usize)
+    };
+    check(result).map(drop)
+}
+
+/// Installs a seccomp filter, given as the bytes of its `sock_filter` instructions.
+pub fn load_seccomp(program: &[u8], flags: u32) -> io::Result<()> {
+    let count = u16::try_from(program.len() / size_of::<libc::sock_filter>());
+    let len = count.map_err(|_| io::Error::from_raw_os_error(libc::EINVAL))?;
+    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut().cast() };
+    // SAFETY: the kernel only copies `len` instructions, which lie within the slice, and needs no
+    // alignment to do so.
+    let result = unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    };
+    check(result).map(drop)
+}
+
+/// Joins or creates the session keyring `name` and, if given, sets its permissions.
+pub fn join_keyring(name: &CStr, permissions: Option<u32>) -> io::Result<()> {
+    // SAFETY: the kernel reads the name up to its terminator.
+    let ring = check(unsafe {
+        libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, name.as_ptr())
+    })?;
+    if let Some(permissions) = permissions {
+        // SAFETY: this operation takes integers only.
+        check(unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_SETPERM, ring, permissions) })?;
+    }
+    Ok(())
+}
+
+/// The kernel's `struct mount_attr`.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct MountAttr {
+    pub set: u64,
+    pub clear: u64,
+    pub propagation: u64,
+    pub userns_fd: u64,
+}
+
+/// Changes the mount whose root is `mount` and, if `recursive`, all below it.
+pub fn set_mount_attr(mount: BorrowedFd<'_>, attr: MountAttr, recursive: bool) -> io::Result<()> {
+    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    let (fd, path, size) = (mount.as_raw_fd(), c"".as_ptr(), size_of::<MountAttr>());
+    // SAFETY: the kernel reads the empty path and `size` bytes of `attr`, its own size.
+    let result =
+        unsafe { libc::syscall(libc::SYS_mount_setattr, fd, path, flags, &raw const attr, size) };
+    check(result).map(drop)
+}

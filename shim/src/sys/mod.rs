@@ -1,0 +1,32 @@
+//! The system calls that no dependency wraps safely. This is all of berth's `unsafe` code.
+
+mod bpf;
+mod confine;
+mod process;
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+pub use self::bpf::{Instruction, attach_device_filter};
+pub use self::confine::{
+    MountAttr, Schedule, affinity, join_keyring, load_seccomp, new_core_schedule, set_affinity,
+    set_mount_attr, set_schedule,
+};
+pub use self::process::{Side, clone_sibling, close_all_but, exit_now, fork, kill, reset_signals};
+
+/// Registers `fd` with the event loop until the result is dropped.
+pub fn register(fd: BorrowedFd<'_>, interest: Interest) -> io::Result<AsyncFd<BorrowedFd<'_>>> {
+    // SAFETY: the result holds the borrow, so the descriptor stays open and the same while it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// The result of a call that returns -1 and sets `errno`.
+fn check<T: Into<i64>>(result: T) -> io::Result<i64> {
+    match result.into() {
+        -1 => Err(io::Error::last_os_error()),
+        value => Ok(value),
+    }
+}

@@ -1,0 +1,95 @@
+//! Making, signalling and ending processes.
+//!
+//! No berth process ever starts a thread. That is what makes it sound for a child to carry on in
+//! Rust after a fork: no lock can be held by a thread that the child lacks.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::sched::CloneFlags;
+use nix::sys::signal::SigSet;
+
+use super::check;
+
+/// Which of the two processes this is.
+pub enum Side {
+    Parent { child: u32 },
+    Child,
+}
+
+impl From<i64> for Side {
+    fn from(pid: i64) -> Self {
+        if pid == 0 { Self::Child } else { Self::Parent { child: pid as u32 } }
+    }
+}
+
+pub fn fork() -> io::Result<Side> {
+    // SAFETY: the process has one thread, so the child's memory is in a consistent state.
+    check(unsafe { libc::fork() }).map(Side::from)
+}
+
+/// Forks a process whose parent is the caller's parent, in the new namespaces of `flags` and, if
+/// one is given, born inside that v2 cgroup.
+pub fn clone_sibling(flags: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Side> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let namespaces = flags & (CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS);
+    // struct clone_args: the flags come first and the cgroup last. With CLONE_PARENT the exit
+    // signal must be 0, and is taken from the caller.
+    let mut arguments = [0_u64; 11];
+    arguments[0] = (namespaces | CloneFlags::CLONE_PARENT).bits() as u64;
+    if let Some(cgroup) = cgroup {
+        arguments[0] |= CLONE_INTO_CGROUP;
+        arguments[10] = cgroup.as_raw_fd() as u64;
+    }
+    // SAFETY: the kernel reads exactly the array. The flags share no memory or descriptor table, so
+    // this is a fork of a process with one thread. It bypasses libc's fork handlers, which only
+    // reset locks that are free and a thread id that matters only to mutexes with an owner.
+    let pid =
+        unsafe { libc::syscall(libc::SYS_clone3, arguments.as_ptr(), size_of_val(&arguments)) };
+    check(pid).map(Side::from)
+}
+
+/// Ends a forked child without running what its parent registered to run at exit.
+pub fn exit_now(status: i32) -> ! {
+    // SAFETY: _exit touches no memory and does not return.
+    unsafe { libc::_exit(status) }
+}
+
+/// Sends any signal, the real-time ones included, to one process.
+pub fn kill(pid: u32, signal: u32) -> io::Result<()> {
+    let (Ok(pid @ 1..), Ok(signal)) = (i32::try_from(pid), i32::try_from(signal)) else {
+        return Err(io::Error::from_raw_os_error(libc::EINVAL));
+    };
+    // SAFETY: kill takes two integers and touches no memory.
+    check(unsafe { libc::kill(pid, signal) }).map(drop)
+}
+
+/// Gives every signal its default action and unblocks it. Ignored and blocked signals would
+/// otherwise survive `execve`.
+pub fn reset_signals() -> io::Result<()> {
+    // struct sigaction, all zeros: SIG_DFL, no flags, an empty mask. libc's wrapper refuses the
+    // signals that it keeps for threads, and posix_spawn can leave just those ignored.
+    let default = [0_u64; 4];
+    for signal in (1..=64).filter(|signal| ![libc::SIGKILL, libc::SIGSTOP].contains(signal)) {
+        // SAFETY: the kernel reads at most the 32 bytes given and, with a null third argument,
+        // writes nothing. The default action runs none of our code.
+        check(unsafe {
+            libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0_usize, 8_usize)
+        })?;
+    }
+    Ok(SigSet::empty().thread_set_mask()?)
+}
+
+/// Closes every descriptor above 2 except `keep`, then runs `rest`, which must end the process.
+pub fn close_all_but(keep: BorrowedFd<'_>, rest: impl FnOnce(io::Result<()>)) -> ! {
+    let close = |first: u32, last: u32| {
+        // SAFETY: the values that own these descriptors live in our callers' frames. This function
+        // neither returns nor unwinds, so none is dropped, and `rest` must not use them.
+        check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) }).map(drop)
+    };
+    let keep = keep.as_raw_fd() as u32;
+    let below = if keep > 3 { close(3, keep - 1) } else { Ok(()) };
+    let closed = below.and_then(|()| close(keep.max(2) + 1, u32::MAX));
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| rest(closed)));
+    exit_now(1)
+}

@@ -1,0 +1,329 @@
+//! One container: what each request does to it, and the order in which its life is announced.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use berth_hooks::cgroup::{Cgroup, Layout};
+use containerd_shim_protos::events::task::{
+    TaskDelete, TaskExecAdded, TaskExecStarted, TaskExit, TaskPaused, TaskResumed, TaskStart,
+};
+use tokio::sync::Mutex;
+use tokio::task::spawn_local;
+
+use super::Shared;
+use super::oom::OomWatch;
+use super::phase::{Event, Exit, Phase};
+use super::process::{Process, SIGKILL};
+use crate::bundle::Bundle;
+use crate::cgroup::controls;
+use crate::fault::{Fault, Kind};
+use crate::stdio::Endpoints;
+use crate::worker::{Create, Created, Job};
+
+/// How long a request waits for containerd to take the events that should precede its answer.
+const EVENT_PATIENCE: Duration = Duration::from_secs(2);
+/// The status of an exec that never ran.
+const NEVER_RAN: u32 = 255;
+
+pub struct Container {
+    pub bundle: Bundle,
+    pub cgroup: Cgroup,
+    pub init: Rc<Process>,
+    execs: RefCell<BTreeMap<String, Rc<Process>>>,
+    created: Created,
+    oom: OomWatch,
+    shared: Rc<Shared>,
+    /// Held while a worker changes the cgroup, so that no two disagree about its freezer.
+    changing: Mutex<()>,
+}
+
+impl Container {
+    /// Places the container and parks its init. After a failure the caller deletes the bundle's
+    /// remains.
+    pub(super) async fn create(
+        shared: Rc<Shared>,
+        bundle: Bundle,
+        request: Create,
+        endpoints: Endpoints,
+        cancelled: impl Future<Output = Fault>,
+    ) -> Result<Rc<Self>> {
+        let init = Rc::new(Process::new(request.id.clone(), endpoints, String::new()));
+        let (opened, ends) = init.endpoints.open()?;
+        let mut launched =
+            shared.workers.launch(&bundle, Job::Create(request), ends, None, cancelled).await?;
+        let created =
+            launched.created.take().context("the worker did not describe the container")?;
+        let cgroup = Layout::detect()?.cgroup(created.cgroup.clone());
+        init.attach(launched, opened)?;
+        let oom = OomWatch::start(&init.id, controls(&cgroup), Rc::clone(&shared.events));
+        let (execs, changing) = Default::default();
+        let container =
+            Rc::new(Self { bundle, cgroup, init, execs, created, oom, shared, changing });
+        spawn_local(Rc::clone(&container).see_init_out());
+        Ok(container)
+    }
+
+    pub fn id(&self) -> &str {
+        &self.init.id
+    }
+
+    /// An exec, or init if `exec_id` is empty.
+    pub fn process(&self, exec_id: &str) -> Result<Rc<Process>, Fault> {
+        if exec_id.is_empty() {
+            return Ok(Rc::clone(&self.init));
+        }
+        let exec = self.execs.borrow().get(exec_id).cloned();
+        exec.ok_or_else(|| Kind::NotFound.because(format_args!("exec {exec_id:?} does not exist")))
+    }
+
+    pub fn execs(&self) -> Vec<Rc<Process>> {
+        self.execs.borrow().values().cloned().collect()
+    }
+
+    pub async fn start_init(&self) -> Result<u32> {
+        self.init.advance(Event::Start)?;
+        let pid = self.init.pid();
+        let mut started = self.init.open_gate().await;
+        if started.is_ok() && self.created.has_poststart_hooks {
+            started = self.run(Job::Started { init: pid }).await;
+        }
+        self.init.advance(Event::Started)?;
+        if let Err(error) = started {
+            // The engine deletes next, and must find the task stopped.
+            self.init.signal(SIGKILL)?;
+            self.init.wait().await;
+            return Err(error);
+        }
+        self.publish(&TaskStart { container_id: self.id().to_owned(), pid, ..Default::default() });
+        Ok(pid)
+    }
+
+    pub fn add_exec(&self, id: String, endpoints: Endpoints, definition: String) -> Result<()> {
+        self.check_accepts_execs()?;
+        endpoints.check()?;
+        // Docker takes an exit whose id is the container's for init's.
+        if id.is_empty() || id == self.id() || self.execs.borrow().contains_key(&id) {
+            return Err(Kind::AlreadyExists
+                .because(format_args!("process {id:?} already exists"))
+                .into());
+        }
+        self.publish(&TaskExecAdded {
+            container_id: self.id().to_owned(),
+            exec_id: id.clone(),
+            ..Default::default()
+        });
+        self.execs
+            .borrow_mut()
+            .insert(id.clone(), Rc::new(Process::new(id, endpoints, definition)));
+        Ok(())
+    }
+
+    pub async fn start_exec(
+        self: &Rc<Self>,
+        exec: Rc<Process>,
+        cancelled: impl Future<Output = Fault>,
+    ) -> Result<u32> {
+        self.check_accepts_execs()?;
+        exec.advance(Event::Start)?;
+        if let Err(error) = self.launch_exec(&exec, cancelled).await {
+            exec.advance(Event::Abandon(Exit::now(NEVER_RAN)))?;
+            return Err(error);
+        }
+        // It exists now. If it dies at the gate, that is an exit like any other.
+        if let Err(error) = exec.open_gate().await {
+            log::warn!("exec {:?}: {error:#}", exec.id);
+        }
+        let (pid, exec_id) = (exec.pid(), exec.id.clone());
+        self.publish(&TaskExecStarted {
+            container_id: self.id().to_owned(),
+            exec_id,
+            pid,
+            ..Default::default()
+        });
+        exec.advance(Event::Started)?;
+        spawn_local(Rc::clone(self).see_exec_out(exec));
+        Ok(pid)
+    }
+
+    async fn launch_exec(
+        &self,
+        exec: &Process,
+        cancelled: impl Future<Output = Fault>,
+    ) -> Result<()> {
+        let init = self.init.child().context("the container has no init")?;
+        let (process, size) = exec.take_definition();
+        let job = Job::Exec { init: init.pid(), process, terminal: exec.endpoints.terminal, size };
+        let (opened, ends) = exec.endpoints.open()?;
+        let cancelled = async {
+            tokio::select! {
+                fault = cancelled => fault,
+                exit = init.exit() => Phase::Exiting(exit).refuse("exec in"),
+            }
+        };
+        let launched = self
+            .shared
+            .workers
+            .launch(&self.bundle, job, ends, Some(init.pidfd()?), cancelled)
+            .await?;
+        exec.attach(launched, opened)
+    }
+
+    fn check_accepts_execs(&self) -> Result<(), Fault> {
+        match self.init.phase() {
+            Phase::Paused => Err(Phase::Paused.refuse("exec in")),
+            _ if self.init.child().is_none_or(|child| child.is_reaped()) => {
+                Err(Kind::FailedPrecondition.because("cannot exec in a container that is stopped"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `all` is for init, and reaches every process in the cgroup.
+    pub async fn kill(&self, process: &Process, signal: u32, all: bool) -> Result<()> {
+        let is_init = process.id == self.id();
+        if signal == SIGKILL && is_init {
+            process.signal(signal)?;
+            for exec in self.execs() {
+                let _ = exec.signal(signal);
+            }
+            // What init leaves behind is killed when it dies. But on v1 the frozen do not die.
+            let _changing = self.changing.lock().await;
+            if process.phase() == Phase::Paused {
+                self.run(Job::Signal(signal)).await?;
+            }
+        } else if all && is_init && !process.phase().is_dead() {
+            let _changing = self.changing.lock().await;
+            self.run(Job::Signal(signal)).await?;
+        } else {
+            process.signal(signal)?;
+        }
+        Ok(())
+    }
+
+    pub async fn set_paused(&self, paused: bool) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        let event = if paused { Event::Pause } else { Event::Resume };
+        self.init.phase().next(event)?;
+        self.run(Job::SetFrozen(paused)).await?;
+        let container_id = self.id().to_owned();
+        match (paused, self.init.advance(event)) {
+            (true, Ok(())) => self.publish(&TaskPaused { container_id, ..Default::default() }),
+            (false, Ok(())) => self.publish(&TaskResumed { container_id, ..Default::default() }),
+            (true, Err(fault)) => return Err(fault.into()),
+            // Init had a fatal signal pending, and died as soon as it was thawed.
+            (false, Err(_)) => {}
+        }
+        Ok(())
+    }
+
+    pub async fn update(&self, resources: String) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        match self.init.phase() {
+            phase if phase.is_dead() => Err(phase.refuse("update").into()),
+            _ => self.run(Job::Update(resources)).await,
+        }
+    }
+
+    pub async fn delete_exec(&self, exec: &Rc<Process>) -> Result<Exit> {
+        if exec.until(|phase| phase != Phase::Starting).await == Phase::Created {
+            exec.advance(Event::Abandon(Exit::now(NEVER_RAN)))?;
+        }
+        let exit = stopped(exec).await?;
+        self.execs.borrow_mut().retain(|_, other| !Rc::ptr_eq(other, exec));
+        Ok(exit)
+    }
+
+    /// Takes the container off the host. It can be repeated after a failure.
+    pub(super) async fn delete(&self) -> Result<Exit> {
+        if self.init.phase() == Phase::Created {
+            self.init.signal(SIGKILL)?;
+            self.init.wait().await;
+        }
+        let exit = stopped(&self.init).await?;
+        self.run(Job::Delete).await?;
+        for exec in self.execs.take().into_values() {
+            exec.advance(Event::Abandon(Exit::now(NEVER_RAN)))?;
+        }
+        // Init's is the event with no id of its own.
+        self.publish(&TaskDelete {
+            container_id: self.id().to_owned(),
+            pid: self.init.pid(),
+            exit_status: exit.status,
+            exited_at: Some(exit.at.into()).into(),
+            ..Default::default()
+        });
+        if !self.shared.events.flush(self.id(), EVENT_PATIENCE).await {
+            log::warn!("{}: dropping the events that containerd has not taken", self.id());
+            self.shared.events.discard(self.id());
+        }
+        Ok(exit)
+    }
+
+    /// Init's exit is announced last: after its leftovers are dead, its CPUs are back in the pool,
+    /// and its execs have been announced.
+    async fn see_init_out(self: Rc<Self>) -> Result<()> {
+        let exit = self.init.death().await?;
+        if let Err(error) = self.bundle.write_exit(exit) {
+            log::warn!("{}: {error:#}", self.id());
+        }
+        for exec in self.execs() {
+            exec.until(|phase| phase != Phase::Starting).await;
+            if let Some(child) = exec.child() {
+                let _ = child.signal(SIGKILL);
+            }
+        }
+        let changing = self.changing.lock().await;
+        let has_leftovers = || self.cgroup.processes().map_or(true, |pids| !pids.is_empty());
+        if (self.created.is_reserved || has_leftovers())
+            && let Err(error) = self.run(Job::Release).await
+        {
+            log::error!("{}: release: {error:#}", self.id());
+        }
+        drop(changing);
+        for exec in self.execs() {
+            exec.until(|phase| matches!(phase, Phase::Created | Phase::Stopped(_))).await;
+        }
+        self.announce_exit(&self.init, exit).await
+    }
+
+    async fn see_exec_out(self: Rc<Self>, exec: Rc<Process>) -> Result<()> {
+        let exit = exec.death().await?;
+        self.announce_exit(&exec, exit).await
+    }
+
+    async fn announce_exit(&self, process: &Process, exit: Exit) -> Result<()> {
+        process.settle_output().await;
+        // Whoever waits for the process looks for its OOM event straight afterwards.
+        if self.oom.check() {
+            self.shared.events.flush(self.id(), EVENT_PATIENCE).await;
+        }
+        self.publish(&TaskExit {
+            container_id: self.id().to_owned(),
+            id: process.id.clone(),
+            pid: process.pid(),
+            exit_status: exit.status,
+            exited_at: Some(exit.at.into()).into(),
+            ..Default::default()
+        });
+        Ok(process.advance(Event::Settled)?)
+    }
+
+    async fn run(&self, job: Job) -> Result<()> {
+        self.shared.workers.run(&self.bundle, job).await
+    }
+
+    fn publish(&self, event: &impl super::events::Topic) {
+        self.shared.events.publish(self.id(), event);
+    }
+}
+
+/// The exit of a process that is dead, once it has been announced.
+async fn stopped(process: &Process) -> Result<Exit, Fault> {
+    match process.phase() {
+        phase if phase.is_dead() => Ok(process.wait().await),
+        phase => Err(phase.refuse("delete")),
+    }
+}

@@ -1,0 +1,229 @@
+//! Task events, sent to containerd in order from a queue that outlasts its restarts.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use containerd_shim_protos::events::task as event;
+use containerd_shim_protos::protobuf::Message;
+use containerd_shim_protos::shim::event::Envelope;
+use containerd_shim_protos::shim::events::ForwardRequest;
+use containerd_shim_protos::topics;
+use tokio::net::UnixStream;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use crate::rpc::{self, pack};
+
+const SERVICE: &str = "containerd.services.events.ttrpc.v1.Events";
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const LAST_RETRY: Duration = Duration::from_secs(1);
+/// How long a client that has called again needs to subscribe again.
+const RESUBSCRIBE: Duration = Duration::from_millis(500);
+
+/// An event's message type.
+pub trait Topic: Message {
+    const TOPIC: &'static str;
+}
+
+macro_rules! topics {
+    ($($message:ident $topic:ident),*) => {
+        $(impl Topic for event::$message {
+            const TOPIC: &'static str = topics::$topic;
+        })*
+    };
+}
+
+topics!(
+    TaskCreate TASK_CREATE_EVENT_TOPIC,
+    TaskStart TASK_START_EVENT_TOPIC,
+    TaskExit TASK_EXIT_EVENT_TOPIC,
+    TaskDelete TASK_DELETE_EVENT_TOPIC,
+    TaskExecAdded TASK_EXEC_ADDED_EVENT_TOPIC,
+    TaskExecStarted TASK_EXEC_STARTED_EVENT_TOPIC,
+    TaskPaused TASK_PAUSED_EVENT_TOPIC,
+    TaskResumed TASK_RESUMED_EVENT_TOPIC,
+    TaskOOM TASK_OOM_EVENT_TOPIC
+);
+
+struct Queued {
+    container: String,
+    request: Vec<u8>,
+}
+
+/// Whether anyone can be listening. containerd keeps no event for a subscriber that is away, and
+/// Docker learns of exits in no other way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Audience {
+    Present,
+    /// containerd went away at this time.
+    Gone(SystemTime),
+    /// containerd is back, and its clients may not be.
+    Returning {
+        gone: SystemTime,
+        seen: SystemTime,
+    },
+    /// They will be by this time.
+    Due(SystemTime),
+}
+
+pub struct Events {
+    socket: PathBuf,
+    namespace: String,
+    queue: RefCell<VecDeque<Rc<Queued>>>,
+    audience: Cell<Audience>,
+    /// Rung whenever the queue or the audience changes.
+    changed: Notify,
+}
+
+impl Events {
+    pub fn new(socket: PathBuf, namespace: String) -> Rc<Self> {
+        let audience = Cell::new(Audience::Present);
+        Rc::new(Self {
+            socket,
+            namespace,
+            queue: RefCell::default(),
+            audience,
+            changed: Notify::new(),
+        })
+    }
+
+    pub fn publish<E: Topic>(&self, container: &str, event: &E) {
+        let encode = || -> Result<Vec<u8>> {
+            let envelope = Envelope {
+                timestamp: Some(SystemTime::now().into()).into(),
+                namespace: self.namespace.clone(),
+                topic: E::TOPIC.to_owned(),
+                event: Some(pack(&format!("containerd.events.{}", E::NAME), event)?).into(),
+                ..Envelope::default()
+            };
+            Ok(ForwardRequest { envelope: Some(envelope).into(), ..ForwardRequest::default() }
+                .write_to_bytes()?)
+        };
+        match encode() {
+            Ok(request) => self
+                .queue
+                .borrow_mut()
+                .push_back(Rc::new(Queued { container: container.to_owned(), request })),
+            Err(error) => log::error!("encode event {}: {error:#}", E::TOPIC),
+        }
+        self.changed.notify_waiters();
+    }
+
+    /// Waits, at most for `patience`, until containerd has all of a container's events.
+    pub async fn flush(&self, container: &str, patience: Duration) -> bool {
+        let is_sent = || self.queue.borrow().iter().all(|queued| queued.container != container);
+        timeout(patience, self.until(is_sent)).await.is_ok()
+    }
+
+    /// Drops a deleted container's events. Docker reuses an id when it restarts a container, and
+    /// would take a late exit for the new one's.
+    pub fn discard(&self, container: &str) {
+        self.queue.borrow_mut().retain(|queued| queued.container != container);
+        self.changed.notify_waiters();
+    }
+
+    /// containerd's last connection has closed under running tasks.
+    pub fn engine_left(&self) {
+        self.set_audience(match self.audience.get() {
+            Audience::Gone(gone) | Audience::Returning { gone, .. } => Audience::Gone(gone),
+            Audience::Present | Audience::Due(_) => Audience::Gone(SystemTime::now()),
+        });
+    }
+
+    pub fn engine_connected(&self) {
+        if let Audience::Gone(gone) = self.audience.get() {
+            self.set_audience(Audience::Returning { gone, seen: SystemTime::now() });
+        }
+    }
+
+    /// A call has come that only containerd's client would cause, so that client is back.
+    pub fn client_called(&self) {
+        if let Audience::Returning { .. } = self.audience.get() {
+            self.set_audience(Audience::Due(SystemTime::now() + RESUBSCRIBE));
+        }
+    }
+
+    /// Sends for as long as the server lives. An event leaves the queue only once it is answered.
+    pub async fn run(self: Rc<Self>) {
+        let mut retry = FIRST_RETRY;
+        loop {
+            let can_send = || {
+                !self.queue.borrow().is_empty() && !matches!(self.audience.get(), Audience::Gone(_))
+            };
+            self.until(can_send).await;
+            match self.send_queue().await {
+                Ok(()) => retry = FIRST_RETRY,
+                Err(error) => {
+                    log::debug!("events wait for {:?}: {error:#}", self.socket);
+                    sleep(retry).await;
+                    retry = LAST_RETRY.min(retry * 2);
+                }
+            }
+        }
+    }
+
+    /// Uses a new connection, so that none is kept open, and none is ever stale.
+    async fn send_queue(&self) -> Result<()> {
+        let mut client = rpc::Client::new(UnixStream::connect(&self.socket).await?);
+        loop {
+            let audience = self.audience.get();
+            if let Some(wait) = self.time_until_due() {
+                let _ = timeout(wait, self.until(|| self.audience.get() != audience)).await;
+                if self.audience.get() == audience {
+                    self.set_audience(Audience::Present);
+                }
+                return Ok(());
+            }
+            let next = self.queue.borrow().front().cloned();
+            let Some(next) = next.filter(|_| audience == Audience::Present) else { return Ok(()) };
+            if let Err(refusal) = client.call(SERVICE, "Forward", next.request.clone()).await? {
+                log::error!("containerd refused an event of {}: {refusal}", next.container);
+            }
+            self.queue.borrow_mut().retain(|queued| !Rc::ptr_eq(queued, &next));
+            self.changed.notify_waiters();
+        }
+    }
+
+    /// How long clients may still need, if containerd has just returned.
+    fn time_until_due(&self) -> Option<Duration> {
+        let due = match self.audience.get() {
+            Audience::Present | Audience::Gone(_) => return None,
+            Audience::Due(due) => due,
+            Audience::Returning { gone, seen } => {
+                // containerd connects to its shims first, and opens its sockets later.
+                let opened =
+                    self.socket.metadata().and_then(|meta| meta.modified()).unwrap_or(seen);
+                let back = opened.max(seen);
+                back + redial_delay(back.duration_since(gone).unwrap_or_default())
+            }
+        };
+        Some(
+            due.duration_since(SystemTime::now())
+                .unwrap_or_default()
+                .min(redial_delay(Duration::MAX)),
+        )
+    }
+
+    fn set_audience(&self, audience: Audience) {
+        self.audience.set(audience);
+        self.changed.notify_waiters();
+    }
+
+    async fn until(&self, holds: impl Fn() -> bool) {
+        while !holds() {
+            self.changed.notified().await;
+        }
+    }
+}
+
+/// The longest that a gRPC client waits between two attempts, `outage` after it lost its server.
+/// Its delay starts at 1 s and grows by 1.6, which makes it 0.6 times the time so far plus 1 s,
+/// give or take a fifth. Docker caps it at a minute.
+fn redial_delay(outage: Duration) -> Duration {
+    let delay = (outage.as_secs_f64() * 0.6 + 1.0).min(60.0) * 1.2;
+    Duration::from_secs_f64(delay) + RESUBSCRIBE
+}

@@ -1,0 +1,146 @@
+//! The one place where children are waited for.
+//!
+//! Workers, inits and execs are all children of the server, and orphans become so. Since nobody
+//! else reaps, a pid means its process until the reaper has seen it go, and signalling is safe.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::{Rc, Weak};
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::process::{Pid, PidfdFlags, WaitOptions};
+use tokio::io::Interest;
+use tokio::sync::watch;
+
+use super::Exit;
+use crate::ready::ready;
+use crate::sys;
+
+type Exits = RefCell<Vec<(u32, Exit)>>;
+
+pub struct Reaper {
+    signals: SignalFd,
+    children: RefCell<BTreeMap<u32, watch::Sender<Option<Exit>>>>,
+    windows: RefCell<Vec<Weak<Exits>>>,
+}
+
+/// A child of the server, alive or dead.
+#[derive(Clone)]
+pub struct Child {
+    pid: u32,
+    exit: watch::Receiver<Option<Exit>>,
+}
+
+/// Remembers the exits of unknown children for as long as it exists.
+pub struct Window<'a> {
+    reaper: &'a Reaper,
+    exits: Rc<Exits>,
+}
+
+impl Reaper {
+    /// Makes this process the parent of its orphaned descendants. The signals that would end it are
+    /// taken too, and passed over as the stock shim does: its containers depend on it.
+    pub fn install() -> io::Result<Rc<Self>> {
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        let handled =
+            SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
+        handled.thread_set_mask()?;
+        let signals =
+            SignalFd::with_flags(&handled, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        Ok(Rc::new(Self { signals, children: RefCell::default(), windows: RefCell::default() }))
+    }
+
+    /// Reaps for as long as the server lives.
+    pub async fn run(self: Rc<Self>) {
+        loop {
+            while let Ok(Some(_)) = self.signals.read_signal() {}
+            while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+                let status =
+                    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                self.record(pid.as_raw_pid() as u32, Exit::now(status.unwrap_or(255) as u32));
+            }
+            if let Err(error) = ready(&self.signals, Interest::READABLE).await {
+                // The kernel is short of memory. Exits must still be noticed.
+                log::error!("wait for children: {error}");
+                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            }
+        }
+    }
+
+    /// A child that was started since the event loop last ran.
+    pub fn adopt(&self, pid: u32) -> Child {
+        let (sender, exit) = watch::channel(None);
+        self.children.borrow_mut().insert(pid, sender);
+        Child { pid, exit }
+    }
+
+    /// For a child whose pid will be learned later.
+    pub fn watch_for_strangers(&self) -> Window<'_> {
+        let exits = Rc::default();
+        let mut windows = self.windows.borrow_mut();
+        windows.retain(|window| window.strong_count() > 0);
+        windows.push(Rc::downgrade(&exits));
+        Window { reaper: self, exits }
+    }
+
+    fn record(&self, pid: u32, exit: Exit) {
+        if let Some(child) = self.children.borrow_mut().remove(&pid) {
+            child.send_replace(Some(exit));
+            return;
+        }
+        for window in self.windows.borrow().iter().filter_map(Weak::upgrade) {
+            window.borrow_mut().push((pid, exit));
+        }
+    }
+}
+
+impl Window<'_> {
+    pub fn adopt(self, pid: u32) -> Child {
+        match self.exits.borrow().iter().rev().find(|(dead, _)| *dead == pid) {
+            Some(&(_, exit)) => Child { pid, exit: watch::channel(Some(exit)).1 },
+            None => self.reaper.adopt(pid),
+        }
+    }
+}
+
+impl Child {
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    pub fn is_reaped(&self) -> bool {
+        self.exit.borrow().is_some()
+    }
+
+    pub async fn exit(&self) -> Exit {
+        let mut exit = self.exit.clone();
+        match exit.wait_for(Option::is_some).await.ok().and_then(|exit| *exit) {
+            Some(exit) => exit,
+            None => std::future::pending().await, // The server is shutting down.
+        }
+    }
+
+    /// Signalling the dead does nothing, as it does to a zombie.
+    pub fn signal(&self, signal: u32) -> io::Result<()> {
+        if self.is_reaped() { Ok(()) } else { sys::kill(self.pid, signal) }
+    }
+
+    /// Kills the process group that this child leads.
+    pub fn kill_group(&self) {
+        if let Some(pid) = self.live_pid() {
+            let _ = rustix::process::kill_process_group(pid, rustix::process::Signal::KILL);
+        }
+    }
+
+    pub fn pidfd(&self) -> io::Result<OwnedFd> {
+        let pid = self.live_pid().ok_or(rustix::io::Errno::SRCH)?;
+        Ok(rustix::process::pidfd_open(pid, PidfdFlags::empty())?)
+    }
+
+    fn live_pid(&self) -> Option<Pid> {
+        Pid::from_raw(self.pid as i32).filter(|_| !self.is_reaped())
+    }
+}

@@ -1,0 +1,124 @@
+//! The server's side of a worker.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, bail};
+use tokio::io::Interest;
+
+use super::{ACTION, Created, Done, Job, Order, seal};
+use crate::bundle::Bundle;
+use crate::channel::Channel;
+use crate::fault::Fault;
+use crate::ready::ready;
+use crate::stdio::ChildEnds;
+use crate::task::{Child, Reaper};
+use crate::{BINARY, logger};
+
+/// Starts workers.
+pub struct Workers {
+    reaper: Rc<Reaper>,
+    /// `None` where each worker needs a copy instead, which is too large to keep.
+    executable: Option<OwnedFd>,
+}
+
+/// A process that a worker has parked.
+pub struct Launched {
+    pub child: Child,
+    pub gate: OwnedFd,
+    pub terminal: Option<OwnedFd>,
+    pub created: Option<Created>,
+}
+
+impl Workers {
+    pub fn new(reaper: Rc<Reaper>) -> Self {
+        let executable = seal::overlay().inspect_err(|error| {
+            log::info!("workers will run from copies in memory: overlay: {error:#}")
+        });
+        Self { reaper, executable: executable.ok() }
+    }
+
+    /// Runs a job that launches nothing.
+    pub async fn run(&self, bundle: &Bundle, job: Job) -> Result<()> {
+        self.call(bundle, job, ChildEnds::default(), None, std::future::pending()).await.map(drop)
+    }
+
+    /// Runs a job that parks a process. If `cancelled` comes first, the worker and its hooks are
+    /// killed, and have stopped by the time this returns.
+    pub async fn launch(
+        &self,
+        bundle: &Bundle,
+        job: Job,
+        streams: ChildEnds,
+        init: Option<OwnedFd>,
+        cancelled: impl Future<Output = Fault>,
+    ) -> Result<Launched> {
+        // The process can die, and be reaped, before the worker has told us its pid.
+        let window = self.reaper.watch_for_strangers();
+        let (done, fds) = self.call(bundle, job, streams, init, cancelled).await?;
+        let mut fds = fds.into_iter();
+        let (pid, gate) = done.pid.zip(fds.next()).context("the worker launched nothing")?;
+        Ok(Launched { child: window.adopt(pid), gate, terminal: fds.next(), created: done.created })
+    }
+
+    async fn call(
+        &self,
+        bundle: &Bundle,
+        job: Job,
+        streams: ChildEnds,
+        init: Option<OwnedFd>,
+        cancelled: impl Future<Output = Fault>,
+    ) -> Result<(Done, Vec<OwnedFd>)> {
+        let (worker, channel) = self.spawn().context("start a worker")?;
+        let order = Order {
+            bundle: bundle.clone(),
+            debug: logger::is_debug(),
+            job,
+            streams: streams.each_ref().map(Option::is_some),
+        };
+        let fds: Vec<BorrowedFd<'_>> =
+            streams.iter().chain([&init]).flatten().map(AsFd::as_fd).collect();
+        // The worker reads its order first and writes its answer last, so neither keeps us waiting.
+        channel.send(&order, &fds).context("send to the worker")?;
+        drop((order, streams, init));
+
+        tokio::select! {
+            biased;
+            answered = ready(&channel, Interest::READABLE) => answered?,
+            fault = cancelled => {
+                worker.kill_group();
+                worker.exit().await;
+                return Err(fault.into());
+            }
+        }
+        match channel.receive::<Result<Done, Fault>>().context("hear from the worker")? {
+            Some((answer, fds)) => Ok((answer?, fds)),
+            None => bail!("the worker died with status {}", worker.exit().await.status),
+        }
+    }
+
+    fn spawn(&self) -> Result<(Child, Channel)> {
+        let copy;
+        let executable = match &self.executable {
+            Some(executable) => executable,
+            None => {
+                copy = seal::copy()?;
+                &copy
+            }
+        };
+        let (ours, theirs) = Channel::pair()?;
+        #[allow(clippy::zombie_processes, reason = "the reaper waits for every child")]
+        let child = Command::new(format!("/proc/self/fd/{}", executable.as_raw_fd()))
+            .arg0(BINARY)
+            .arg(ACTION)
+            // Capturing a backtrace reads files, which a confined process must not try.
+            .env_remove("RUST_BACKTRACE")
+            .env_remove("RUST_LIB_BACKTRACE")
+            .stdin(OwnedFd::from(theirs))
+            .process_group(0)
+            .spawn()?;
+        Ok((self.reaper.adopt(child.id()), ours))
+    }
+}

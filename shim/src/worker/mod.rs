@@ -1,0 +1,95 @@
+//! Short-lived processes that do what the server must not: wait for locks, mount, run hooks and
+//! enter containers.
+//!
+//! A worker is a fresh execution of the sealed binary, so it holds nothing of the server's memory
+//! or descriptors. It takes one [`Job`] on its standard input, answers and exits.
+
+mod client;
+mod create;
+mod jobs;
+mod seal;
+mod snapshot;
+mod teardown;
+
+use berth_config::CgroupPath;
+use serde::{Deserialize, Serialize};
+
+pub use self::client::{Launched, Workers};
+pub use self::jobs::serve;
+pub use self::teardown::delete;
+use crate::bundle::Bundle;
+use crate::options::Options;
+
+/// The argument that makes the binary a worker.
+pub const ACTION: &str = "worker";
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Order {
+    bundle: Bundle,
+    debug: bool,
+    job: Job,
+    /// Which standard streams come as descriptors. A pidfd of init follows them, for an exec.
+    streams: [bool; 3],
+}
+
+/// What a worker can be asked to do to a container.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Job {
+    /// Place the container and park its init.
+    Create(Create),
+    /// Park another process, described by the JSON of an OCI process.
+    Exec { init: u32, process: String, terminal: bool, size: Option<Size> },
+    /// Run what follows init's start.
+    Started { init: u32 },
+    /// Signal every process.
+    Signal(u32),
+    /// Pause or resume.
+    SetFrozen(bool),
+    /// Apply the JSON of OCI resources.
+    Update(String),
+    /// Kill what init left behind, and give the CPUs back.
+    Release,
+    /// Undo all that `Create` did, however far it got.
+    Delete,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Create {
+    pub namespace: String,
+    pub id: String,
+    pub rootfs: Vec<Mount>,
+    pub terminal: bool,
+    pub options: Options,
+}
+
+/// One of the snapshotter's mounts.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Mount {
+    pub kind: String,
+    pub source: String,
+    /// Below the root filesystem; empty for the root itself.
+    pub target: String,
+    pub options: Vec<String>,
+}
+
+/// A terminal's size in characters.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Size {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// The answer to a job that succeeded. With a pid come the gate and any terminal.
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct Done {
+    pid: Option<u32>,
+    created: Option<Created>,
+}
+
+/// What the server needs to know of a new container.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Created {
+    pub cgroup: CgroupPath,
+    pub is_reserved: bool,
+    pub has_poststart_hooks: bool,
+}
