@@ -1,0 +1,111 @@
+#!/usr/bin/env bash
+# Fetches the engines that the tests drive and unpacks each into its own folder.
+# Nothing is installed on the system: packages come through a private apt state.
+#
+# usage: fetch-engines.sh DIR ENGINE...
+#   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28
+#   runc-1.1 runc-1.4 busybox
+set -euo pipefail
+shopt -s inherit_errexit
+
+die() {
+    echo "fetch-engines: $*" >&2
+    exit 1
+}
+
+[ $# -ge 2 ] || die "usage: fetch-engines.sh DIR ENGINE..."
+mkdir -p "$1"
+dir=$(realpath "$1")
+shift
+
+# $DEBIAN_MIRROR, else this machine's own, else (on Ubuntu) debootstrap's default.
+mirror() {
+    [ -z "${DEBIAN_MIRROR:-}" ] || { echo "$DEBIAN_MIRROR" && return; }
+    # shellcheck disable=SC2016 # apt expands the placeholder
+    apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p | grep . && return
+    (cd "$dir/apt" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download debootstrap >&2 &&
+        dpkg-deb --fsys-tarfile debootstrap_*.deb | tar -xO ./usr/sbin/debootstrap) |
+        sed -n 's/^DEF_MIRROR="\(.*debian.*\)"$/\1/p' | grep . ||
+        die "found no Debian mirror; name one in DEBIAN_MIRROR"
+}
+
+suite_apt() {
+    local suite=$1 state=$dir/apt/$1
+    shift
+    apt-get -qq \
+        -o Dir::State="$state/state" -o Dir::State::status=/dev/null \
+        -o Dir::Cache="$state/cache" -o Dir::Etc::SourceList="$state/sources.list" \
+        -o Dir::Etc::SourceParts=/dev/null -o Dir::Etc::PreferencesParts=/dev/null \
+        -o APT::Sandbox::User="$(id -un)" "$@"
+}
+
+# Newer suites are signed by keys that an older host lacks. Each suite ships the
+# keys of the next, so trust is passed along: host, bookworm, trixie, forky.
+keyring_for() {
+    case $1 in
+    bookworm) echo /usr/share/keyrings/debian-archive-keyring.gpg ;;
+    trixie) keyring_from bookworm ;;
+    forky) keyring_from trixie ;;
+    esac
+}
+
+keyring_from() {
+    [ -d "$dir/keys-$1" ] || unpack "$1" "keys-$1" debian-archive-keyring >&2
+    realpath "$dir/keys-$1/usr/share/keyrings/debian-archive-keyring.gpg"
+}
+
+open_suite() {
+    local suite=$1 state=$dir/apt/$1 keyring url
+    [ -e "$state/updated-$$" ] && return
+    keyring=$(keyring_for "$suite")
+    [ -e "$keyring" ] || die "$keyring is missing; install debian-archive-keyring"
+    mkdir -p "$state/state/lists/partial" "$state/cache/archives/partial"
+    url=$(mirror)
+    echo "deb [signed-by=$keyring] $url $suite main" >"$state/sources.list"
+    suite_apt "$suite" update --error-on=any
+    touch "$state/updated-$$"
+}
+
+# unpack SUITE NAME PACKAGE...: the folder appears only when it is complete.
+unpack() {
+    local suite=$1 name=$2 work deb
+    shift 2
+    open_suite "$suite"
+    work=$(mktemp -d "$dir/.$name.XXXXXX")
+    (cd "$work" && suite_apt "$suite" download "$@")
+    for deb in "$work"/*.deb; do
+        dpkg-deb -x "$deb" "$work/root"
+    done
+    mkdir -p "$work/root/usr/bin"
+    [ -e "$work/root/bin" ] || ln -s usr/bin "$work/root/bin"
+    [ ! -d "$work/root/usr/sbin" ] || mv "$work/root/usr/sbin/"* "$work/root/usr/bin"
+    mv "$work/root" "$dir/$name"
+    rm -rf "$work"
+}
+
+conda() {
+    local name=$1
+    shift
+    command -v micromamba >/dev/null ||
+        die "micromamba is missing. It fetches $name from conda-forge; put it on PATH and run this again."
+    micromamba create -q -y -r "$dir/conda" -p "$dir/conda/$name" \
+        --override-channels -c conda-forge "$@" >/dev/null
+    ln -s "conda/$name" "$dir/$name"
+}
+
+trap 'rm -rf "$dir/apt"' EXIT
+for engine in "$@"; do
+    [ -e "$dir/$engine" ] && continue
+    echo "Fetching $engine into $dir/$engine"
+    case $engine in
+    containerd-1.6) unpack bookworm "$engine" containerd ;;
+    containerd-1.7) unpack trixie "$engine" containerd ;;
+    containerd-2.1) unpack forky "$engine" containerd ;;
+    docker-26) unpack trixie "$engine" docker.io docker-cli ;;
+    docker-28) unpack forky "$engine" docker.io docker-cli ;;
+    busybox) unpack bookworm "$engine" busybox-static ;;
+    runc-1.1) unpack bookworm "$engine" runc ;;
+    runc-1.4) conda "$engine" 'runc=1.4' ;;
+    *) die "unknown engine $engine" ;;
+    esac
+done

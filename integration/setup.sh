@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Prepares a Debian or Ubuntu machine, and says what it installs.
+#
+# usage: setup.sh build | demo | test | lint
+set -euo pipefail
+
+here=$(dirname "$0")
+engines=${BERTH_ENGINES:-$here/../target/engines}
+
+die() {
+    echo "berth: $*" >&2
+    exit 1
+}
+
+need_root() {
+    [ "$(id -u)" = 0 ] || die "root is missing: $1 Run this again with sudo."
+}
+
+apt_install() {
+    local package missing=()
+    command -v apt-get >/dev/null || die "apt is missing; install the equivalents of: $*"
+    for package in "$@"; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    need_root "apt must install ${missing[*]}."
+    echo "Installing with apt: ${missing[*]}"
+    apt-get -qq update
+    DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+build() {
+    command -v cargo >/dev/null || die "cargo is missing; install Rust 1.89 or later, for example with rustup."
+    apt_install gcc libc6-dev libseccomp-dev pkg-config
+}
+
+boxes() {
+    need_root "containers, namespaces and cgroups need it."
+    build
+    apt_install debian-archive-keyring iproute2 mount util-linux
+    "$here/fetch-engines.sh" "$engines" "$@"
+}
+
+case ${1:-} in
+build) build ;;
+demo) boxes containerd-1.6 runc-1.1 busybox ;;
+test) boxes runc-1.4 containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox ;;
+lint) build && apt_install shellcheck ;;
+*) die "usage: setup.sh build | demo | test | lint" ;;
+esac

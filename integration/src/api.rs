@@ -1,0 +1,130 @@
+//! The messages of containerd's API, and its events.
+
+use anyhow::Result;
+use containerd_shim_protos::events::task as event;
+use containerd_shim_protos::protobuf::Message;
+
+use crate::Bed;
+use crate::grpc::{Connection, Replies, messages};
+
+messages! {
+    Any { type_url: String = (string, tag = "1"), value: Vec<u8> = (bytes = "vec", tag = "2") }
+    Runtime { name: String = (string, tag = "1") }
+    Container {
+        id: String = (string, tag = "1"),
+        runtime: Option<Runtime> = (message, optional, tag = "4"),
+        spec: Option<Any> = (message, optional, tag = "5"),
+    }
+    CreateContainer { container: Option<Container> = (message, optional, tag = "1") }
+    Mount {
+        kind: String = (string, tag = "1"),
+        source: String = (string, tag = "2"),
+        options: Vec<String> = (string, repeated, tag = "4"),
+    }
+    CreateTask {
+        id: String = (string, tag = "1"),
+        rootfs: Vec<Mount> = (message, repeated, tag = "3"),
+        stdin: String = (string, tag = "4"),
+        stdout: String = (string, tag = "5"),
+        stderr: String = (string, tag = "6"),
+        terminal: bool = (bool, tag = "7"),
+    }
+    Created { pid: u32 = (uint32, tag = "2") }
+    Exec {
+        id: String = (string, tag = "1"),
+        stdin: String = (string, tag = "2"),
+        stdout: String = (string, tag = "3"),
+        stderr: String = (string, tag = "4"),
+        terminal: bool = (bool, tag = "5"),
+        spec: Option<Any> = (message, optional, tag = "6"),
+        exec_id: String = (string, tag = "7"),
+    }
+    // Most requests: the two ids, then up to two numbers or flags.
+    About {
+        id: String = (string, tag = "1"),
+        exec_id: String = (string, tag = "2"),
+        third: u32 = (uint32, tag = "3"),
+        fourth: u32 = (uint32, tag = "4"),
+    }
+    Number { value: u32 = (uint32, tag = "1") }
+    Deleted { status: u32 = (uint32, tag = "3") }
+    State {
+        pid: u32 = (uint32, tag = "3"),
+        /// 1 created, 2 running, 3 stopped, 4 paused.
+        status: i32 = (int32, tag = "4"),
+        exit_status: u32 = (uint32, tag = "9"),
+    }
+    Got { process: Option<State> = (message, optional, tag = "1") }
+    Pids { processes: Vec<Number> = (message, repeated, tag = "1") }
+    Update { id: String = (string, tag = "1"), resources: Option<Any> = (message, optional, tag = "2") }
+    Filters { filters: Vec<String> = (string, repeated, tag = "1") }
+    Metric { data: Option<Any> = (message, optional, tag = "3") }
+    Metrics { metrics: Vec<Metric> = (message, repeated, tag = "1") }
+    Envelope { topic: String = (string, tag = "3"), event: Option<Any> = (message, optional, tag = "4") }
+    Publish { topic: String = (string, tag = "1"), event: Option<Any> = (message, optional, tag = "2") }
+}
+
+impl Any {
+    /// A part of an OCI spec, such as `Process`.
+    pub fn oci(name: &str, json: &serde_json::Value) -> Option<Self> {
+        let type_url = format!("types.containerd.io/opencontainers/runtime-spec/1/{name}");
+        Some(Self { type_url, value: json.to_string().into() })
+    }
+}
+
+/// A task event in short: its topic without `/tasks/`, and for an exit the process and status.
+pub type Event = String;
+
+/// A subscription to containerd's task events.
+pub struct Events {
+    replies: Replies,
+    _connection: Connection,
+}
+
+impl Events {
+    /// Returns once the subscription is in force.
+    pub fn subscribe(bed: &Bed) -> Result<Self> {
+        const SERVICE: &str = "containerd.services.events.v1.Events";
+        let connection = bed.connect()?;
+        let filters =
+            Filters { filters: vec![r#"topic~="^/tasks/""#.into(), r#"topic=="/ping""#.into()] };
+        let mut replies = connection.send(&format!("{SERVICE}/Subscribe"), &filters)?;
+        // containerd does not acknowledge a subscription, so events are sent until one comes back.
+        let socket = bed.path(crate::bed::SOCKET);
+        let (stop, stopped) = std::sync::mpsc::channel::<()>();
+        let pinger = std::thread::spawn(move || {
+            let connection = Connection::open(&socket)?;
+            let ping = Publish { topic: "/ping".into(), event: Some(Any::default()) };
+            let pause = std::time::Duration::from_millis(5);
+            while stopped.recv_timeout(pause) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+                connection.call::<_, ()>(&format!("{SERVICE}/Publish"), &ping)?;
+            }
+            anyhow::Ok(())
+        });
+        let first = replies.next::<Envelope>()?;
+        drop(stop);
+        pinger.join().map_err(|_| anyhow::anyhow!("the pinger panicked"))??;
+        anyhow::ensure!(
+            first.topic == "/ping",
+            "{} came before the subscription was ready",
+            first.topic
+        );
+        Ok(Self { replies, _connection: connection })
+    }
+
+    /// The events up to and including the first that starts with `last`.
+    pub fn until(&mut self, last: &str) -> Result<Vec<Event>> {
+        let mut events = Vec::new();
+        while !events.last().is_some_and(|event: &Event| event.starts_with(last)) {
+            let Envelope { topic, event } = self.replies.next()?;
+            match topic.strip_prefix("/tasks/") {
+                Some("exit") => {
+                    let exit = event::TaskExit::parse_from_bytes(&event.unwrap_or_default().value)?;
+                    events.push(format!("exit {} {}", exit.id, exit.exit_status));
+                }
+                topic => events.extend(topic.map(str::to_owned)),
+            }
+        }
+        Ok(events)
+    }
+}

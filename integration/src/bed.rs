@@ -1,0 +1,215 @@
+//! A box with containerd in it.
+
+use std::cell::RefCell;
+use std::ops::Deref;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::grpc::Connection;
+use crate::sandbox::{Daemon, Ran, Resident};
+use crate::{Sandbox, eventually, image, tools};
+
+/// berth's runtime type.
+pub const BERTH: &str = "io.containerd.berth.v2";
+/// The stock shim's.
+pub const RUNC: &str = "io.containerd.runc.v2";
+/// The namespace of tasks made through `ctr` or the API.
+pub const NAMESPACE: &str = "default";
+/// Every containerd that berth is tested with.
+pub const CONTAINERDS: [&str; 3] = ["containerd-1.6", "containerd-1.7", "containerd-2.1"];
+
+pub(crate) const SOCKET: &str = "/run/containerd/containerd.sock";
+const BUNDLES: &str = "/run/containerd/io.containerd.runtime.v2.task";
+const SETTINGS: &str = "/run/berth.toml";
+
+/// What a bed is made of.
+#[derive(Debug, Clone, Copy)]
+pub struct Options<'a> {
+    /// One of [`CONTAINERDS`].
+    pub containerd: &'a str,
+    /// Further engines to put on `PATH`.
+    pub engines: &'a [&'a str],
+    /// Whether containerd serves CRI.
+    pub cri: bool,
+    /// A command, such as `taskset`, through which containerd is started.
+    pub wrapper: &'a [&'a str],
+    /// Whether containerd and its shims log at debug level.
+    pub debug: bool,
+}
+
+impl Default for Options<'_> {
+    fn default() -> Self {
+        Self {
+            containerd: "containerd-2.1",
+            engines: &["runc-1.4"],
+            cri: false,
+            wrapper: &[],
+            debug: false,
+        }
+    }
+}
+
+/// containerd, berth and the stock shim on two CPUs: 0 is the system's, and 1 can be reserved.
+pub struct Bed {
+    sandbox: Sandbox,
+    launch: Vec<String>,
+    containerd: RefCell<Option<Daemon>>,
+}
+
+impl Deref for Bed {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl Bed {
+    /// A bed with the newest containerd.
+    pub fn new() -> Result<Self> {
+        Self::with(Options::default())
+    }
+
+    /// A bed as described.
+    pub fn with(options: Options<'_>) -> Result<Self> {
+        let shim = tools::shim_binary()?;
+        let mut dirs = vec![shim.parent().context("the shim has no directory")?.to_owned()];
+        for engine in [options.containerd].iter().chain(options.engines) {
+            dirs.push(tools::engine_dir(engine)?);
+        }
+        let sandbox = Sandbox::start("0-1", &dirs)?;
+        image::unpack(&sandbox)?;
+        sandbox.write("/run/containerd.toml", configuration(&options))?;
+
+        let settings = format!("BERTH_CONFIG={SETTINGS}");
+        let launch =
+            [options.wrapper, &["env", &settings, "containerd", "-c", "/run/containerd.toml"]]
+                .concat();
+        let launch = launch.into_iter().map(str::to_owned).collect();
+        let bed = Self { sandbox, launch, containerd: RefCell::default() };
+        bed.set_settings("")?;
+        bed.start_containerd()?;
+        Ok(bed)
+    }
+
+    /// Replaces berth's settings for the containers that follow. The text continues `[cores]`,
+    /// where CPU 0 alone is the system's even if CPU 1 is its sibling.
+    pub fn set_settings(&self, toml: &str) -> Result<()> {
+        self.write(SETTINGS, format!("[cores]\nsystem = '0'\n{toml}"))
+    }
+
+    /// Starts containerd, and returns when it serves.
+    pub fn start_containerd(&self) -> Result<()> {
+        let launch: Vec<_> = self.launch.iter().map(String::as_str).collect();
+        self.containerd.replace(Some(self.daemon("containerd", &launch)?));
+        let serves =
+            || self.connect()?.call::<_, ()>("containerd.services.version.v1.Version/Version", &());
+        eventually(serves).with_context(|| self.log())
+    }
+
+    /// Ends containerd with a signal, by name.
+    pub fn stop_containerd(&self, signal: &str) -> Result<()> {
+        self.stop(self.containerd.take().context("containerd is not running")?, signal)
+    }
+
+    /// containerd's log, which includes its shims'.
+    pub fn log(&self) -> String {
+        self.read("/var/log/containerd.log").unwrap_or_default()
+    }
+
+    /// Gives containerd the busybox image, in a namespace.
+    pub fn import_image(&self, namespace: &str) -> Result<()> {
+        image::archive(self)?;
+        self.run(&["ctr", "-n", namespace, "image", "import", image::ARCHIVE])?.ok().map(drop)
+    }
+
+    /// Runs `ctr` with `words`, split at spaces, followed by `rest` as it is.
+    pub fn ctr(&self, words: &str, rest: &[&str]) -> Result<Ran> {
+        self.run(&[&["ctr"], &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
+    }
+
+    /// A task's bundle, in the box.
+    pub fn bundle(&self, id: &str) -> String {
+        format!("{BUNDLES}/{NAMESPACE}/{id}")
+    }
+
+    /// The servers of berth's shim that are running.
+    pub fn shims(&self) -> Vec<Resident> {
+        let is_server = |process: &Resident| {
+            let program = process.command.split(' ').next().unwrap_or_default();
+            program.ends_with("containerd-shim-berth-v2") && process.command.ends_with(" start")
+        };
+        self.processes().into_iter().filter(is_server).collect()
+    }
+
+    /// The file names of the ledger's records on a shelf: `reserved` or `pooled`.
+    pub fn ledger(&self, shelf: &str) -> Vec<String> {
+        self.list(format!("/run/berth/ledger/{shelf}"))
+    }
+
+    /// Waits until no container has left a process, mount, cgroup, socket or claim.
+    pub fn assert_clean(&self) -> Result<()> {
+        eventually(|| {
+            let is_ours = |process: &Resident| {
+                process.pid == 1
+                    || ["sleep infinity", "containerd -c", "dockerd "]
+                        .iter()
+                        .any(|name| process.command.starts_with(name))
+            };
+            let processes = self.processes().into_iter().filter(|process| !is_ours(process));
+            let mut left: Vec<_> = processes.map(|process| format!("{process:?}")).collect();
+            let mounts = self.read("/proc/1/mounts")?;
+            left.extend(mounts.lines().filter(|line| line.contains(BUNDLES)).map(str::to_owned));
+            left.extend(
+                self.list("/run/containerd/s").into_iter().map(|name| format!("socket {name}")),
+            );
+            left.extend(["reserved", "pooled"].iter().flat_map(|shelf| self.ledger(shelf)));
+            let cgroups = self.sh("find /sys/fs/cgroup/ -type d -regex '.*/berth/[a-z]*/.*'")?;
+            left.extend(cgroups.lines().map(str::to_owned));
+            ensure!(left.is_empty(), "left behind: {left:#?}");
+            Ok(())
+        })
+    }
+
+    pub(crate) fn connect(&self) -> Result<Connection> {
+        Connection::open(&self.path(SOCKET))
+    }
+}
+
+impl Drop for Bed {
+    fn drop(&mut self) {
+        // The test harness shows this only for a test that fails.
+        if std::thread::current().name() != Some("main") {
+            let log = self.log();
+            let lines: Vec<_> =
+                log.lines().filter(|line| !line.contains("loading plugin")).collect();
+            println!(
+                "containerd's log ends:\n{}",
+                lines[lines.len().saturating_sub(20)..].join("\n")
+            );
+        }
+    }
+}
+
+/// Version 2 of the format, which every tested containerd reads.
+fn configuration(options: &Options<'_>) -> String {
+    let level = if options.debug { "debug" } else { "warn" };
+    let cri = if options.cri { "" } else { r#", "io.containerd.grpc.v1.cri""# };
+    let image = image::IMAGE;
+    format!(
+        r#"version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri", "io.containerd.snapshotter.v1.aufs"{cri}]
+[debug]
+level = "{level}"
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{image}"
+restrict_oom_score_adj = true
+cni.conf_dir = "/run/cni"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "{RUNC}"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.berth]
+runtime_type = "{BERTH}"
+pod_annotations = ["berth.*", "berth.*/*"]
+"#
+    )
+}

@@ -1,0 +1,28 @@
+//! Makes, from inside a container, the system calls that busybox cannot, and prints each result.
+
+#![allow(unsafe_code, reason = "its purpose is raw system calls")]
+
+/// Far above any call that Linux has.
+const FUTURE_CALL: i64 = 4000;
+
+fn main() {
+    let user_namespace = (libc::CLONE_NEWUSER | libc::SIGCHLD) as usize;
+    for (name, number, argument) in [
+        ("clone", libc::SYS_clone, libc::SIGCHLD as usize),
+        ("clone-newuser", libc::SYS_clone, user_namespace),
+        ("clone3", libc::SYS_clone3, 0),
+        ("unshare-newuser", libc::SYS_unshare, libc::CLONE_NEWUSER as usize),
+        ("personality-norandom", libc::SYS_personality, libc::ADDR_NO_RANDOMIZE as usize),
+        ("keyctl", libc::SYS_keyctl, usize::MAX),
+        ("future", FUTURE_CALL, 0),
+    ] {
+        // SAFETY: every pointer argument is null, and a child that one of these makes has its own
+        // copy of the memory.
+        let result = unsafe { libc::syscall(number, argument, 0_usize, 0_usize, 0_usize, 0_usize) };
+        match result {
+            0 if number == libc::SYS_clone => std::process::exit(0),
+            -1 => println!("{name}: {}", std::io::Error::last_os_error()),
+            _ => println!("{name}: ok"),
+        }
+    }
+}

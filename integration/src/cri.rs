@@ -1,0 +1,207 @@
+//! Pods, made through CRI as kubelet makes them.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use prost::Message;
+
+use crate::grpc::{Connection, messages};
+use crate::{Bed, IMAGE, Ran, eventually};
+
+/// The pod uses the box's network, so that no CNI plugin is needed.
+const NODE: i32 = 2;
+const CONTAINER: i32 = 1;
+
+messages! {
+    Name { name: String = (string, tag = "1") }
+    PodName {
+        name: String = (string, tag = "1"),
+        uid: String = (string, tag = "2"),
+        namespace: String = (string, tag = "3"),
+    }
+    Namespaces { network: i32 = (int32, tag = "1"), pid: i32 = (int32, tag = "2") }
+    PodSecurity { namespaces: Option<Namespaces> = (message, optional, tag = "1") }
+    PodLinux {
+        cgroup_parent: String = (string, tag = "1"),
+        security: Option<PodSecurity> = (message, optional, tag = "2"),
+    }
+    PodConfig {
+        metadata: Option<PodName> = (message, optional, tag = "1"),
+        log_directory: String = (string, tag = "3"),
+        annotations: HashMap<String, String> = (map = "string, string", tag = "7"),
+        linux: Option<PodLinux> = (message, optional, tag = "8"),
+    }
+    RunPod { config: Option<PodConfig> = (message, optional, tag = "1"), handler: String = (string, tag = "2") }
+    Resources { cpu_shares: i64 = (int64, tag = "3") }
+    Security { namespaces: Option<Namespaces> = (message, optional, tag = "3") }
+    Linux {
+        resources: Option<Resources> = (message, optional, tag = "1"),
+        security: Option<Security> = (message, optional, tag = "2"),
+    }
+    Config {
+        metadata: Option<Name> = (message, optional, tag = "1"),
+        image: Option<Name> = (message, optional, tag = "2"),
+        command: Vec<String> = (string, repeated, tag = "3"),
+        log_path: String = (string, tag = "11"),
+        linux: Option<Linux> = (message, optional, tag = "15"),
+    }
+    Create {
+        pod: String = (string, tag = "1"),
+        config: Option<Config> = (message, optional, tag = "2"),
+        pod_config: Option<PodConfig> = (message, optional, tag = "3"),
+    }
+    ExecSync {
+        id: String = (string, tag = "1"),
+        command: Vec<String> = (string, repeated, tag = "2"),
+        timeout: i64 = (int64, tag = "3"),
+    }
+    Synced {
+        stdout: String = (string, tag = "1"),
+        stderr: String = (string, tag = "2"),
+        status: i32 = (int32, tag = "3"),
+    }
+    Status { state: i32 = (int32, tag = "3"), exit_code: i32 = (int32, tag = "7") }
+    Inspected { status: Option<Status> = (message, optional, tag = "1") }
+}
+
+/// A running pod whose cgroup parent is `/kubepods/NAME`.
+pub struct Pod<'a> {
+    bed: &'a Bed,
+    /// The sandbox's id.
+    pub id: String,
+    config: PodConfig,
+}
+
+/// A started container of a pod.
+pub struct PodContainer<'a> {
+    bed: &'a Bed,
+    /// Its id.
+    pub id: String,
+    log: String,
+}
+
+impl<'a> Pod<'a> {
+    /// Runs a pod with the handler `berth` or `runc`. The bed must serve CRI, and have the image in
+    /// the namespace `k8s.io`.
+    pub fn run(
+        bed: &'a Bed,
+        handler: &str,
+        name: &str,
+        annotations: &[(&str, &str)],
+    ) -> Result<Self> {
+        let security = Some(PodSecurity { namespaces: Some(namespaces()) });
+        let config = PodConfig {
+            metadata: Some(PodName {
+                name: name.into(),
+                uid: name.into(),
+                namespace: "test".into(),
+            }),
+            log_directory: format!("/var/log/pods/{name}"),
+            annotations: annotations
+                .iter()
+                .map(|&(key, value)| (key.into(), value.into()))
+                .collect(),
+            linux: Some(PodLinux { cgroup_parent: format!("/kubepods/{name}"), security }),
+        };
+        // CRI learns of an imported image a moment later, and would try to pull it until then.
+        eventually(|| {
+            let request = Wrapped { inner: Some(Name { name: IMAGE.into() }) };
+            let found: Wrapped =
+                bed.connect()?.call("runtime.v1.ImageService/ImageStatus", &request)?;
+            anyhow::ensure!(found.inner.is_some(), "CRI does not have the image");
+            Ok(())
+        })?;
+        let pod: Name = call(
+            bed,
+            "RunPodSandbox",
+            &RunPod { config: Some(config.clone()), handler: handler.into() },
+        )?;
+        Ok(Self { bed, id: pod.name, config })
+    }
+
+    /// Starts a container that requests `cpus` CPUs and runs a script.
+    pub fn start(&self, name: &str, cpus: i64, script: &str) -> Result<PodContainer<'a>> {
+        let resources = Some(Resources { cpu_shares: (cpus * 1024).max(2) });
+        let config = Config {
+            metadata: Some(Name { name: name.into() }),
+            image: Some(Name { name: IMAGE.into() }),
+            command: shell(script),
+            log_path: format!("{name}.log"),
+            linux: Some(Linux {
+                resources,
+                security: Some(Security { namespaces: Some(namespaces()) }),
+            }),
+        };
+        std::fs::create_dir_all(self.bed.path(&self.config.log_directory))?;
+        let create = Create {
+            pod: self.id.clone(),
+            config: Some(config),
+            pod_config: Some(self.config.clone()),
+        };
+        let container: Name = call(self.bed, "CreateContainer", &create)?;
+        call::<()>(self.bed, "StartContainer", &container)?;
+        Ok(PodContainer {
+            bed: self.bed,
+            id: container.name,
+            log: format!("{}/{name}.log", self.config.log_directory),
+        })
+    }
+
+    /// Stops and removes it, with its containers.
+    pub fn remove(self) -> Result<()> {
+        let id = Name { name: self.id };
+        call::<()>(self.bed, "StopPodSandbox", &id)?;
+        call(self.bed, "RemovePodSandbox", &id)
+    }
+}
+
+impl PodContainer<'_> {
+    /// Runs a script as an exec probe does. It is an error if that takes longer than `seconds`.
+    pub fn probe(&self, script: &str, seconds: i64) -> Result<Ran> {
+        let synced: Synced = call(
+            self.bed,
+            "ExecSync",
+            &ExecSync { id: self.id.clone(), command: shell(script), timeout: seconds },
+        )?;
+        Ok(Ran { status: synced.status as u32, stdout: synced.stdout, stderr: synced.stderr })
+    }
+
+    /// Waits until CRI says that it has exited, and returns its code.
+    pub fn wait(&self) -> Result<i32> {
+        const EXITED: i32 = 2;
+        eventually(|| {
+            let inspected: Inspected =
+                call(self.bed, "ContainerStatus", &Name { name: self.id.clone() })?;
+            let status = inspected.status.unwrap_or_default();
+            anyhow::ensure!(status.state == EXITED, "the container is in state {}", status.state);
+            Ok(status.exit_code)
+        })
+    }
+
+    /// The lines of its log, without CRI's prefixes.
+    pub fn log(&self) -> Result<Vec<String>> {
+        Ok(self
+            .bed
+            .read(&self.log)?
+            .lines()
+            .filter_map(|line| Some(line.splitn(4, ' ').nth(3)?.to_owned()))
+            .collect())
+    }
+}
+
+messages! {
+    Wrapped { inner: Option<Name> = (message, optional, tag = "1") }
+}
+
+fn namespaces() -> Namespaces {
+    Namespaces { network: NODE, pid: CONTAINER }
+}
+
+fn shell(script: &str) -> Vec<String> {
+    ["sh", "-c", script].map(str::to_owned).into()
+}
+
+fn call<A: Message + Default>(bed: &Bed, method: &str, request: &impl Message) -> Result<A> {
+    let connection: Connection = bed.connect()?;
+    connection.call(&format!("runtime.v1.RuntimeService/{method}"), request)
+}

@@ -1,0 +1,26 @@
+//! berth's test bed: real engines in a box that leaves the host as it was.
+//!
+//! A [`Bed`] is a [`Sandbox`] with containerd in it. Tests reach it through `ctr`, through
+//! containerd's API as a [`Task`], through [`Docker`], or through CRI as a [`Pod`].
+
+mod api;
+mod bed;
+mod cri;
+mod docker;
+mod grpc;
+mod image;
+mod sandbox;
+mod task;
+mod tools;
+mod wait;
+
+pub use api::{Event, Events, State};
+pub use bed::{BERTH, Bed, CONTAINERDS, NAMESPACE, Options, RUNC};
+pub use cri::{Pod, PodContainer};
+pub use docker::{DOCKERS, Docker};
+pub use grpc::{Code, Status};
+pub use image::{IMAGE, ROOTFS};
+pub use sandbox::{Daemon, Ran, Resident, Sandbox};
+pub use task::{Io, Process, Task};
+pub use tools::shim_binary;
+pub use wait::{eventually, patience};

@@ -1,0 +1,225 @@
+//! The box that `box.sh` makes, and running things in it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{eventually, patience};
+
+const CGROUPS: &str = "/sys/fs/cgroup";
+
+/// CPUs are not private to a box, so there is one at a time.
+static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+
+/// A running box. Dropping it ends everything in it.
+pub struct Sandbox {
+    keeper: Child,
+    /// The host's pid of its first process.
+    first: u32,
+    name: String,
+    path: OsString,
+    _turn: MutexGuard<'static, ()>,
+}
+
+/// What a command did.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Ran {
+    /// Its exit code.
+    pub status: u32,
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
+}
+
+/// A long-running program in the box.
+pub struct Daemon {
+    /// Its pid in the box.
+    pub pid: u32,
+    launcher: Child,
+}
+
+/// A process in the box.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Resident {
+    /// Its pid in the box.
+    pub pid: u32,
+    /// Its arguments, joined by spaces.
+    pub command: String,
+}
+
+impl Ran {
+    /// The trimmed output of a command that had to succeed.
+    pub fn ok(self) -> Result<String> {
+        ensure!(self.status == 0, "{self:#?}");
+        Ok(self.stdout.trim().to_owned())
+    }
+}
+
+impl Sandbox {
+    /// Starts a box on `cpus`, whose commands find programs in `dirs` first.
+    pub fn start(cpus: &str, dirs: &[PathBuf]) -> Result<Self> {
+        ensure!(rustix::process::geteuid().is_root(), "the test bed needs root");
+        let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let name = format!("berth-box-{}", std::process::id());
+        let system = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from);
+        let path = std::env::join_paths(dirs.iter().chain(&system))?;
+        let mut keeper = Command::new("bash")
+            .args(["-c", include_str!("../box.sh"), "box.sh", &name, cpus])
+            .env("PATH", &path)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut line = String::new();
+        BufReader::new(keeper.stdout.take().context("no pipe")?).read_line(&mut line)?;
+        let mut sandbox = Self { keeper, first: 0, name, path, _turn: turn };
+        sandbox.first =
+            line.trim().parse().with_context(|| format!("the box did not start on CPUs {cpus}"))?;
+        Ok(sandbox)
+    }
+
+    /// The host's way to an absolute path in the box.
+    pub fn path(&self, inside: impl AsRef<Path>) -> PathBuf {
+        format!("/proc/{}/root{}", self.first, inside.as_ref().display()).into()
+    }
+
+    /// Reads a file in the box.
+    pub fn read(&self, inside: impl AsRef<Path>) -> Result<String> {
+        let bytes =
+            fs::read(self.path(&inside)).with_context(|| format!("read {:?}", inside.as_ref()))?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// Writes a file in the box, and creates its directory.
+    pub fn write(&self, inside: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+        let path = self.path(&inside);
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::write(path, content).with_context(|| format!("write {:?}", inside.as_ref()))
+    }
+
+    /// The names in a directory of the box; none if it does not exist.
+    pub fn list(&self, inside: impl AsRef<Path>) -> Vec<String> {
+        let entries = fs::read_dir(self.path(inside)).into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+    }
+
+    /// A command that runs in the box's namespaces and cgroup, with none of our environment.
+    pub fn command<S: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = S>) -> Command {
+        let join = r#"for door in $1/$2/daemons/cgroup.procs $1/*/$2/tasks $1/unified/$2/cgroup.procs; do
+            [ ! -e "$door" ] || echo 0 >"$door"
+        done; shift 2; exec nsenter "$@""#;
+        let mut command = Command::new("/bin/sh");
+        command.args(["-ec", join, "sh", CGROUPS, &self.name]);
+        command
+            .args(["-t", &self.first.to_string(), "-m", "-p", "-n", "-i", "-u", "-C", "--"])
+            .args(arguments);
+        command
+            .env_clear()
+            .env("PATH", &self.path)
+            .env("HOME", "/run/tmp")
+            .env("TMPDIR", "/run/tmp");
+        // Tells the engines not to load AppArmor profiles into the host's kernel.
+        command.env("container", "berth-box").stdin(Stdio::null());
+        command
+    }
+
+    /// Runs a command to its end.
+    pub fn run(&self, arguments: &[&str]) -> Result<Ran> {
+        let limit = (patience() * 2).as_secs().to_string();
+        let output =
+            self.command([&["timeout", "-s", "KILL", &limit], arguments].concat()).output()?;
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let status =
+            output.status.code().with_context(|| format!("{arguments:?} hung or was killed"))?;
+        Ok(Ran {
+            status: status as u32,
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        })
+    }
+
+    /// Runs a shell script that must succeed, and returns its trimmed output.
+    pub fn sh(&self, script: &str) -> Result<String> {
+        self.run(&["bash", "-euo", "pipefail", "-c", script])?
+            .ok()
+            .with_context(|| script.to_owned())
+    }
+
+    /// Starts a program whose output goes to `/var/log/NAME.log`.
+    pub fn daemon(&self, name: &str, arguments: &[&str]) -> Result<Daemon> {
+        let script = format!(r#"echo $$; exec "$@" >>/var/log/{name}.log 2>&1"#);
+        let mut command = self.command([&["sh", "-c", &script, "sh"], arguments].concat());
+        let mut launcher = command.stdout(Stdio::piped()).spawn()?;
+        let mut line = String::new();
+        BufReader::new(launcher.stdout.take().context("no pipe")?).read_line(&mut line)?;
+        Ok(Daemon {
+            pid: line.trim().parse().with_context(|| format!("{name} did not start"))?,
+            launcher,
+        })
+    }
+
+    /// Sends a signal, by name, to a process in the box.
+    pub fn kill(&self, signal: &str, pid: u32) -> Result<()> {
+        self.sh(&format!("kill -{signal} {pid}")).map(drop)
+    }
+
+    /// Ends a daemon with a signal, and returns when it has gone.
+    pub fn stop(&self, mut daemon: Daemon, signal: &str) -> Result<()> {
+        self.kill(signal, daemon.pid)?;
+        eventually(|| daemon.launcher.try_wait()?.map(drop).context("the daemon still runs"))
+    }
+
+    /// Every process in the box, zombies included.
+    pub fn processes(&self) -> Vec<Resident> {
+        let describe = |name: String| {
+            let pid = name.parse().ok()?;
+            let command = self.read(format!("/proc/{pid}/cmdline")).ok()?;
+            Some(Resident { pid, command: command.replace('\0', " ").trim().to_owned() })
+        };
+        self.list("/proc").into_iter().filter_map(describe).collect()
+    }
+
+    /// A field of `/proc/PID/status`.
+    pub fn status(&self, pid: u32, field: &str) -> Result<String> {
+        let status = self.read(format!("/proc/{pid}/status"))?;
+        let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        Ok(value.with_context(|| format!("process {pid} has no {field}"))?.trim().to_owned())
+    }
+
+    /// The CPUs that the kernel lets a process run on.
+    pub fn mask(&self, pid: u32) -> Result<String> {
+        self.status(pid, "Cpus_allowed_list")
+    }
+
+    /// Whether the controllers have the cgroup v2 interface.
+    pub fn is_cgroup_v2(&self) -> bool {
+        Path::new(CGROUPS).join("cgroup.controllers").exists()
+    }
+
+    /// The directory of a cgroup, in the hierarchy that has `controller`.
+    pub fn cgroup_dir(&self, controller: &str, cgroup: &str) -> String {
+        format!("{CGROUPS}/{}{cgroup}", if self.is_cgroup_v2() { "" } else { controller })
+    }
+
+    /// The distinct cgroups of a process, over all hierarchies, as the box sees them.
+    pub fn cgroups(&self, pid: u32) -> Result<Vec<String>> {
+        let text = self.run(&["cat", &format!("/proc/{pid}/cgroup")])?.ok()?;
+        let mut paths: Vec<_> =
+            text.lines().filter_map(|line| Some(line.splitn(3, ':').nth(2)?.to_owned())).collect();
+        paths.sort();
+        paths.dedup();
+        Ok(paths)
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        drop(self.keeper.stdin.take());
+        let _ = self.keeper.wait();
+    }
+}

@@ -1,0 +1,65 @@
+//! Where the programs under test are.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+const SHIM: &str = "containerd-shim-berth-v2";
+
+/// The directory of an engine's programs, as `fetch-engines.sh` names it.
+pub fn engine_dir(name: &str) -> Result<PathBuf> {
+    let engines = std::env::var_os("BERTH_ENGINES")
+        .map_or_else(|| workspace().join("target/engines"), PathBuf::from);
+    let dir = engines.join(name).join("bin");
+    ensure!(dir.is_dir(), "{name} has not been fetched; `make test` and `make demo` do that");
+    Ok(dir)
+}
+
+/// The shim: `$BERTH_SHIM`, or else a release build, brought up to date first.
+pub fn shim_binary() -> Result<PathBuf> {
+    static BUILT: OnceLock<Result<PathBuf, String>> = OnceLock::new();
+    if let Some(path) = std::env::var_os("BERTH_SHIM") {
+        return Ok(std::path::absolute(path)?);
+    }
+    BUILT
+        .get_or_init(|| build().map_err(|error| format!("{error:#}")))
+        .clone()
+        .map_err(|error| anyhow!(error))
+}
+
+/// `berth-probe`, which cargo builds beside the running program or one directory above it.
+pub fn probe_binary() -> Option<PathBuf> {
+    let program = std::env::current_exe().ok()?;
+    program
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .map(|dir| dir.join("berth-probe"))
+        .find(|path| path.exists())
+}
+
+fn build() -> Result<PathBuf> {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    cargo.args(["build", "--release", "--locked", "--message-format=json-render-diagnostics"]);
+    // What cargo tells a running test would make it rebuild whatever depends on those variables.
+    for (name, _) in std::env::vars_os() {
+        let is_packages =
+            |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+        if name.to_str().is_some_and(is_packages) {
+            cargo.env_remove(name);
+        }
+    }
+    let output = cargo.current_dir(workspace()).stderr(std::process::Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "the release build failed");
+    let messages =
+        serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
+    let mut programs =
+        messages.filter_map(|message| Some(PathBuf::from(message.ok()?["executable"].as_str()?)));
+    programs.find(|path| path.ends_with(SHIM)).context("cargo built no shim")
+}
+
+fn workspace() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+}

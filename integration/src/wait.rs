@@ -1,0 +1,23 @@
+//! Waiting for something to become true.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+/// How long anything may take before it counts as hung. `BERTH_PATIENCE` gives seconds, for
+/// emulated machines.
+pub fn patience() -> Duration {
+    let seconds = std::env::var("BERTH_PATIENCE").ok().and_then(|text| text.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(60))
+}
+
+/// Retries `attempt` until it succeeds. When patience runs out, returns its last error.
+pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + patience();
+    loop {
+        match attempt() {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
+            result => return result,
+        }
+    }
+}
