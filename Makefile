@@ -11,7 +11,7 @@ PREFIX ?= /usr/local
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test lint install
+.PHONY: build demo test bench lint install
 
 build:
 	@integration/setup.sh build
@@ -24,6 +24,10 @@ demo:
 test:
 	@integration/setup.sh test
 	$(CARGO) test --locked --workspace
+
+bench:
+	@integration/setup.sh bench
+	$(CARGO) run --locked --quiet -p berth-integration --bin berth-bench
 
 lint:
 	@integration/setup.sh lint

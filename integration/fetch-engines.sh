@@ -4,7 +4,7 @@
 #
 # usage: fetch-engines.sh DIR ENGINE...
 #   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28
-#   runc-1.1 runc-1.4 busybox
+#   runc-1.1 runc-1.4 crun busybox guest
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -93,6 +93,24 @@ conda() {
     ln -s "conda/$name" "$dir/$name"
 }
 
+# A disk with Debian trixie and systemd, and its kernel. It runs /payload/run from a second disk.
+guest() {
+    local work keyring url
+    keyring=$(keyring_for trixie)
+    mkdir -p "$dir/apt"
+    url=$(mirror)
+    work=$(mktemp -d "$dir/.guest.XXXXXX")
+    unshare --mount mmdebstrap --quiet --variant=apt --keyring="$keyring" \
+        --include=systemd,systemd-sysv,dbus,udev,kmod,apparmor,iproute2,mawk,criu,linux-image-cloud-amd64 \
+        trixie "$work/root" "deb $url trixie main"
+    mkdir "$work/root/payload" "$work/out"
+    echo "/dev/vdb /payload ext4 ro 0 0" >"$work/root/etc/fstab"
+    cp -L "$work/root/vmlinuz" "$work/root/initrd.img" "$work/out"
+    mke2fs -q -t ext4 -d "$work/root" "$work/out/root.img" 2G >/dev/null
+    mv "$work/out" "$dir/guest"
+    rm -rf "$work"
+}
+
 trap 'rm -rf "$dir/apt"' EXIT
 for engine in "$@"; do
     [ -e "$dir/$engine" ] && continue
@@ -101,11 +119,13 @@ for engine in "$@"; do
     containerd-1.6) unpack bookworm "$engine" containerd ;;
     containerd-1.7) unpack trixie "$engine" containerd ;;
     containerd-2.1) unpack forky "$engine" containerd ;;
-    docker-26) unpack trixie "$engine" docker.io docker-cli ;;
-    docker-28) unpack forky "$engine" docker.io docker-cli ;;
+    docker-26) unpack trixie "$engine" docker.io docker-cli tini ;;
+    docker-28) unpack forky "$engine" docker.io docker-cli tini-static ;;
     busybox) unpack bookworm "$engine" busybox-static ;;
     runc-1.1) unpack bookworm "$engine" runc ;;
     runc-1.4) conda "$engine" 'runc=1.4' ;;
+    crun) conda "$engine" 'crun=1.27' ;;
+    guest) guest ;;
     *) die "unknown engine $engine" ;;
     esac
 done

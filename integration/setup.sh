@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prepares a Debian or Ubuntu machine, and says what it installs.
 #
-# usage: setup.sh build | demo | test | lint
+# usage: setup.sh build | demo | test | bench | lint
 set -euo pipefail
 
 here=$(dirname "$0")
@@ -45,6 +45,7 @@ case ${1:-} in
 build) build ;;
 demo) boxes containerd-1.6 runc-1.1 busybox ;;
 test) boxes runc-1.4 containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox ;;
+bench) boxes runc-1.4 containerd-2.1 busybox ;;
 lint) build && apt_install shellcheck ;;
-*) die "usage: setup.sh build | demo | test | lint" ;;
+*) die "usage: setup.sh build | demo | test | bench | lint" ;;
 esac

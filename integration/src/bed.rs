@@ -133,11 +133,16 @@ impl Bed {
         format!("{BUNDLES}/{NAMESPACE}/{id}")
     }
 
+    /// Every process of any shim.
+    pub fn helpers(&self) -> Vec<Resident> {
+        let is_shim = |process: &Resident| process.program().starts_with("containerd-shim");
+        self.processes().into_iter().filter(is_shim).collect()
+    }
+
     /// The servers of berth's shim that are running.
     pub fn shims(&self) -> Vec<Resident> {
         let is_server = |process: &Resident| {
-            let program = process.command.split(' ').next().unwrap_or_default();
-            program.ends_with("containerd-shim-berth-v2") && process.command.ends_with(" start")
+            process.program() == "containerd-shim-berth-v2" && process.command.ends_with(" start")
         };
         self.processes().into_iter().filter(is_server).collect()
     }
@@ -182,7 +187,7 @@ impl Drop for Bed {
         if std::thread::current().name() != Some("main") {
             let log = self.log();
             let lines: Vec<_> =
-                log.lines().filter(|line| !line.contains("loading plugin")).collect();
+                log.lines().filter(|line| !line.contains("copy shim log")).collect();
             println!(
                 "containerd's log ends:\n{}",
                 lines[lines.len().saturating_sub(20)..].join("\n")

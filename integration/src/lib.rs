@@ -20,7 +20,7 @@ pub use cri::{Pod, PodContainer};
 pub use docker::{DOCKERS, Docker};
 pub use grpc::{Code, Status};
 pub use image::{IMAGE, ROOTFS};
-pub use sandbox::{Daemon, Ran, Resident, Sandbox};
+pub use sandbox::{Daemon, Footprint, Ran, Resident, Sandbox};
 pub use task::{Io, Process, Task};
 pub use tools::shim_binary;
 pub use wait::{eventually, patience};

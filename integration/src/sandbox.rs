@@ -53,6 +53,24 @@ pub struct Resident {
     pub command: String,
 }
 
+impl Resident {
+    /// The file name in its first argument.
+    pub fn program(&self) -> &str {
+        self.command.split(' ').next().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
+    }
+}
+
+/// What a process costs while it is idle.
+#[derive(Debug, Clone, Copy)]
+pub struct Footprint {
+    /// Its memory, with each shared page divided among its users.
+    pub pss_kib: u64,
+    /// Its threads.
+    pub threads: u64,
+    /// Its open descriptors.
+    pub descriptors: u64,
+}
+
 impl Ran {
     /// The trimmed output of a command that had to succeed.
     pub fn ok(self) -> Result<String> {
@@ -189,6 +207,17 @@ impl Sandbox {
         let status = self.read(format!("/proc/{pid}/status"))?;
         let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
         Ok(value.with_context(|| format!("process {pid} has no {field}"))?.trim().to_owned())
+    }
+
+    /// Measures a process.
+    pub fn footprint(&self, pid: u32) -> Result<Footprint> {
+        let memory = self.read(format!("/proc/{pid}/smaps_rollup"))?;
+        let pss = memory.lines().find_map(|line| line.strip_prefix("Pss:")?.strip_suffix("kB"));
+        Ok(Footprint {
+            pss_kib: pss.context("the kernel gives no PSS")?.trim().parse()?,
+            threads: self.status(pid, "Threads")?.parse()?,
+            descriptors: self.list(format!("/proc/{pid}/fd")).len() as u64,
+        })
     }
 
     /// The CPUs that the kernel lets a process run on.

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use prost::Message;
@@ -50,6 +51,8 @@ pub struct Task<'a> {
     init: Process<'a>,
     /// Init's pid in the box.
     pub pid: u32,
+    /// How long containerd took to create the task.
+    pub created_in: Duration,
     spec: Value,
 }
 
@@ -135,11 +138,12 @@ impl Bed {
             Some(api::Container { id: id.to_owned(), runtime, spec: Any::oci("Spec", &spec) });
         init.container_call("Create", &api::CreateContainer { container })?;
         let Io { stdin, stdout, stderr, terminal } = io;
+        let began = Instant::now();
         match init.call::<api::Created>(
             "Create",
             &api::CreateTask { id: id.to_owned(), rootfs, stdin, stdout, stderr, terminal },
         ) {
-            Ok(created) => Ok(Task { init, pid: created.pid, spec }),
+            Ok(created) => Ok(Task { init, pid: created.pid, created_in: began.elapsed(), spec }),
             Err(error) => {
                 let _ = init.container_call("Delete", &init.about(0, 0));
                 Err(error)

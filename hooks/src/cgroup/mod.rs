@@ -91,8 +91,8 @@ impl Cgroup {
 
     /// Whether it or a child has a process.
     pub fn is_populated(&self) -> Result<bool, FileError> {
-        if self.layout.version() == Version::V2 {
-            let events = unless_gone(files::read(&self.cpuset_dir().join("cgroup.events")))?;
+        if let Some(dir) = self.unified_dir() {
+            let events = unless_gone(files::read(&dir.join("cgroup.events")))?;
             return Ok(events.is_some_and(|events| events.contains("populated 1")));
         }
         // Unlike a v1 process list, this count covers PID namespaces that the reader cannot see.

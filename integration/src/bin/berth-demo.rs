@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use berth_integration::{BERTH, Bed, Io, Options, RUNC, Task};
+use berth_integration::{BERTH, Bed, Footprint, Io, Options, RUNC, Resident, Task};
 use serde_json::{Value, json};
 
 /// Each process prints its name, CPUs and cgroup with shell builtins, before doing anything else.
@@ -48,9 +48,8 @@ fn show(bed: &Bed, title: &str, runtime: &str, db: &Value) -> Result<()> {
     web.start()?;
     let before = bed.mask(web.pid)?;
 
-    let began = Instant::now();
     let db = bed.create_with(runtime, "db", db, Io::to_file())?;
-    let created = began.elapsed();
+    let created = db.created_in;
     // db's init exists and has run none of its code.
     let during = bed.mask(web.pid)?;
     let began = Instant::now();
@@ -100,26 +99,14 @@ fn watch(db: &Task<'_>, began: Instant, created: Duration) -> Result<Vec<(String
 }
 
 fn helpers(bed: &Bed) -> Result<Vec<String>> {
-    let mut helpers = Vec::new();
-    for process in bed.processes() {
-        let program = process.command.split(' ').next().and_then(|path| path.rsplit('/').next());
-        let Some(program) = program.filter(|program| program.starts_with("containerd-shim")) else {
-            continue;
-        };
-        let memory = bed.read(format!("/proc/{}/smaps_rollup", process.pid))?;
-        let pss = memory
-            .lines()
-            .find_map(|line| line.strip_prefix("Pss:"))
-            .context("no PSS")?
-            .trim()
-            .to_owned();
-        let threads = bed.status(process.pid, "Threads")?;
-        let descriptors = bed.list(format!("/proc/{}/fd", process.pid)).len();
-        helpers.push(format!(
-            "{program:<26}threads {threads:<4}descriptors {descriptors:<4}PSS {pss}"
-        ));
-    }
-    Ok(helpers)
+    let describe = |helper: Resident| {
+        let Footprint { pss_kib, threads, descriptors } = bed.footprint(helper.pid)?;
+        Ok(format!(
+            "{:<26}threads {threads:<4}descriptors {descriptors:<4}PSS {pss_kib} KiB",
+            helper.program()
+        ))
+    };
+    bed.helpers().into_iter().map(describe).collect()
 }
 
 fn milliseconds(time: Duration) -> String {

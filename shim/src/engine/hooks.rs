@@ -14,7 +14,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde_json::json;
 
 use super::Subject;
-use crate::ready;
+use crate::{ready, sys};
 
 /// How much of the end of a failed hook's output goes into the error.
 const OUTPUT_SHOWN: u64 = 1024;
@@ -121,6 +121,7 @@ impl Stage {
         let mut output = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
         command.stdin(input).stdout(output.try_clone()?).stderr(output.try_clone()?);
 
+        sys::tie_to_parent(&mut command);
         let mut child = command.spawn()?;
         if let Some(seconds) = hook.timeout()
             && !exits_within(&child, seconds)?

@@ -72,7 +72,8 @@ async fn run(setup: Setup) -> Result<()> {
     let events = Events::new(events_socket, namespace.clone());
     spawn_local(Rc::clone(&reaper).run());
     spawn_local(Rc::clone(&events).run());
-    let tasks = Registry::new(Shared { namespace, workers: Workers::new(reaper), events });
+    let workers = Workers::new(reaper, socket.parent().context("the socket has no directory")?);
+    let tasks = Registry::new(Shared { namespace, workers, events });
     let service = Rc::new(Service { tasks, lifetime: Lifetime::default() });
     service.lifetime.lease(id);
 

@@ -15,7 +15,9 @@ pub use self::confine::{
     MountAttr, Schedule, affinity, join_keyring, load_seccomp, new_core_schedule, set_affinity,
     set_mount_attr, set_schedule,
 };
-pub use self::process::{Side, clone_sibling, close_all_but, exit_now, fork, kill, reset_signals};
+pub use self::process::{
+    Side, clone_sibling, close_all_but, exit_now, fork, kill, reset_signals, tie_to_parent,
+};
 
 /// Registers `fd` with the event loop until the result is dropped.
 pub fn register(fd: BorrowedFd<'_>, interest: Interest) -> io::Result<AsyncFd<BorrowedFd<'_>>> {

@@ -5,9 +5,12 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use nix::sched::CloneFlags;
 use nix::sys::signal::SigSet;
+use rustix::process::Signal;
 
 use super::check;
 
@@ -53,6 +56,13 @@ pub fn clone_sibling(flags: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::R
 pub fn exit_now(status: i32) -> ! {
     // SAFETY: _exit touches no memory and does not return.
     unsafe { libc::_exit(status) }
+}
+
+/// Has the program that `command` starts killed if the caller dies first.
+pub fn tie_to_parent(command: &mut Command) {
+    let tie = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
+    // SAFETY: between fork and exec, this makes one system call and neither allocates nor locks.
+    unsafe { command.pre_exec(tie) };
 }
 
 /// Sends any signal, the real-time ones included, to one process.

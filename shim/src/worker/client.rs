@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::rc::Rc;
 
@@ -33,8 +34,9 @@ pub struct Launched {
 }
 
 impl Workers {
-    pub fn new(reaper: Rc<Reaper>) -> Self {
-        let executable = seal::overlay().inspect_err(|error| {
+    /// `socket_dir` is only needed as a directory that exists and is not the executable's.
+    pub fn new(reaper: Rc<Reaper>, socket_dir: &Path) -> Self {
+        let executable = seal::overlay(socket_dir).inspect_err(|error| {
             log::info!("workers will run from copies in memory: overlay: {error:#}")
         });
         Self { reaper, executable: executable.ok() }

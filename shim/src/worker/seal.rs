@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags};
@@ -18,14 +19,22 @@ const SELF: &str = "/proc/self/exe";
 
 /// The executable through an overlay that has no upper layer. It costs no memory, since it shares
 /// the file's page cache, and it stays this version when the file is replaced.
-pub fn overlay() -> Result<OwnedFd> {
+///
+/// Such an overlay needs two lower layers that do not overlap; `filler` is any other directory.
+pub fn overlay(filler: &Path) -> Result<OwnedFd> {
     let path = std::fs::read_link(SELF)?;
     let (dir, name) = path.parent().zip(path.file_name()).context("no directory")?;
-    let dir =
-        dir.to_str().context("the path is not UTF-8")?.replace('\\', "\\\\").replace(':', "\\:");
+    let layer = |dir: &Path| {
+        anyhow::Ok(
+            dir.to_str().context("a path is not UTF-8")?.replace('\\', r"\\").replace(':', r"\:"),
+        )
+    };
     let context = mount::fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    // Without an upper layer it takes two lower ones that do not overlap. Any second one will do.
-    mount::fsconfig_set_string(&context, "lowerdir", format!("{dir}:/sys/kernel"))?;
+    mount::fsconfig_set_string(
+        &context,
+        "lowerdir",
+        format!("{}:{}", layer(dir)?, layer(filler)?),
+    )?;
     // Keeps the file's inode number, and the kernel from logging its choice on every mount.
     mount::fsconfig_set_string(&context, "xino", "off")?;
     mount::fsconfig_create(&context)?;

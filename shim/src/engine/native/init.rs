@@ -89,6 +89,7 @@ fn run(
     if in_userns {
         identity::become_root()?;
     }
+    namespaces.create_as_root()?;
     join_keyring(subject, Some(KEYRING_PERMISSIONS[usize::from(in_userns)]))?;
     if namespaces.creates(LinuxNamespaceType::Network) {
         LinkClient::new(create_network_client())

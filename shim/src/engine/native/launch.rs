@@ -101,7 +101,7 @@ impl Entry<'_> {
         self.namespaces.enter_before_fork()
     }
 
-    /// Forks a child of the server, which runs `body` on the container's CPUs and in all of its
+    /// Forks a child of the server, which runs `body` on the container's CPUs and in its
     /// namespaces. `body` returns only to report an error on `channel`.
     pub fn fork(
         self,

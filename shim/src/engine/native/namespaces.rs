@@ -124,7 +124,13 @@ impl Namespaces {
     /// namespace and pays for the others.
     pub fn enter_after_fork(&self) -> Result<()> {
         self.join(|kind| kind == LinuxNamespaceType::Cgroup)?;
-        self.create(self.created - CloneFlags::CLONE_NEWUSER - CloneFlags::CLONE_NEWPID - NEWTIME)
+        self.create(CloneFlags::CLONE_NEWCGROUP | CloneFlags::CLONE_NEWNS)
+    }
+
+    /// Makes the namespaces that have files of their own, which belong to whoever makes them. In a
+    /// user namespace, that must be its root.
+    pub fn create_as_root(&self) -> Result<()> {
+        self.create(CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWUTS)
     }
 
     fn join(&self, wanted: impl Fn(LinuxNamespaceType) -> bool) -> Result<()> {

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use berth_hooks::cgroup::{Cgroup, Version};
 use oci_spec::runtime::Mount;
+use rustix::mount::MountPropagationFlags;
 
 use super::mount;
 use super::options::MountOptions;
@@ -21,7 +22,7 @@ pub fn mount(
 ) -> Result<OwnedFd> {
     let destination = spec.destination();
     if cgroup.layout().version() == Version::V1 && spec.typ().as_deref() == Some("cgroup") {
-        return mount_v1(root, cgroup, destination, options);
+        return mount_v1(root, cgroup, namespaced, destination, options);
     }
     if namespaced {
         return mount::filesystem(root, "cgroup2", "cgroup", destination, options);
@@ -37,6 +38,7 @@ pub fn mount(
 fn mount_v1(
     root: &Root,
     cgroup: &Cgroup,
+    namespaced: bool,
     destination: &Path,
     options: &MountOptions,
 ) -> Result<OwnedFd> {
@@ -48,12 +50,18 @@ fn mount_v1(
         ..MountOptions::default()
     };
     let frame = mount::filesystem(root, "tmpfs", "tmpfs", destination, &frame)?;
+    let mut options = options.clone();
+    if namespaced {
+        // As if they were new mounts, which is what runc makes in a cgroup namespace.
+        options.attributes.set |= set;
+        options.propagation = vec![MountPropagationFlags::PRIVATE];
+    }
     for hierarchy in
         cgroup.layout().hierarchies().iter().filter(|hierarchy| !hierarchy.is_unified())
     {
         let name = hierarchy.controllers.trim_start_matches("name=");
         let own = mount::open_source(&cgroup.dir_in(hierarchy))?;
-        mount::bind(root, &own, &destination.join(name), options)?;
+        mount::bind(root, &own, &destination.join(name), &options)?;
         for controller in name.split(',').filter(|controller| *controller != name) {
             rustix::fs::symlinkat(name, &frame, controller)?;
         }

@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# Runs the end-to-end tests in an emulated machine with cgroup v2, systemd, AppArmor, SMT and two
+# NUMA nodes. It is for correctness only: its timings mean nothing.
+#
+# usage: guest.sh RUN...
+# Each RUN is one run of the test program: variables, then its arguments, such as
+#   guest.sh 'BERTH_DRIVER=cgroupfs placement' 'BERTH_DRIVER=systemd limits'
+set -euo pipefail
+shopt -s inherit_errexit
+
+cd "$(dirname "$0")/.."
+engines=$(realpath "${BERTH_ENGINES:-target/engines}")
+work=$(mktemp -d "$engines/.run.XXXXXX")
+trap 'rm -rf "$work"' EXIT
+
+# built NAME CARGO-ARGUMENT...: the path of the program that cargo builds.
+built() {
+    cargo "${@:2}" --locked --message-format=json-render-diagnostics |
+        sed -n "s|.*\"executable\":\"\([^\"]*/$1\(-[0-9a-f]*\)\?\)\".*|\1|p" | tail -n 1 | grep .
+}
+
+payload=$work/payload
+mkdir -p "$payload/shim" "$payload/engines"
+cp "${BERTH_SHIM:-$(built containerd-shim-berth-v2 build --release)}" "$payload/shim"
+cp "$(built e2e test --no-run --workspace --test e2e)" "$payload/e2e"
+cp "$(built berth-probe build --workspace --bin berth-probe)" "$payload"
+for engine in "$engines"/*; do
+    case ${engine##*/} in
+    conda | guest | keys-*) ;;
+    *) cp -al "$engine/." "$payload/engines/${engine##*/}" ;;
+    esac
+done
+
+cat >"$payload/run" <<'END'
+#!/bin/bash
+exec >/dev/ttyS1 2>&1
+stty -F /dev/ttyS1 -onlcr
+export BERTH_ENGINES=/payload/engines BERTH_SHIM=/payload/shim/containerd-shim-berth-v2
+export BERTH_PATIENCE=180 BERTH_DISPOSABLE=1 RUST_BACKTRACE=0
+modprobe -a overlay fuse
+verdict=passed
+while read -ra words; do
+    echo "guest: ${words[*]}"
+    variables=()
+    while [[ ${words[0]:-} == *=* ]]; do
+        variables+=("${words[0]}")
+        words=("${words[@]:1}")
+    done
+    env "${variables[@]}" /payload/e2e --test-threads=1 --color=never "${words[@]}" </dev/null || verdict=failed
+done </payload/runs
+echo "guest: $verdict"
+END
+chmod +x "$payload/run"
+printf '%s\n' "$@" >"$payload/runs"
+mke2fs -q -t ext4 -O ^has_journal -d "$payload" "$work/payload.img" 3G >/dev/null
+
+timeout "${BERTH_GUEST_TIMEOUT:-3h}" qemu-system-x86_64 \
+    -accel tcg,thread=multi -cpu Nehalem -m 4G -nic none -display none -monitor none -no-reboot \
+    -smp 8,sockets=2,cores=2,threads=2 \
+    -object memory-backend-ram,id=m0,size=2G -numa node,memdev=m0,cpus=0-3 \
+    -object memory-backend-ram,id=m1,size=2G -numa node,memdev=m1,cpus=4-7 \
+    -drive "file=$engines/guest/root.img,format=raw,if=virtio,snapshot=on" \
+    -drive "file=$work/payload.img,format=raw,if=virtio,readonly=on" \
+    -kernel "$engines/guest/vmlinuz" -initrd "$engines/guest/initrd.img" \
+    -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
+        systemd.run=/payload/run systemd.run_success_action=poweroff-force systemd.run_failure_action=poweroff-force" \
+    -serial "file:$work/console" -serial stdio </dev/null | tee "$work/output"
+
+grep -qx 'guest: passed' "$work/output" && exit
+grep -qx 'guest: failed' "$work/output" || tail -n 40 "$work/console"
+exit 1

@@ -1,0 +1,192 @@
+//! Every refusal names its cause and leaves nothing behind.
+
+use anyhow::{Context, Result};
+use berth_integration::{BERTH, Bed, Code, IMAGE, Io, Options, Status};
+use serde_json::{Value, json};
+
+use crate::{IDLE, annotated, assert_contains, reserving};
+
+/// Sets the value at a dotted path.
+fn set(spec: &mut Value, path: &str, value: Value) {
+    *path.split('.').fold(spec, |at, key| match key.parse::<usize>() {
+        Ok(index) => &mut at[index],
+        Err(_) => &mut at[key],
+    }) = value;
+}
+
+/// containerd 2 would refuse some of these specs before berth saw them.
+fn unchecking_bed() -> Result<Bed> {
+    Bed::with(Options { containerd: "containerd-1.7", ..Options::default() })
+}
+
+#[track_caller]
+fn assert_refused(bed: &Bed, spec: &Value, reason: &str) -> Result<Code> {
+    let status =
+        Status::of(bed.create("c", spec)).with_context(|| format!("expected {reason:?}"))?;
+    assert_contains(&status.message, reason);
+    bed.assert_clean().with_context(|| format!("after {reason:?}"))?;
+    Ok(status.code)
+}
+
+#[test]
+fn bad_annotations() -> Result<()> {
+    let bed = Bed::new()?;
+    for (key, value, reason, code) in [
+        ("berth.cpus", "1", "nearest valid key is berth.cpuset", Code::INVALID_ARGUMENT),
+        ("berth.cores", "many", r#""berth.cores" = "many""#, Code::INVALID_ARGUMENT),
+        ("berth.cpuset", "0-4294967295", "above the highest possible", Code::INVALID_ARGUMENT),
+        ("berth.cgroup-parent", "/any", "cgroups.allowed_parents", Code::INVALID_ARGUMENT),
+        ("berth.smt", "whole", "supports only the value pack", Code::INVALID_ARGUMENT),
+        ("berth.cores", "2", "too few are free (free: 1; system: 0)", Code::RESOURCE_EXHAUSTED),
+        ("berth.cpuset", "0", "not free (free: 1; system: 0)", Code::RESOURCE_EXHAUSTED),
+        ("berth.cpuset", "7000", "offline or outside", Code::RESOURCE_EXHAUSTED),
+    ] {
+        assert_eq!(assert_refused(&bed, &annotated(&bed, IDLE, &[(key, value)])?, reason)?, code);
+    }
+    Ok(())
+}
+
+#[test]
+fn bad_settings() -> Result<()> {
+    let bed = Bed::new()?;
+    let spec = reserving(&bed, IDLE)?;
+    for (settings, reason) in [
+        ("[cores]\nsytem = '0'", r#"settings "/run/berth.toml": line 2"#),
+        ("[cores]\nmax_reserved = 0", "cores.max_reserved is 0"),
+        ("state_dir = '/proc/nowhere'", "/proc/nowhere"),
+        ("engine = 'runc'", r#"does not support engine = "runc""#),
+    ] {
+        bed.write("/run/berth.toml", settings)?;
+        assert_refused(&bed, &spec, reason)?;
+    }
+    bed.import_image("default")?;
+    let ran = bed.ctr(
+        &format!("run --rm --runtime {BERTH} --runtime-config-path /missing.toml {IMAGE} c true"),
+        &[],
+    )?;
+    assert_contains(&ran.stderr, r#"read settings "/missing.toml": no such file or directory"#);
+    bed.assert_clean()
+}
+
+#[test]
+fn bad_specs_at_every_stage_of_a_create() -> Result<()> {
+    let bed = unchecking_bed()?;
+    let valid = reserving(&bed, IDLE)?;
+    for (path, value, reason) in [
+        ("process", Value::Null, "no process"),
+        ("process.args", json!([]), "names no command"),
+        ("process.args", json!("sh"), "config.json: invalid type"),
+        ("process.cwd", json!("tmp"), "is not absolute"),
+        ("process.env", json!(["secret"]), "process.env[0]"),
+        ("process.user.uid", json!(u32::MAX), "process.user has the id"),
+        ("process.terminal", json!(true), "disagree"),
+        ("linux.cgroupsPath", json!("/a/../../b"), "must not contain .."),
+        ("linux.resources.cpu.cpus", json!("x"), "linux.resources.cpu.cpus"),
+        ("linux.sysctl", json!({"kernel.panic": "1"}), "kernel.panic"),
+        ("linux.resources.cpu.quota", json!(5), "invalid argument"),
+        (
+            "root.path",
+            json!("/missing"),
+            r#"root filesystem "/missing": no such file or directory"#,
+        ),
+        ("linux.namespaces.1.path", json!("/missing"), "/missing"),
+        ("linux.namespaces.1.path", json!("/proc/1/ns/net"), "join the ipc namespace"),
+        (
+            "linux.seccomp.syscalls.0.args",
+            json!([{"index": 6, "value": 0, "op": "SCMP_CMP_EQ"}]),
+            "no argument 6",
+        ),
+        ("mounts.1.options", json!(["shiny"]), "Unknown parameter 'shiny'"),
+        (
+            "mounts.3",
+            json!({"destination": "/a", "type": "bind", "source": "/missing"}),
+            r#"mount "/missing" on "/a""#,
+        ),
+        ("linux.sysctl", json!({"net.missing": "1"}), r#"set sysctl "net.missing""#),
+        (
+            "process.rlimits",
+            json!([{"type": "RLIMIT_NOFILE", "soft": 9, "hard": 8}]),
+            "RLIMIT_NOFILE",
+        ),
+        (
+            "process.args",
+            json!(["missing"]),
+            r#"exec: "missing": executable file not found in $PATH"#,
+        ),
+        ("process.args", json!(["/etc/passwd"]), "permission denied"),
+    ] {
+        let mut spec = valid.clone();
+        set(&mut spec, path, value);
+        assert_refused(&bed, &spec, reason)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn fields_that_are_not_handled_are_refused_by_name() -> Result<()> {
+    let bed = unchecking_bed()?;
+    let map = json!([{"containerID": 0, "hostID": 1, "size": 1}]);
+    let other_version = match bed.is_cgroup_v2() {
+        true => {
+            ("linux.resources.memory", json!({"swappiness": 10}), "memory.swappiness on cgroup v2")
+        }
+        false => ("linux.resources.unified", json!({"memory.high": "1"}), "unified on cgroup v1"),
+    };
+    for (path, value, reason) in [
+        ("process.selinuxLabel", json!("label"), "process.selinuxLabel"),
+        ("process.landlock", json!({}), "process.landlock"),
+        ("linux.mountLabel", json!("label"), "linux.mountLabel"),
+        ("linux.intelRdt", json!({"closID": "a"}), "linux.intelRdt"),
+        ("linux.netDevices", json!({"eth0": {}}), "linux.netDevices"),
+        ("linux.seccomp.syscalls.0.action", json!("SCMP_ACT_NOTIFY"), "SCMP_ACT_NOTIFY"),
+        ("linux.namespaces", json!([{"type": "pid"}]), "without a new mount namespace"),
+        ("linux.resources.memory", json!({"kernel": 1 << 20}), "memory.kernel"),
+        ("mounts.1.uidMappings", map, "idmapped mounts"),
+        ("mounts.1.options", json!(["tmpcopyup"]), "tmpcopyup"),
+        ("vm", json!({"kernel": {"path": "/k"}}), "the vm section"),
+        other_version,
+    ] {
+        let mut spec = reserving(&bed, IDLE)?;
+        set(&mut spec, path, value);
+        assert_eq!(assert_refused(&bed, &spec, reason)?, Code::INVALID_ARGUMENT, "{path}");
+    }
+    Ok(())
+}
+
+#[test]
+fn bad_streams() -> Result<()> {
+    let bed = Bed::new()?;
+    for (stdout, reason) in [
+        ("/missing/fifo", "/missing/fifo"),
+        ("file:///proc/x/y", "/proc/x/y"),
+        ("carrier://pigeon", "carrier"),
+    ] {
+        let io = Io { stdout: stdout.into(), ..Io::default() };
+        assert_contains(
+            &Status::of(bed.create_with(BERTH, "c", &reserving(&bed, IDLE)?, io))?.message,
+            reason,
+        );
+        bed.assert_clean()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_bad_exec_fails_alone() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    for (path, value, reason) in [
+        ("args", json!(["missing"]), "executable file not found"),
+        ("cwd", json!("/missing"), "no such file or directory"),
+        ("user", json!("root"), "the exec's process"),
+        ("selinuxLabel", json!("label"), "process.selinuxLabel"),
+        ("landlock", json!({}), "landlock"),
+    ] {
+        let mut process = task.process("true");
+        set(&mut process, path, value);
+        assert_contains(&Status::of(task.exec_process(&process))?.message, reason);
+    }
+    assert_eq!(task.pids()?, [task.pid]);
+    task.remove()?;
+    bed.assert_clean()
+}

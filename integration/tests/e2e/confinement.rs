@@ -1,0 +1,195 @@
+//! What confines init and execs, compared with runc where runc can be asked.
+
+use anyhow::Result;
+use berth_integration::{BERTH, Bed, Io, RUNC};
+use serde_json::{Value, json};
+
+use crate::{IDLE, assert_contains, drop_namespace, push};
+
+/// Prints what a process can learn of its own privileges.
+pub const IDENTITY: &str = "grep -E '^(Umask|Uid|Gid|Groups|Sig(Blk|Ign)|Cap|NoNewPrivs|Seccomp:|Speculation_Store)' /proc/self/status
+    cat /proc/self/limits /proc/self/uid_map /proc/self/gid_map /proc/self/personality; env | sort; pwd; hostname
+    echo /proc/self/fd/*; stat -c '%N %A %u %g %t:%T' /dev/[a-z]* | grep -Ev 'console|mqueue'; stat -c %u /dev/mqueue; berth-probe";
+
+#[track_caller]
+pub fn assert_same(berth: &str, runc: &str, case: &str) {
+    // libc leaves signal 32 ignored in what the test spawns, and runc passes that on.
+    let runc = &runc.replace("SigIgn:\t0000000080000000", "SigIgn:\t0000000000000000");
+    let only = |ours: &'_ str, theirs: &str| -> Vec<String> {
+        ours.lines()
+            .filter(|line| !theirs.lines().any(|other| other == *line))
+            .map(str::to_owned)
+            .collect()
+    };
+    assert!(
+        berth == runc,
+        "{case}: only berth: {:#?}\nonly runc: {:#?}",
+        only(berth, runc),
+        only(runc, berth)
+    );
+}
+
+fn with_user_namespace(spec: &mut Value) {
+    push(&mut spec["linux"]["namespaces"], json!({"type": "user"}));
+    let map = json!([{"containerID": 0, "hostID": 100_000, "size": 1000}, {"containerID": 1000, "hostID": 300_000, "size": 10}]);
+    (spec["linux"]["uidMappings"], spec["linux"]["gidMappings"]) = (map.clone(), map);
+}
+
+#[test]
+fn init_and_exec_have_the_privileges_that_runc_gives_them() -> Result<()> {
+    type Change = fn(&mut Value);
+    let cases: [(&str, Change); 6] = [
+        ("default", |_| {}),
+        ("with new privileges", |spec| spec["process"]["noNewPrivileges"] = false.into()),
+        ("a user with groups and an ambient capability", |spec| {
+            spec["process"]["user"] =
+                json!({"uid": 1000, "gid": 1000, "additionalGids": [7, 9], "umask": 0o27});
+            for set in ["inheritable", "ambient"] {
+                spec["process"]["capabilities"][set] = json!(["CAP_NET_RAW"]);
+            }
+        }),
+        ("only a bounding set", |spec| {
+            spec["process"]["capabilities"] = json!({"bounding": ["CAP_KILL"]})
+        }),
+        ("no seccomp, a missing cwd, 32 bits", |spec| {
+            spec["linux"]["seccomp"] = Value::Null;
+            spec["linux"]["personality"] = json!({"domain": "LINUX32"});
+            spec["process"]["cwd"] = "/new/dir".into();
+        }),
+        ("a user namespace", with_user_namespace),
+    ];
+    let bed = Bed::new()?;
+    for (case, change) in cases {
+        let mut spec = bed.spec(&format!("{IDENTITY}; echo done; exec sleep 600"))?;
+        change(&mut spec);
+        let view = |runtime| {
+            let task = bed.create_with(runtime, "c", &spec, Io::to_file())?;
+            task.start()?;
+            task.await_output("done")?;
+            let views = [task.output()?, task.exec(IDENTITY)?];
+            task.remove()?;
+            anyhow::Ok(views)
+        };
+        let ([init, exec], [runcs_init, runcs_exec]) = (view(BERTH)?, view(RUNC)?);
+        assert_same(&init, &runcs_init, &format!("init, {case}"));
+        assert_same(&exec, &runcs_exec, &format!("exec, {case}"));
+    }
+    Ok(())
+}
+
+#[test]
+fn an_exec_is_under_the_containers_filter_and_capabilities_even_if_it_names_none() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let process = json!({"args": ["/bin/sh", "-c", "/bin/berth-probe; /bin/cat /proc/self/status"], "cwd": "/", "user": {}});
+    let output = task.exec_process(&process)?.ok()?;
+    for expected in [
+        "clone: ok",
+        "clone-newuser: Operation not permitted",
+        "future: Function not implemented",
+        "Seccomp:\t2",
+    ] {
+        assert_contains(&output, expected);
+    }
+    for set in ["CapEff", "CapBnd"] {
+        assert_contains(&output, &format!("{set}:\t{}", bed.status(task.pid, set)?));
+    }
+    Ok(())
+}
+
+#[test]
+fn an_exec_shares_every_namespace_of_init_and_none_of_the_hosts() -> Result<()> {
+    const KINDS: [&str; 8] = ["cgroup", "ipc", "mnt", "net", "pid", "time", "user", "uts"];
+    let bed = Bed::new()?;
+    let mut spec = bed.spec(IDLE)?;
+    with_user_namespace(&mut spec);
+    for kind in ["cgroup", "time"] {
+        push(&mut spec["linux"]["namespaces"], json!({"type": kind}));
+    }
+    spec["linux"]["timeOffsets"] = json!({"boottime": {"secs": 900_000_000}});
+    let task = bed.launch("c", &spec)?;
+    let exec = task.add_exec("e", &task.process(IDLE), Io::default())?.start()?;
+    for kind in KINDS {
+        let of = |pid: u32| std::fs::read_link(bed.path(format!("/proc/{pid}/ns/{kind}")));
+        assert_eq!(of(exec)?, of(task.pid)?);
+        assert_ne!(of(exec)?, of(1)?);
+    }
+    assert_eq!(bed.status(exec, "Uid")?, "100000\t100000\t100000\t100000");
+    assert!(task.exec("cut -d. -f1 /proc/uptime")?.parse::<u64>()? >= 900_000_000);
+    assert_eq!(task.exec("cut -d: -f3 /proc/self/cgroup | uniq")?, "/");
+    Ok(())
+}
+
+#[test]
+fn a_container_joins_the_namespaces_that_its_spec_names() -> Result<()> {
+    let bed = Bed::new()?;
+    let mut spec = bed.spec(IDLE)?;
+    with_user_namespace(&mut spec);
+    spec["hostname"] = "first".into();
+    spec["linux"]["sysctl"] = json!({"net.ipv4.ip_default_ttl": "17"});
+    let first = bed.launch("first", &spec)?;
+
+    let script =
+        "hostname; cat /proc/sys/net/ipv4/ip_default_ttl /proc/1/comm /sys/class/net/lo/flags";
+    let mut spec = bed.spec(script)?;
+    with_user_namespace(&mut spec);
+    for (kind, file) in
+        [("network", "net"), ("uts", "uts"), ("pid", "pid"), ("ipc", "ipc"), ("user", "user")]
+    {
+        drop_namespace(&mut spec, kind);
+        push(
+            &mut spec["linux"]["namespaces"],
+            json!({"type": kind, "path": format!("/proc/{}/ns/{file}", first.pid)}),
+        );
+    }
+    first.exec("true")?;
+    assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "first\n17\nsleep\n0x9");
+    Ok(())
+}
+
+#[test]
+fn a_device_that_is_not_allowed_cannot_be_opened() -> Result<()> {
+    let script = "mknod /dev/kmsg2 c 1 11; (: >/dev/kmsg2) 2>&- || echo no-write; (: </dev/mine) && echo read
+        (: >/dev/mine) 2>&- || echo no-write; head -c 1 /dev/urandom >/dev/null && echo standard";
+    let bed = Bed::new()?;
+    let mut spec = bed.spec(script)?;
+    let (major, minor) = (10, 229);
+    spec["linux"]["devices"] =
+        json!([{"path": "/dev/mine", "type": "c", "major": major, "minor": minor}]);
+    let rule = json!({"allow": true, "type": "c", "major": major, "minor": minor, "access": "r"});
+    push(&mut spec["linux"]["resources"]["devices"], rule);
+    assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "no-write\nread\nno-write\nstandard");
+    Ok(())
+}
+
+#[test]
+fn a_process_that_waits_at_the_gate_holds_nothing_of_the_hosts() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.create("c", &bed.spec(IDLE)?)?;
+    let held = bed.sh(&format!("readlink /proc/{}/fd/* | cut -d: -f1 | sort", task.pid))?;
+    assert_eq!(held, "/dev/null\npipe\npipe\nsocket");
+    assert_eq!(task.exec("readlink /proc/1/exe || echo hidden")?, "hidden");
+
+    // Even the host's root cannot write to, or make writable, what it runs from.
+    let exe = format!("/proc/{}/exe", task.pid);
+    assert_eq!(bed.sh(&format!("stat -L -f -c %T {exe}"))?, "overlayfs");
+    assert_contains(&bed.run(&["chmod", "700", &exe])?.stderr, "Read-only file system");
+    Ok(())
+}
+
+#[test]
+fn scheduling_and_the_oom_score_follow_the_spec_and_execs_die_first() -> Result<()> {
+    let bed = Bed::new()?;
+    let show = "cat /proc/self/oom_score_adj; cut -d' ' -f19,41 /proc/self/stat; ionice";
+    let mut spec = bed.spec(&format!("{show}; exec sleep 600"))?;
+    spec["process"]["oomScoreAdj"] = 300.into();
+    spec["process"]["scheduler"] = json!({"policy": "SCHED_BATCH", "nice": 5});
+    spec["process"]["ioPriority"] = json!({"class": "IOPRIO_CLASS_BE", "priority": 6});
+    let task = bed.launch("first", &spec)?;
+    task.await_output("300\n5 3\nbest-effort: prio 6\n")?;
+    assert_eq!(task.exec(show)?, "1000\n5 3\nbest-effort: prio 6");
+
+    spec["annotations"] = json!({"berth.exec-oom": "equal"});
+    assert_eq!(bed.launch("equal", &spec)?.exec("cat /proc/self/oom_score_adj")?, "300");
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! Docker.
+
+use anyhow::{Result, ensure};
+use berth_integration::{BERTH, DOCKERS, Docker, IMAGE, eventually};
+
+use crate::{MASK, assert_contains};
+
+fn each_docker(test: impl Fn(&Docker) -> Result<()>) -> Result<()> {
+    DOCKERS.into_iter().try_for_each(|versions| {
+        println!("{versions:?}");
+        test(&Docker::start(versions)?)
+    })
+}
+
+#[test]
+fn docker_run_starts_on_the_reserved_cpu_with_the_neighbour_gone() -> Result<()> {
+    each_docker(|bed| {
+        bed.docker(&format!("run -d --name web --runtime {BERTH} {IMAGE}"), &[])?.ok()?;
+        let db = bed
+            .docker(
+                &format!(
+                    "run -d --name db --runtime {BERTH} --annotation berth.cores=1 {IMAGE} sh -c"
+                ),
+                &[&format!("{MASK} & {MASK}; wait; exec sleep 600")],
+            )?
+            .ok()?;
+        let mask = |name| bed.docker("exec", &[name, "sh", "-c", MASK])?.ok();
+        assert_eq!([mask("db")?, mask("web")?], ["1", "0"]);
+        eventually(|| {
+            ensure!(bed.docker("logs db", &[])?.ok()? == "1\n1", "the log is not complete");
+            Ok(())
+        })?;
+        let pid = bed.docker("inspect -f {{.State.Pid}} db", &[])?.ok()?.parse()?;
+        assert_eq!(bed.cgroups(pid)?, [format!("/berth/reserved/moby--{db}")]);
+        assert_contains(&bed.docker("stats --no-stream --format {{.PIDs}} db", &[])?.ok()?, "1");
+
+        bed.docker("rm -f db", &[])?.ok()?;
+        assert_eq!(mask("web")?, "0-1");
+        bed.docker("rm -f web", &[])?.ok()?;
+        bed.assert_clean()
+    })
+}
+
+#[test]
+fn docker_reports_the_same_exit_codes_as_with_runc() -> Result<()> {
+    each_docker(|bed| {
+        bed.write("/run/tmp/script", "#!/missing\n")?;
+        bed.sh("chmod 755 /run/tmp/script")?;
+        let codes = |runtime: &str| {
+            let volume = "-v /run/tmp/script:/script";
+            bed.docker(
+                &format!("run -d --name {runtime}-c --runtime {runtime} {volume} {IMAGE}"),
+                &[],
+            )?
+            .ok()?;
+            let mut codes = Vec::new();
+            for command in ["missing", "/missing", "/etc/passwd", "/etc", "/etc/passwd/x", "false"]
+            {
+                let run = bed.docker(
+                    &format!("run --rm --runtime {runtime} {volume} {IMAGE} {command}"),
+                    &[],
+                )?;
+                let exec = bed.docker(&format!("exec {runtime}-c {command}"), &[])?;
+                codes.push((command, run.status, exec.status));
+            }
+            let unloadable =
+                bed.docker(&format!("run --rm --runtime {runtime} {volume} {IMAGE} /script"), &[])?;
+            bed.docker(&format!("rm -f {runtime}-c"), &[])?.ok()?;
+            anyhow::Ok((codes, unloadable))
+        };
+        let berths = codes(BERTH)?;
+        assert_eq!(berths, codes("runc")?);
+        assert_eq!(
+            berths.0[..4].iter().map(|(_, run, _)| *run).collect::<Vec<_>>(),
+            [127, 127, 126, 126]
+        );
+        bed.assert_clean()
+    })
+}
+
+#[test]
+fn docker_shows_why_a_request_was_refused_and_an_alias_brings_its_settings() -> Result<()> {
+    each_docker(|bed| {
+        let ran = bed.docker(
+            &format!("run --rm --runtime {BERTH} --annotation berth.core=1 {IMAGE} true"),
+            &[],
+        )?;
+        assert_eq!(ran.status, 125);
+        assert_contains(&ran.stderr, "the nearest valid key is berth.cores");
+
+        bed.write("/run/alias.toml", "[cgroups]\nshared_parent = '/aliased'")?;
+        let id = bed.docker(&format!("run -d --runtime berth-alias {IMAGE}"), &[])?.ok()?;
+        let pid = bed.docker("inspect -f {{.State.Pid}}", &[&id])?.ok()?.parse()?;
+        assert_eq!(bed.cgroups(pid)?, [format!("/aliased/moby--{id}")]);
+        Ok(())
+    })
+}
+
+#[test]
+fn docker_learns_of_an_exit_that_happened_while_containerd_was_away() -> Result<()> {
+    each_docker(|bed| {
+        let script = "trap 'echo during; exit 42' USR1; echo before; sleep 600 & wait";
+        bed.docker(&format!("run -d --name app --runtime {BERTH} {IMAGE} sh -c"), &[script])?
+            .ok()?;
+        let pid = bed.docker("inspect -f {{.State.Pid}} app", &[])?.ok()?.parse()?;
+        eventually(|| {
+            ensure!(bed.docker("logs app", &[])?.ok()? == "before", "the container is not ready");
+            Ok(())
+        })?;
+        bed.stop_containerd("KILL")?;
+        bed.kill("USR1", pid)?;
+        bed.start_containerd()?;
+        assert_eq!(bed.docker("wait app", &[])?.ok()?, "42");
+        assert_eq!(bed.docker("logs app", &[])?.ok()?, "before\nduring");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_container_looks_the_same_from_inside_as_under_runc() -> Result<()> {
+    let script = format!(
+        "{}; cut -d' ' -f2-4 /proc/mounts | grep -v '^/ ' | sed 's/,nr_blocks.*//' | sort",
+        crate::confinement::IDENTITY
+    );
+    each_docker(|bed| {
+        for flags in [
+            "",
+            "--user 1000:1000 --group-add 7",
+            "--privileged",
+            "--read-only --tmpfs /x",
+            "--init -t",
+        ] {
+            let view = |runtime| {
+                bed.docker(
+                    &format!("run --rm -h h {flags} --runtime {runtime} {IMAGE} sh -c"),
+                    &[&script],
+                )?
+                .ok()
+            };
+            crate::confinement::assert_same(&view(BERTH)?, &view("runc")?, flags);
+        }
+        Ok(())
+    })
+}

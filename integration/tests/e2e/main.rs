@@ -1,0 +1,78 @@
+//! berth under real engines. Each test has a box of its own, and reads its results from the kernel.
+
+mod bad_input;
+mod command;
+mod confinement;
+mod docker;
+mod hooks;
+mod limits;
+mod output;
+mod placement;
+mod pods;
+mod protocol;
+mod recovery;
+mod rootfs;
+mod terminal;
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+
+use anyhow::Result;
+use berth_integration::Bed;
+use serde_json::Value;
+
+const SIGKILL: u32 = 9;
+const SIGTERM: u32 = 15;
+const IDLE: &str = "exec sleep 600";
+/// Prints the CPUs of the process that runs it.
+const MASK: &str = "awk '/^Cpus_allowed_list/ {print $2}' /proc/self/status";
+
+/// `bed.spec(script)` with annotations.
+fn annotated(bed: &Bed, script: &str, annotations: &[(&str, &str)]) -> Result<Value> {
+    let mut spec = bed.spec(script)?;
+    for &(key, value) in annotations {
+        spec["annotations"][key] = value.into();
+    }
+    Ok(spec)
+}
+
+/// A spec that reserves CPU 1, the only one that a bed has to give.
+fn reserving(bed: &Bed, script: &str) -> Result<Value> {
+    annotated(bed, script, &[("berth.cores", "1")])
+}
+
+fn push(list: &mut Value, item: Value) {
+    let mut items = list.as_array().cloned().unwrap_or_default();
+    items.push(item);
+    *list = items.into();
+}
+
+fn drop_namespace(spec: &mut Value, kind: &str) {
+    if let Some(namespaces) = spec["linux"]["namespaces"].as_array_mut() {
+        namespaces.retain(|namespace| namespace["type"] != kind);
+    }
+}
+
+/// Makes a FIFO in the box, and returns its path there.
+fn fifo(bed: &Bed, name: &str) -> Result<String> {
+    let path = format!("/run/tmp/{name}");
+    rustix::fs::mkfifoat(rustix::fs::CWD, bed.path(&path), 0o700.into())?;
+    Ok(path)
+}
+
+/// Opens a FIFO's read end without waiting for a writer. Reads from it do wait.
+fn reader(bed: &Bed, path: &str) -> Result<File> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(bed.path(path))?;
+    rustix::io::ioctl_fionbio(&file, false)?;
+    Ok(file)
+}
+
+/// The output of `seq 1 last`.
+fn numbers(last: u32) -> String {
+    (1..=last).map(|number| format!("{number}\n")).collect()
+}
+
+#[track_caller]
+fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in {text:?}");
+}

@@ -1,0 +1,195 @@
+//! Standard streams that are not a terminal.
+
+use std::io::{Read, Write};
+
+use anyhow::{Result, ensure};
+use berth_integration::{BERTH, Bed, CONTAINERDS, IMAGE, Io, Options, eventually};
+
+use crate::{IDLE, SIGKILL, fifo, numbers, reader};
+
+#[test]
+fn a_large_input_passes_through_ctr_whole_and_ends() -> Result<()> {
+    for containerd in CONTAINERDS {
+        let bed = Bed::with(Options { containerd, ..Options::default() })?;
+        bed.import_image("default")?;
+        let run = format!("ctr run --rm --runtime {BERTH} {IMAGE} c sh -c");
+        // ctr passes the end of its input on only if that comes after the task has started.
+        let script = format!(
+            "cd /run/tmp; head -c 8000000 /dev/urandom >in
+             {run} 'tee /dev/stderr' <in >out 2>err; cmp in out; cmp in err; wc -c <out"
+        );
+        assert_eq!(bed.sh(&script)?, "8000000", "{containerd}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_exit_waits_until_a_slow_reader_has_the_tail() -> Result<()> {
+    let bed = Bed::new()?;
+    let path = fifo(&bed, "out")?;
+    let mut output = reader(&bed, &path)?;
+    let io = Io { stdout: path, ..Io::default() };
+    // More than the FIFO holds, and less than the FIFO and the pipe hold together.
+    let task = bed.create_with(
+        BERTH,
+        "c",
+        &bed.spec("seq 20000 >/tmp/all; dd if=/tmp/all bs=4096 2>&-")?,
+        io,
+    )?;
+    task.start()?;
+    eventually(|| {
+        ensure!(bed.status(task.pid, "State").is_err(), "init still runs");
+        Ok(())
+    })?;
+
+    let (expected, mut text) = (numbers(20_000), Vec::new());
+    while text.len() < expected.len() {
+        assert_eq!(task.state()?.status, 2, "the exit came with {} bytes read", text.len());
+        ensure!((&mut output).take(1000).read_to_end(&mut text)? > 0, "the stream was cut");
+    }
+    assert_eq!(task.wait()?, 0);
+    assert_eq!(output.read(&mut [0])?, 0, "the stream must end before the task is deleted");
+    assert!(text == expected.as_bytes());
+    Ok(())
+}
+
+#[test]
+fn a_reader_that_stalls_or_is_absent_delays_neither_calls_nor_the_exit_for_good() -> Result<()> {
+    let bed = Bed::new()?;
+    let (stdout, stderr) = (fifo(&bed, "stalled")?, fifo(&bed, "absent")?);
+    let _stalled = reader(&bed, &stdout)?;
+    let io = Io { stdout, stderr, ..Io::default() };
+    let task = bed.create_with(BERTH, "c", &bed.spec("yes >&2 & exec yes")?, io)?;
+    task.start()?;
+    assert_eq!(task.exec("echo served")?, "served");
+    task.remove()?;
+    bed.assert_clean()
+}
+
+#[test]
+fn output_waits_for_a_reader_that_comes_after_the_exit() -> Result<()> {
+    let bed = Bed::new()?;
+    let path = fifo(&bed, "out")?;
+    let io = Io { stdout: path.clone(), ..Io::default() };
+    let task = bed.create_with(BERTH, "c", &bed.spec("seq 1000")?, io)?;
+    task.start()?;
+    assert_eq!(task.wait()?, 0);
+    assert_eq!(std::io::read_to_string(reader(&bed, &path)?)?, numbers(1000));
+    Ok(())
+}
+
+#[test]
+fn readers_may_come_and_go_without_losing_a_byte() -> Result<()> {
+    let bed = Bed::new()?;
+    let path = fifo(&bed, "out")?;
+    let io = Io { stdout: path.clone(), ..Io::default() };
+    let task = bed.create_with(BERTH, "c", &bed.spec("seq 500000")?, io)?;
+    task.start()?;
+    let mut text = String::new();
+    while reader(&bed, &path)?.take(100_003).read_to_string(&mut text)? == 100_003 {
+        task.state()?;
+    }
+    assert!(text == numbers(500_000), "got {} bytes", text.len());
+    assert_eq!(task.wait()?, 0);
+    Ok(())
+}
+
+#[test]
+fn a_file_target_is_created_appended_to_and_complete_at_the_exit() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.import_image("default")?;
+    for _ in 0..2 {
+        let run = format!(
+            "run --rm --log-uri file:///var/log/a%20b/c.log --runtime {BERTH} {IMAGE} c sh -c"
+        );
+        bed.ctr(&run, &["seq 300000 >&2"])?.ok()?;
+    }
+    assert!(bed.read("/var/log/a b/c.log")? == numbers(300_000).repeat(2));
+    Ok(())
+}
+
+#[test]
+fn a_full_disk_holds_output_back_until_there_is_room() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.sh("mkdir /run/small; mount -t tmpfs -o size=64k tmpfs /run/small")?;
+    let io = Io { stdout: "file:///run/small/log".into(), ..Io::default() };
+    let task = bed.create_with(BERTH, "c", &bed.spec("seq 100000")?, io)?;
+    task.start()?;
+    eventually(|| {
+        ensure!(bed.log().contains("output is held"), "the shim has not complained");
+        Ok(())
+    })?;
+    bed.sh("mount -o remount,size=8m /run/small")?;
+    assert_eq!(task.wait()?, 0);
+    assert!(task.output()? == numbers(100_000));
+    Ok(())
+}
+
+#[test]
+fn stdin_ends_only_when_the_engine_says_so() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let stdin = fifo(&bed, "in")?;
+    let cat = task.add_exec(
+        "cat",
+        &task.process("cat; echo end"),
+        Io { stdin: stdin.clone(), ..Io::to_file() },
+    )?;
+    cat.start()?;
+    for line in ["one\n", "two\n"] {
+        std::fs::File::options().write(true).open(bed.path(&stdin))?.write_all(line.as_bytes())?;
+        cat.await_output(line)?;
+    }
+    cat.close_stdin()?;
+    assert_eq!((cat.wait()?, &*cat.output()?), (0, "one\ntwo\nend\n"));
+    Ok(())
+}
+
+#[test]
+fn a_background_child_cannot_keep_an_execs_stream_open() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    for (id, script) in [("quiet", "sleep 600 & echo ok"), ("loud", "echo ok; yes &")] {
+        let path = fifo(&bed, id)?;
+        let output = reader(&bed, &path)?;
+        let exec =
+            task.add_exec(id, &task.process(script), Io { stdout: path, ..Io::default() })?;
+        exec.start()?;
+        assert!(std::io::read_to_string(output)?.starts_with("ok\n"));
+        assert_eq!(exec.wait()?, 0);
+    }
+    task.kill(SIGKILL)
+}
+
+#[test]
+fn a_user_other_than_root_can_reopen_its_output() -> Result<()> {
+    let bed = Bed::new()?;
+    let mut spec = bed.spec("echo init >/dev/stdout; exec sleep 600")?;
+    spec["process"]["user"] = serde_json::json!({"uid": 1000, "gid": 1000});
+    let task = bed.launch("c", &spec)?;
+    task.await_output("init")?;
+    assert_eq!(task.exec("echo exec >/dev/stderr")?, "exec");
+    Ok(())
+}
+
+#[test]
+fn an_unread_log_fifo_does_not_stop_a_shim_that_logs() -> Result<()> {
+    let bed = Bed::with(Options { debug: true, ..Options::default() })?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let address = bed.read(format!("{}/address", bed.bundle("c")))?;
+    let socket =
+        std::os::unix::net::UnixStream::connect(bed.path(address.trim_start_matches("unix://")));
+    let client = ttrpc::Client::new(std::os::fd::IntoRawFd::into_raw_fd(socket?))?;
+    bed.stop_containerd("KILL")?;
+    for _ in 0..3000 {
+        let request = ttrpc::Request {
+            service: "containerd.task.v2.Task".into(),
+            method: "Connect".into(),
+            timeout_nano: berth_integration::patience().as_nanos().try_into()?,
+            ..Default::default()
+        };
+        client.request(request)?;
+    }
+    assert_eq!(bed.mask(task.pid)?, "0-1");
+    Ok(())
+}

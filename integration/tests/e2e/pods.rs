@@ -1,0 +1,94 @@
+//! Pods, through containerd's CRI.
+
+use anyhow::{Result, ensure};
+use berth_integration::{Bed, CONTAINERDS, Options, Pod, Status, eventually};
+
+use crate::{IDLE, MASK, assert_contains};
+
+fn bed(containerd: &str) -> Result<Bed> {
+    let bed = Bed::with(Options { containerd, cri: true, ..Options::default() })?;
+    bed.import_image("k8s.io")?;
+    Ok(bed)
+}
+
+#[test]
+fn a_pod_has_one_shim_and_keeps_its_cgroup_parent() -> Result<()> {
+    for containerd in CONTAINERDS {
+        let bed = bed(containerd)?;
+        let pod = Pod::run(&bed, "berth", "p", &[("berth.cores/app", "1")])?;
+        let sidecar = pod.start("sidecar", 0, IDLE)?;
+        let app = pod.start("app", 1, IDLE)?;
+        assert_eq!(bed.shims().len(), 1, "{containerd}");
+        assert_eq!([app.probe(MASK, 30)?.ok()?, sidecar.probe(MASK, 30)?.ok()?], ["1", "0"]);
+        let pause = bed.processes().into_iter().find(|process| process.command == "sleep 86400");
+        assert_eq!(pause.map(|pause| bed.mask(pause.pid)).transpose()?.as_deref(), Some("0"));
+        let cgroup = format!("/kubepods/p/{}", app.id);
+        assert!(
+            !bed.read(format!("{}/cgroup.procs", bed.cgroup_dir("cpuset", &cgroup)))?.is_empty()
+        );
+
+        // The shim outlives a container that ends before its pod.
+        let job = pod.start("job", 0, "echo done; exit 3")?;
+        assert_eq!((job.wait()?, job.log()?), (3, vec!["done".to_owned()]));
+        assert_eq!(app.probe("echo served", 30)?.ok()?, "served");
+        pod.remove()?;
+        bed.assert_clean()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pods_container_reserves_no_more_than_it_requests() -> Result<()> {
+    let bed = bed("containerd-2.1")?;
+    let pod = Pod::run(&bed, "berth", "p", &[("berth.cores", "1"), ("berth.cores/greedy", "1")])?;
+    assert_eq!(pod.start("small", 0, IDLE)?.probe(MASK, 30)?.ok()?, "0-1");
+    assert_contains(
+        &Status::of(pod.start("greedy", 0, IDLE))?.message,
+        "CPU request in its pod is 0",
+    );
+    assert_eq!(pod.start("big", 1, IDLE)?.probe(MASK, 30)?.ok()?, "1");
+    Ok(())
+}
+
+#[test]
+fn a_probe_that_leaves_a_background_child_answers_within_its_timeout() -> Result<()> {
+    for containerd in CONTAINERDS {
+        let bed = bed(containerd)?;
+        let pod = Pod::run(&bed, "berth", "p", &[])?;
+        let timeout = (berth_integration::patience().as_secs() / 30).try_into()?;
+        let ran = pod.start("app", 0, IDLE)?.probe("sleep 600 & echo ok", timeout)?;
+        assert_eq!((ran.status, &*ran.stdout), (0, "ok\n"), "{containerd}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_containers_log_has_every_line_once_across_a_containerd_restart() -> Result<()> {
+    for containerd in CONTAINERDS {
+        let bed = bed(containerd)?;
+        let pod = Pod::run(&bed, "berth", "p", &[])?;
+        let script = "trap 'seq 101 5000; touch /tmp/said' USR1; trap 'seq 5001 6000; exit' USR2
+            seq 100; while :; do sleep 600 & wait; done";
+        let app = pod.start("app", 0, script)?;
+        let await_lines = |count| {
+            eventually(|| {
+                ensure!(app.log()?.len() >= count, "the log has {} lines", app.log()?.len());
+                Ok(())
+            })
+        };
+        await_lines(100)?;
+        let init =
+            bed.processes().into_iter().find(|process| process.command.starts_with("sh -c trap"));
+        let init = init.map_or(0, |init| init.pid);
+
+        bed.stop_containerd("KILL")?;
+        bed.kill("USR1", init)?;
+        eventually(|| bed.read(format!("/proc/{init}/root/tmp/said")))?;
+        bed.start_containerd()?;
+        await_lines(5000)?;
+        bed.kill("USR2", init)?;
+        app.wait()?;
+        assert!(app.log()?.join("\n") + "\n" == crate::numbers(6000), "{containerd}");
+    }
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! The container's filesystem, and images that would turn its making against the host.
+
+use anyhow::Result;
+use berth_integration::{BERTH, Bed, ROOTFS, RUNC, Status};
+use serde_json::{Value, json};
+
+use crate::confinement::assert_same;
+use crate::{IDLE, assert_contains, push};
+
+fn bind(source: &str, destination: &str, options: &[&str]) -> Value {
+    json!({"type": "bind", "source": source, "destination": destination, "options": options})
+}
+
+/// A spec on a copy of the busybox root, which `script` has changed from within.
+fn on_changed_root(bed: &Bed, script: &str, run: &str) -> Result<Value> {
+    bed.sh(&format!(
+        "rm -rf /var/lib/changed; cp -a {ROOTFS} /var/lib/changed; cd /var/lib/changed; {script}"
+    ))?;
+    let mut spec = bed.spec(run)?;
+    spec["root"]["path"] = "/var/lib/changed".into();
+    Ok(spec)
+}
+
+#[test]
+fn mounts_have_the_flags_and_propagation_that_runc_gives_them() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.sh("mkdir -p /run/volume/sub; mount -t tmpfs -o noexec tmpfs /run/volume/sub; touch /run/volume/file")?;
+    let script = r"awk '{ printf $5 FS $6; for (i = 7; $i != sep; i++) printf FS substr($i, 1, 6); print FS $(i + 1) }' sep=- /proc/self/mountinfo | sort
+        stat -c '%a' /tmp";
+    for propagation in ["", "rshared"] {
+        let mut spec = bed.spec(script)?;
+        spec["root"]["readonly"] = true.into();
+        spec["linux"]["rootfsPropagation"] = propagation.into();
+        for mount in [
+            bind("/run/volume", "/ro", &["rbind", "ro", "rprivate"]),
+            bind("/run/volume", "/rro", &["rbind", "rro", "rslave"]),
+            bind("/run/volume", "/flat", &["bind", "nosuid", "noatime", "shared"]),
+            bind("/run/volume/sub", "/exec", &["bind", "nodev"]),
+            bind("/run/volume/file", "/new/dir/file", &["bind"]),
+            json!({"type": "tmpfs", "source": "tmpfs", "destination": "/tmp", "options": ["ro", "size=1m"]}),
+            json!({"type": "cgroup", "source": "cgroup", "destination": "/sys/fs/cgroup", "options": ["ro", "nosuid"]}),
+        ] {
+            push(&mut spec["mounts"], mount);
+        }
+        push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup"}));
+        assert_same(
+            &bed.run_spec(BERTH, &spec)?.ok()?,
+            &bed.run_spec(RUNC, &spec)?.ok()?,
+            propagation,
+        );
+    }
+    bed.assert_clean()
+}
+
+#[test]
+fn later_mounts_cross_a_volume_only_in_the_directions_asked_for() -> Result<()> {
+    let bed = Bed::new()?;
+    for (root, volume, inward, outward) in [
+        ("", "rprivate", false, false),
+        ("rslave", "rslave", true, false),
+        ("rshared", "rshared", true, true),
+    ] {
+        let dir = format!("/run/{volume}");
+        bed.sh(&format!("mkdir -p {dir}/in {dir}/out"))?;
+        let mut spec = bed.spec(IDLE)?;
+        spec["linux"]["rootfsPropagation"] = root.into();
+        spec["linux"]["seccomp"] = Value::Null;
+        for set in ["bounding", "effective", "permitted"] {
+            push(&mut spec["process"]["capabilities"][set], "CAP_SYS_ADMIN".into());
+        }
+        push(&mut spec["mounts"], bind(&dir, "/volume", &["rbind", volume]));
+        let task = bed.launch("c", &spec)?;
+        bed.sh(&format!("mount -t tmpfs from-host {dir}/in"))?;
+        let inside = task.exec("mount -t tmpfs from-container /volume/out; cat /proc/mounts")?;
+        let outside = bed.read("/proc/1/mounts")?;
+        assert_eq!(
+            (inside.contains("from-host /volume"), outside.contains("from-container")),
+            (inward, outward)
+        );
+        task.remove()?;
+    }
+    bed.assert_clean()
+}
+
+#[test]
+fn a_container_cannot_rewrite_its_cpuset_or_read_what_is_masked() -> Result<()> {
+    let bed = Bed::new()?;
+    let mut spec = crate::reserving(&bed, IDLE)?;
+    push(
+        &mut spec["mounts"],
+        json!({"type": "cgroup", "destination": "/sys/fs/cgroup", "options": ["ro"]}),
+    );
+    push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup"}));
+    for path in ["/etc/group", "/root"] {
+        push(&mut spec["linux"]["maskedPaths"], path.into());
+    }
+    let task = bed.launch("c", &spec)?;
+    let cpus = format!("{}/cpuset.cpus", bed.cgroup_dir("cpuset", ""));
+    assert_eq!(task.exec(&format!("cat {cpus} /etc/group"))?, "1");
+    for file in [&*cpus, "/root/file", "/proc/sys/net/ipv4/ip_forward"] {
+        assert_contains(
+            &task.exec_process(&task.process(&format!("echo 0 >{file}")))?.stdout,
+            "Read-only file system",
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn links_in_the_image_lead_nowhere_outside_it() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.sh("mkdir /var/lib/host; echo kept >/var/lib/host/ptmx; echo given >/run/tmp/file")?;
+    let links = "rmdir dev; ln -s /var/lib/host dev; ln -s ../../../../../var/lib/host up; ln -s /var/lib/host/new etc/resolv.conf";
+    let mut spec = on_changed_root(&bed, links, "cat /up/a/b /etc/resolv.conf; pwd -P")?;
+    spec["mounts"] = json!([
+        spec["mounts"][0],
+        bind("/run/tmp/file", "/up/a/b", &["bind"]),
+        bind("/run/tmp/file", "/etc/resolv.conf", &["bind"])
+    ]);
+    spec["process"]["cwd"] = "/up/cwd".into();
+    assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "given\ngiven\n/var/lib/host/cwd");
+    assert_eq!(bed.sh("cd /var/lib/host; ls; cat ptmx")?, "ptmx\nkept");
+    Ok(())
+}
+
+#[test]
+fn what_could_stand_in_for_proc_or_the_null_device_is_refused() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.write("/run/tmp/file", "")?;
+    let refusal = |spec: &Value| Status::of(bed.create("c", spec)).map(|status| status.message);
+
+    assert_contains(
+        &refusal(&on_changed_root(&bed, "rmdir proc; ln -s tmp proc", "true")?)?,
+        "not through a link",
+    );
+
+    let mut spec = on_changed_root(&bed, "ln -s /proc/sys/kernel/core_pattern innocent", "true")?;
+    push(&mut spec["mounts"], bind("/run/tmp/file", "/innocent", &["bind"]));
+    assert_contains(&refusal(&spec)?, "inside /proc");
+
+    let mut spec = on_changed_root(&bed, "ln -s /proc/sys/kernel/core_pattern dev/null", "true")?;
+    spec["mounts"] = json!([spec["mounts"][0]]);
+    assert_contains(&refusal(&spec)?, "not the null device");
+    bed.assert_clean()
+}
+
+#[test]
+fn no_descriptor_of_the_runtime_can_be_a_working_directory() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    for fd in 3..30 {
+        let mut spec = bed.spec("true")?;
+        spec["process"]["cwd"] = format!("/proc/self/fd/{fd}").into();
+        assert_contains(&Status::of(bed.create("init", &spec))?.message, "working directory");
+        assert_contains(
+            &Status::of(task.exec_process(&spec["process"]))?.message,
+            "working directory",
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn an_image_of_a_hundred_layers_is_mounted() -> Result<()> {
+    let bed = Bed::new()?;
+    let build = format!(
+        r#"mkdir /run/tmp/deep; cd /run/tmp/deep; tar -C {ROOTFS} -cf 0.tar .
+        for n in $(seq 99); do touch layer$n; tar -cf $n.tar --remove-files layer$n; done
+        ids=$(for n in $(seq 0 99); do printf '"sha256:%.64s",' "$(sha256sum <$n.tar)"; done)
+        echo "{{\"os\":\"linux\",\"architecture\":\"$(dpkg --print-architecture)\",\"rootfs\":{{\"type\":\"layers\",\"diff_ids\":[${{ids%,}}]}}}}" >config.json
+        echo "[{{\"Config\":\"config.json\",\"RepoTags\":[\"berth.test/deep:1\"],\"Layers\":[$(seq -s, -f '"%g.tar"' 0 99)]}}]" >manifest.json
+        tar -cf ../deep.tar *; ctr image import ../deep.tar"#
+    );
+    bed.sh(&build)?;
+    let run = format!("run --rm --runtime {BERTH} berth.test/deep:1 c /bin/sh -c");
+    assert_eq!(bed.ctr(&run, &["set -- /layer*; echo $#"])?.ok()?, "99");
+    bed.assert_clean()
+}
+
+#[test]
+fn the_native_snapshotters_bind_mount_is_mounted() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.import_image("default")?;
+    let run = format!(
+        "run --rm --snapshotter native --runtime {BERTH} {} c sh -c",
+        berth_integration::IMAGE
+    );
+    assert_eq!(bed.ctr(&run, &["echo written >/file; cat /file"])?.ok()?, "written");
+    bed.assert_clean()
+}

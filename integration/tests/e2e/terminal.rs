@@ -1,0 +1,74 @@
+//! Terminals.
+
+use std::io::Write;
+
+use anyhow::Result;
+use berth_integration::{BERTH, Bed, Io};
+use serde_json::json;
+
+use crate::{IDLE, fifo, numbers};
+
+fn terminal(stdin: &str) -> Io {
+    Io { stdin: stdin.into(), stderr: String::new(), terminal: true, ..Io::to_file() }
+}
+
+#[test]
+fn an_exec_has_its_size_at_once_and_follows_a_resize() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let stdin = fifo(&bed, "in")?;
+    let mut process = task.process("stty size; read line; stty size");
+    process["consoleSize"] = json!({"height": 40, "width": 120});
+    let exec = task.add_exec("e", &process, terminal(&stdin))?;
+    exec.start()?;
+    exec.await_output("\n")?;
+    exec.resize(50, 132)?;
+    std::fs::File::options().write(true).open(bed.path(&stdin))?.write_all(b"typed\n")?;
+    assert_eq!((exec.wait()?, &*exec.output()?), (0, "40 120\r\ntyped\r\n50 132\r\n"));
+    Ok(())
+}
+
+#[test]
+fn a_resize_before_the_start_is_the_first_size() -> Result<()> {
+    let bed = Bed::new()?;
+    let task =
+        bed.create_with(BERTH, "c", &bed.spec("stty size; exec sleep 600")?, terminal(""))?;
+    task.resize(30, 100)?;
+    task.start()?;
+    task.await_output("30 100")?;
+    let exec = task.add_exec("e", &task.process("stty size"), terminal(""))?;
+    exec.resize(40, 120)?;
+    assert_eq!(exec.run()?.ok()?, "40 120");
+    Ok(())
+}
+
+#[test]
+fn init_controls_its_terminal_which_is_the_console_and_loses_nothing() -> Result<()> {
+    let bed = Bed::new()?;
+    let mut spec =
+        bed.spec("tty; echo a >/dev/tty; echo b >/dev/console; echo c >/dev/stderr; seq 50000")?;
+    spec["process"]["user"] = json!({"uid": 1000, "gid": 1000});
+    let ran = bed.create_with(BERTH, "c", &spec, terminal(""))?.run()?;
+    let expected = format!("/dev/pts/0\na\nb\nc\n{}", numbers(50_000)).replace('\n', "\r\n");
+    assert!(ran.status == 0 && ran.stdout == expected, "{:.200}", ran.stdout);
+    bed.assert_clean()
+}
+
+#[test]
+fn input_for_a_terminal_that_has_gone_is_dropped() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let stdin = fifo(&bed, "in")?;
+    let exec = task.add_exec(
+        "e",
+        &task.process("stty raw -echo; echo ready; exec sleep 600"),
+        terminal(&stdin),
+    )?;
+    exec.start()?;
+    exec.await_output("ready")?;
+    std::fs::File::options().write(true).open(bed.path(&stdin))?.write_all(&[b'x'; 60_000])?;
+    exec.kill(crate::SIGKILL)?;
+    assert_eq!([exec.wait()?, exec.delete()?], [137, 137]);
+    assert_eq!(task.exec("echo served")?, "served");
+    Ok(())
+}
