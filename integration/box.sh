@@ -2,13 +2,15 @@
 # A box for daemons that must not touch the host: private mount, PID, network, IPC, UTS and cgroup
 # namespaces, empty /run, /var/lib and /var/log, and a parent cgroup that it sees as the root.
 #
-# usage: box.sh NAME CPUS
+# usage: box.sh NAME CPUS [systemd]
+# With the last word, the first process is a systemd of its own, which has no units to run.
 # Prints the host's pid of the box's first process, and ends everything in the box, and removes its
 # cgroups, when standard input closes.
 set -euo pipefail
 
 name=$1
 cpus=$2
+init=${3:-}
 top=/sys/fs/cgroup
 if [ -e $top/cgroup.controllers ]; then
     mounts=("$top")
@@ -19,7 +21,7 @@ fi
 create_cgroups() {
     local mount
     if [ -e $top/cgroup.controllers ]; then
-        grep -qw cpuset $top/cgroup.subtree_control || echo +cpuset >$top/cgroup.subtree_control
+        sed 's/[^ ]*/+&/g' $top/cgroup.controllers >$top/cgroup.subtree_control
     fi
     for mount in "${mounts[@]}"; do
         mkdir "$mount/$name"
@@ -41,8 +43,8 @@ settle() {
 
 # Runs as the box's first process.
 furnish() {
-    local name=$1 top=$2 host_pid mount dir link
-    shift 2
+    local name=$1 top=$2 init=$3 host_pid mount dir link
+    shift 3
     read -r host_pid _ </proc/self/stat
     mount -t proc proc /proc
     for dir in /run /var/lib /var/log; do
@@ -51,7 +53,7 @@ furnish() {
     # A user namespace may mount procfs only while one with nothing mounted over it is in sight.
     mkdir -p /run/box/proc /run/box/cgroup /run/tmp
     mount -t proc proc /run/box/proc
-    for dir in /proc/sys/vm /proc/sys/kernel; do
+    for dir in /proc/sys/vm /proc/sys/kernel /proc/sys/fs; do
         mount --bind -o ro $dir $dir
     done
 
@@ -65,14 +67,27 @@ furnish() {
     done
     umount --lazy "$top"
     mount --move /run/box/cgroup "$top"
-    if [ "$1" = "$top" ]; then
+    if [ "$1" = "$top" ] && [ "$init" = systemd ]; then
+        # systemd takes the cgroup that it starts in for the root.
+        echo 0 >"$top/cgroup.procs"
+    elif [ "$1" = "$top" ]; then
         sed 's/[^ ]*/+&/g' "$top/cgroup.controllers" >"$top/cgroup.subtree_control"
+    fi
+    if [ "$init" = systemd ]; then
+        for dir in {/usr/lib,/etc}/systemd/system{,-generators,-environment-generators}; do
+            [ ! -d "$dir" ] || mount -t tmpfs -o ro tmpfs "$dir"
+        done
+        mount --rbind -o ro /etc /etc
+        [ ! -e /dev/console ] || mount --bind /dev/null /dev/console
+        mkdir -p /run/systemd/system
+        printf '[Unit]\nAllowIsolate=yes\n' >/run/systemd/system/default.target
     fi
     mount --make-rshared /
     ip link set lo up
 
     echo "$host_pid"
     exec >/dev/null
+    [ "$init" != systemd ] || exec env -i container=berth-box /usr/lib/systemd/systemd --log-target=null
     sleep infinity &
     wait
 }
@@ -106,7 +121,7 @@ create_cgroups
     done
     exec unshare --cgroup bash -euc "$(declare -f settle); settle \"\$@\"" box "$top/$name" \
         unshare --mount --pid --net --ipc --uts --kill-child \
-        bash -euc "$(declare -f furnish); furnish \"\$@\"" box "$name" $top "${mounts[@]}"
+        bash -euc "$(declare -f furnish); furnish \"\$@\"" box "$name" $top "$init" "${mounts[@]}"
 ) </dev/null &
 first=$!
 exec >/dev/null

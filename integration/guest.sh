@@ -4,7 +4,7 @@
 #
 # usage: guest.sh RUN...
 # Each RUN is one run of the test program: variables, then its arguments, such as
-#   guest.sh 'BERTH_DRIVER=cgroupfs placement' 'BERTH_DRIVER=systemd limits'
+#   guest.sh 'placement limits' 'BERTH_TEST_DRIVER=systemd limits'
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -36,7 +36,7 @@ cat >"$payload/run" <<'END'
 exec >/dev/ttyS1 2>&1
 stty -F /dev/ttyS1 -onlcr
 export BERTH_ENGINES=/payload/engines BERTH_SHIM=/payload/shim/containerd-shim-berth-v2
-export BERTH_PATIENCE=180 BERTH_DISPOSABLE=1 RUST_BACKTRACE=0
+export BERTH_PATIENCE=180 RUST_BACKTRACE=0
 modprobe -a overlay fuse
 verdict=passed
 while read -ra words; do
@@ -46,7 +46,7 @@ while read -ra words; do
         variables+=("${words[0]}")
         words=("${words[@]:1}")
     done
-    env "${variables[@]}" /payload/e2e --test-threads=1 --color=never "${words[@]}" </dev/null || verdict=failed
+    env "${variables[@]}" /payload/e2e --include-ignored --test-threads=1 --color=never "${words[@]}" </dev/null || verdict=failed
 done </payload/runs
 echo "guest: $verdict"
 END

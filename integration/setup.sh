@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prepares a Debian or Ubuntu machine, and says what it installs.
 #
-# usage: setup.sh build | demo | test | bench | lint
+# usage: setup.sh build | demo | test | guest | bench | lint
 set -euo pipefail
 
 here=$(dirname "$0")
@@ -41,11 +41,16 @@ boxes() {
     "$here/fetch-engines.sh" "$engines" "$@"
 }
 
+tested=(runc-1.4 crun containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox)
 case ${1:-} in
 build) build ;;
 demo) boxes containerd-1.6 runc-1.1 busybox ;;
-test) boxes runc-1.4 containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox ;;
+test) boxes "${tested[@]}" ;;
+guest)
+    apt_install e2fsprogs mmdebstrap qemu-system-x86
+    boxes "${tested[@]}" guest
+    ;;
 bench) boxes runc-1.4 containerd-2.1 busybox ;;
 lint) build && apt_install shellcheck ;;
-*) die "usage: setup.sh build | demo | test | bench | lint" ;;
+*) die "usage: setup.sh build | demo | test | guest | bench | lint" ;;
 esac

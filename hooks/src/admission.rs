@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use berth_config::{CgroupPath, CpuSet, Request, Scope, Settings};
+use berth_config::{CpuSet, Request, Scope, Settings};
 
 use crate::cgroup::Cgroup;
+use crate::cgroup::systemd::Opening;
 use crate::ledger::{self, Creator, Record};
-use crate::parent::{self, Facts};
+use crate::parent::{self, Facts, Location};
 use crate::placement::{Class, Demand, Placement, Reason, Refusal, place};
 use crate::{Error, Node, RawSpec, Topology};
 
@@ -27,7 +28,7 @@ pub struct Plan {
     /// The checked annotations.
     pub request: Request,
     /// The container's cgroup.
-    pub cgroup: CgroupPath,
+    pub location: Location,
     pinned: Option<CpuSet>,
 }
 
@@ -61,8 +62,8 @@ pub fn plan(settings: &Settings, applicant: Applicant<'_>, spec: &RawSpec) -> Re
         origin: spec.origin(),
         reserves: request.reservation.is_some(),
     };
-    let cgroup = parent::choose(&settings.cgroups, facts)?;
-    Ok(Plan { request, cgroup, pinned: spec.cpuset()? })
+    let location = parent::choose(&settings.cgroups, facts)?;
+    Ok(Plan { request, location, pinned: spec.cpuset()? })
 }
 
 /// Chooses the container's CPUs, clears them of neighbours if it reserves them, creates `cgroup`
@@ -76,6 +77,7 @@ pub fn admit(
     applicant: Applicant<'_>,
     plan: &Plan,
     cgroup: &Cgroup,
+    opening: Option<&Opening>,
     spec: &mut RawSpec,
 ) -> Result<Admitted, Error> {
     let demand = Demand {
@@ -86,16 +88,18 @@ pub fn admit(
     let tenants = if demand.reservation.is_some() { node.tenants()? } else { node.owners() };
     let placement = place(&Topology::read()?, &settings.cores, &tenants, &demand)?;
     let class = placement.class;
-    let cpus = node.enter(Record {
+    let record = Record {
         version: ledger::VERSION,
         namespace: applicant.namespace.to_owned(),
         id: applicant.id.to_owned(),
         bundle: applicant.bundle.to_owned(),
         cgroup: cgroup.path().clone(),
         placement,
+        driver: cgroup.driver(),
         creator: Creator::current()?,
-    })?;
-    spec.set_placement(cgroup.path(), &cpus)?;
+    };
+    let cpus = node.enter(record, opening)?;
+    spec.set_placement(&plan.location.in_spec, &cpus)?;
     if class == Class::Reserved {
         spec.set_reserved(&cpus)?;
     }
@@ -110,7 +114,8 @@ pub fn repin(node: &Node<'_>, cgroup: &Cgroup, bundle: &Path, to: CpuSet) -> Res
     match class {
         Class::Reserved if own.is_subset(&to) => Ok(()),
         Class::Reserved => Err(Refusal::from(Reason::Immovable { own, to }).into()),
-        Class::Pinned if own == to => Ok(()),
+        // The last attempt may have failed after it was recorded.
+        Class::Pinned if own == to => node.change(&record),
         Class::Pinned | Class::Shared => {
             let within = cgroup.cpus_of_parent()?;
             let demand = Demand { reservation: None, pinned: Some(to), within };

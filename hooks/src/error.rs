@@ -20,6 +20,8 @@ pub enum Error {
     Refused(#[from] Refusal),
     #[error(transparent)]
     File(#[from] FileError),
+    #[error(transparent)]
+    Systemd(#[from] crate::cgroup::systemd::BusError),
     #[error("config.json: {0}")]
     Spec(String),
     #[error("cgroup {0} is in use by another container")]

@@ -10,6 +10,7 @@ use berth_config::CgroupPath;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use crate::cgroup::Driver;
 pub use crate::creator::Creator;
 use crate::files::{self, FileError, unless_gone};
 use crate::placement::{Class, Placement, Tenant};
@@ -30,6 +31,9 @@ pub struct Record {
     pub bundle: PathBuf,
     /// Its cgroup, which is the record's key.
     pub cgroup: CgroupPath,
+    /// Who keeps that.
+    #[serde(default)]
+    pub driver: Driver,
     /// Its claim.
     #[serde(flatten)]
     pub placement: Placement,

@@ -18,6 +18,6 @@ mod topology;
 pub use admission::{Admitted, Applicant, Plan, admit, plan, repin};
 pub use error::Error;
 pub use node::Node;
-pub use parent::ParentError;
-pub use spec::{RawSpec, quota_is_redundant};
+pub use parent::{Location, ParentError};
+pub use spec::{RawSpec, export_cpus, quota_is_redundant};
 pub use topology::Topology;

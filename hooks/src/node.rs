@@ -8,9 +8,9 @@ use std::path::Path;
 
 use berth_config::{CgroupPath, CpuSet};
 
+use crate::cgroup::systemd::Opening;
 use crate::cgroup::{Cgroup, Layout};
-use crate::files::unless_gone;
-use crate::ledger::{Corrupt, Ledger, Record, Shelf};
+use crate::ledger::{Corrupt, Creator, Ledger, Record, Shelf};
 use crate::placement::{self, Class, Tenant};
 use crate::{Error, Topology};
 
@@ -60,13 +60,17 @@ impl<'a> Node<'a> {
         Ok(self.owners.iter().chain(&pooled).map(Record::tenant).collect())
     }
 
-    /// Fails if another container has, or is about to have, processes in `cgroup`.
+    /// Fails if another container has, or is about to have, processes in `cgroup` or above it. The
+    /// end of a container takes its whole subtree along.
     pub fn check_vacant(&self, cgroup: &Cgroup) -> Result<(), Error> {
-        let claimed = match self.ledger.find(cgroup.path())? {
-            Some(Ok(record)) => self.is_alive(&record)?,
-            Some(Err(_)) | None => false,
-        };
-        if claimed || cgroup.is_populated()? {
+        for path in std::iter::successors(Some(cgroup.path().clone()), CgroupPath::parent) {
+            if let Some(Ok(record)) = self.ledger.find(&path)?
+                && self.is_alive(&record)?
+            {
+                return Err(Error::CgroupInUse(path));
+            }
+        }
+        if cgroup.is_populated()? {
             return Err(Error::CgroupInUse(cgroup.path().clone()));
         }
         Ok(())
@@ -74,7 +78,7 @@ impl<'a> Node<'a> {
 
     /// Records a new container, clears its CPUs if it reserves them, and creates its cgroup.
     /// Returns the cgroup's CPUs.
-    pub fn enter(&mut self, record: Record) -> Result<CpuSet, Error> {
+    pub fn enter(&mut self, record: Record, opening: Option<&Opening>) -> Result<CpuSet, Error> {
         for corrupt in &self.corrupt {
             log::warn!("{:?} is unreadable, so its CPUs may be shared", corrupt.path);
         }
@@ -86,7 +90,7 @@ impl<'a> Node<'a> {
             self.owners.push(record);
             self.fit_pool(Err)?;
         }
-        cgroup.create(&cpus)?;
+        cgroup.create(&cpus, opening)?;
         Ok(cpus)
     }
 
@@ -102,17 +106,39 @@ impl<'a> Node<'a> {
     /// Replaces the record of an unreserved container, and moves it accordingly.
     pub fn change(&self, record: &Record) -> Result<(), Error> {
         self.ledger.put(record)?;
-        Ok(self.cgroup(record).set_cpus(&record.placement.current(&self.reserved()))?)
+        self.fit(record)
     }
 
-    /// Whether `cgroup` has passed to a container with another bundle.
-    pub fn is_reassigned(&self, cgroup: &CgroupPath, bundle: &Path) -> Result<bool, Error> {
-        Ok(matches!(self.ledger.find(cgroup)?, Some(Ok(record)) if record.bundle != bundle))
+    /// Sets a container's cpuset to what it is due now.
+    pub fn fit(&self, record: &Record) -> Result<(), Error> {
+        self.cgroup(record).set_cpus(&record.placement.current(&self.reserved()))
     }
 
-    /// Forgets the container in `cgroup`, which must be empty, and returns its CPUs to the pool.
-    /// Doing so twice is harmless.
-    pub fn leave(&mut self, cgroup: &CgroupPath) -> Result<(), Error> {
+    /// Whether `cgroup`, or one below it, has passed to a container with another bundle. That can
+    /// happen as soon as it is empty.
+    pub fn is_reassigned(&self, cgroup: &Cgroup, bundle: &Path) -> Result<bool, Error> {
+        for path in cgroup.subtree()? {
+            if self.is_anothers(&path, bundle)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Keeps a container's record alive, and so its cgroup its own, while this process lives.
+    pub fn hold(&self, cgroup: &CgroupPath, bundle: &Path) -> Result<(), Error> {
+        if let Ok(record) = self.record(cgroup, bundle) {
+            self.ledger.put(&Record { creator: Creator::current()?, ..record })?;
+        }
+        Ok(())
+    }
+
+    /// Forgets a container whose processes are gone, and returns its CPUs to the pool. Doing so
+    /// twice is harmless.
+    pub fn leave(&mut self, cgroup: &CgroupPath, bundle: &Path) -> Result<(), Error> {
+        if self.is_anothers(cgroup, bundle)? {
+            return Ok(());
+        }
         let file = self.ledger.path(Shelf::Reserved, cgroup);
         let before = self.owners.len() + self.corrupt.len();
         self.owners.retain(|owner| owner.cgroup != *cgroup);
@@ -121,6 +147,10 @@ impl<'a> Node<'a> {
             self.regrow_pool()?;
         }
         Ok(self.ledger.remove(cgroup)?)
+    }
+
+    fn is_anothers(&self, cgroup: &CgroupPath, bundle: &Path) -> Result<bool, Error> {
+        Ok(matches!(self.ledger.find(cgroup)?, Some(Ok(record)) if record.bundle != bundle))
     }
 
     /// One container that cannot be moved back must not keep the CPUs from everybody.
@@ -141,9 +171,9 @@ impl<'a> Node<'a> {
             let cpus = &record.placement.current(&reserved) & &online;
             // An empty set means that its CPUs went offline, and the kernel has moved it.
             if !cpus.is_empty()
-                && let Err(error) = unless_gone(self.cgroup(&record).set_cpus(&cpus))
+                && let Err(error) = self.cgroup(&record).set_cpus(&cpus)
             {
-                on_failure(error.into())?;
+                on_failure(error)?;
             }
         }
         Ok(())
@@ -180,6 +210,6 @@ impl<'a> Node<'a> {
     }
 
     fn cgroup(&self, record: &Record) -> Cgroup {
-        self.layout.cgroup(record.cgroup.clone())
+        self.layout.cgroup(record.cgroup.clone()).with_driver(record.driver)
     }
 }

@@ -2,6 +2,10 @@
 
 use berth_config::{CgroupPath, CgroupPathError, Cgroups, Quoted};
 
+use crate::cgroup::Driver;
+
+const DEFAULT_SLICE: &str = "system.slice";
+
 /// Why no cgroup could be chosen.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
@@ -14,11 +18,8 @@ pub enum ParentError {
     WouldEscape(&'static str),
     #[error("the container's cgroup cannot be the root of the hierarchy")]
     Root,
-    #[error(
-        "cgroupsPath {0} is for the systemd cgroup driver, which this version of berth lacks; \
-         set the engine to cgroupfs"
-    )]
-    Systemd(Quoted),
+    #[error("{0} is not a valid name for a systemd {1}")]
+    UnitName(Quoted, &'static str),
 }
 
 /// Who started a container, as far as its cgroup is concerned.
@@ -31,6 +32,8 @@ pub(crate) enum Origin {
     Nomad {
         has_cores: bool,
     },
+    /// Docker gives a real-time budget to its own parent, and a child can only draw on that.
+    Realtime,
 }
 
 /// The facts that choose a cgroup.
@@ -45,11 +48,31 @@ pub(crate) struct Facts<'a> {
     pub reserves: bool,
 }
 
-pub(crate) fn choose(settings: &Cgroups, facts: Facts<'_>) -> Result<CgroupPath, ParentError> {
-    let Facts { namespace, id, engine_path, origin, .. } = facts;
-    if !engine_path.contains('/') && engine_path.split(':').count() == 3 {
-        return Err(ParentError::Systemd(Quoted::new(engine_path)));
+/// A container's cgroup.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Location {
+    /// Its directory, below each mount point.
+    pub path: CgroupPath,
+    /// The engine's driver, as the form of its `cgroupsPath` shows.
+    pub driver: Driver,
+    /// As `cgroupsPath` spells it: the path, or `SLICE:PREFIX:NAME`.
+    pub in_spec: String,
+}
+
+pub(crate) fn choose(settings: &Cgroups, facts: Facts<'_>) -> Result<Location, ParentError> {
+    let Facts { namespace, id, engine_path, .. } = facts;
+    // containerd allows no two separators in a row in a namespace or an id.
+    let leaf = format!("{namespace}--{id}");
+    if let [slice, prefix, name] = engine_path.split(':').collect::<Vec<_>>()[..]
+        && !engine_path.contains('/')
+    {
+        let slice = if slice.is_empty() { DEFAULT_SLICE } else { slice };
+        return match replacement(settings, facts, slice == DEFAULT_SLICE)? {
+            Some(parent) => scope(&slice_of(parent), prefix, &leaf),
+            None => scope(slice, prefix, name),
+        };
     }
+
     let root = CgroupPath::root();
     let engine_default = root.join(namespace)?.join(id)?;
     let engine =
@@ -57,27 +80,78 @@ pub(crate) fn choose(settings: &Cgroups, facts: Facts<'_>) -> Result<CgroupPath,
     if engine == root {
         return Err(ParentError::Root);
     }
-
     let is_default = engine == engine_default || engine == root.join("docker")?.join(id)?;
-    let parent = match (facts.requested, origin) {
-        (Some(_), Origin::Pod) => return Err(ParentError::WouldEscape("a pod's container")),
-        (Some(_), Origin::Nomad { .. }) => return Err(ParentError::WouldEscape("a Nomad task")),
-        (Some(parent), Origin::Plain) => {
+    let path = replacement(settings, facts, is_default)?
+        .map_or(Ok(engine), |parent| parent.join(&leaf))?;
+    Ok(Location { in_spec: path.to_string(), path, driver: Driver::Cgroupfs })
+}
+
+/// The parent that takes the place of the engine's, if one does.
+fn replacement<'a>(
+    settings: &'a Cgroups,
+    facts: Facts<'a>,
+    is_default: bool,
+) -> Result<Option<&'a CgroupPath>, ParentError> {
+    match (facts.requested, facts.origin) {
+        (Some(_), Origin::Pod) => Err(ParentError::WouldEscape("a pod's container")),
+        (Some(_), Origin::Nomad { .. }) => Err(ParentError::WouldEscape("a Nomad task")),
+        (Some(parent), Origin::Plain | Origin::Realtime) => {
             if !settings.allowed_parents.iter().any(|allowed| parent.is_within(allowed)) {
                 return Err(ParentError::NotAllowed(parent.clone()));
             }
-            Some(parent)
+            Ok(Some(parent))
         }
-        (None, Origin::Pod | Origin::Nomad { has_cores: false }) => None,
-        (None, _) if !is_default => None,
-        (None, _) if facts.reserves => settings.reserved_parent.as_ref(),
-        (None, _) => settings.shared_parent.as_ref(),
-    };
-    match parent {
-        // containerd allows no two separators in a row in a namespace or an id.
-        Some(parent) => Ok(parent.join(&format!("{namespace}--{id}"))?),
-        None => Ok(engine),
+        (None, Origin::Pod | Origin::Nomad { has_cores: false } | Origin::Realtime) => Ok(None),
+        (None, _) if !is_default => Ok(None),
+        (None, _) if facts.reserves => Ok(settings.reserved_parent.as_ref()),
+        (None, _) => Ok(settings.shared_parent.as_ref()),
     }
+}
+
+/// `/a/b` is `a-b.slice`, and so is the directory of that slice, `/a.slice/a-b.slice`. A dash within
+/// a name is escaped, or it could lead to a slice outside the allowed parent.
+fn slice_of(path: &CgroupPath) -> String {
+    if slice_path(path.leaf()).is_ok_and(|own| own == *path) {
+        return path.leaf().to_owned();
+    }
+    let name = path.leaf().replace('\\', r"\x5c").replace('-', r"\x2d");
+    match path.parent() {
+        None => "-.slice".to_owned(),
+        Some(parent) if parent == CgroupPath::root() => format!("{name}.slice"),
+        Some(parent) => {
+            let above = slice_of(&parent);
+            format!("{}-{name}.slice", above.strip_suffix(".slice").unwrap_or(&above))
+        }
+    }
+}
+
+/// A slice lies within the slices whose names it starts with.
+fn slice_path(slice: &str) -> Result<CgroupPath, ParentError> {
+    let invalid = || ParentError::UnitName(Quoted::new(slice), "slice");
+    match slice.strip_suffix(".slice").filter(|_| is_unit_name(slice)).ok_or_else(invalid)? {
+        "-" => Ok(CgroupPath::root()),
+        stem if stem.split('-').any(str::is_empty) => Err(invalid()),
+        stem => {
+            let ends = stem.match_indices('-').map(|(at, _)| at).chain([stem.len()]);
+            let dirs: String = ends.map(|end| format!("/{}.slice", &stem[..end])).collect();
+            Ok(dirs.parse()?)
+        }
+    }
+}
+
+fn scope(slice: &str, prefix: &str, name: &str) -> Result<Location, ParentError> {
+    let unit = format!("{prefix}-{name}.scope");
+    if !is_unit_name(&unit) || name.ends_with(".slice") {
+        return Err(ParentError::UnitName(Quoted::new(&unit), "scope"));
+    }
+    let path = slice_path(slice)?.join(&unit)?;
+    Ok(Location { path, driver: Driver::Systemd, in_spec: format!("{slice}:{prefix}:{name}") })
+}
+
+/// systemd gives a unit that starts with `_` or `.` a directory of another name.
+fn is_unit_name(name: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.\\".contains(c);
+    name.len() < 256 && name.chars().all(is_allowed) && !name.starts_with(['_', '.'])
 }
 
 #[cfg(test)]
@@ -94,7 +168,7 @@ mod tests {
     };
 
     fn outcome(settings: &Cgroups, facts: Facts<'_>) -> String {
-        choose(settings, facts).map_or_else(|error| error.to_string(), |path| path.to_string())
+        choose(settings, facts).map_or_else(|error| error.to_string(), |location| location.in_spec)
     }
 
     #[test]
@@ -132,6 +206,37 @@ mod tests {
         assert!(ask("/ab", Origin::Plain).contains("not under any of cgroups.allowed_parents"));
         assert!(ask("/a", Origin::Pod).contains("out of its limits"));
         assert!(ask("/a", Origin::Nomad { has_cores: true }).contains("out of its limits"));
+    }
+
+    #[test]
+    fn under_systemd_parents_are_slices() {
+        let allowed_parents = vec!["/a".parse().unwrap(), "/b.slice".parse().unwrap()];
+        let settings = Cgroups { allowed_parents, ..Cgroups::default() };
+        let path = |engine_path, requested: &str| {
+            let requested = requested.parse().ok();
+            let facts =
+                Facts { engine_path, requested: requested.as_ref(), reserves: true, ..PLAIN };
+            choose(&settings, facts).map(|location| location.path.to_string())
+        };
+        let default = "system.slice:docker:c";
+        assert_eq!(
+            outcome(&settings, Facts { engine_path: default, ..PLAIN }),
+            "berth-shared.slice:docker:ns--c"
+        );
+        assert_eq!(
+            path(default, "").unwrap(),
+            "/berth.slice/berth-reserved.slice/docker-ns--c.scope"
+        );
+        assert_eq!(path("a-b.slice:docker:c", "").unwrap(), "/a.slice/a-b.slice/docker-c.scope");
+        assert_eq!(path(default, "/a/x-y").unwrap(), r"/a.slice/a-x\x2dy.slice/docker-ns--c.scope");
+        assert_eq!(
+            path(default, "/b.slice/b-c.slice").unwrap(),
+            "/b.slice/b-c.slice/docker-ns--c.scope"
+        );
+        assert!(path(default, "/b.slice/system.slice").unwrap().starts_with("/b.slice/"));
+        for invalid in ["a--b.slice:x:c", "a:x:c", "a.slice:x:c d", "a.slice:x:c.slice"] {
+            assert!(matches!(path(invalid, ""), Err(ParentError::UnitName(..))), "{invalid}");
+        }
     }
 
     #[test]

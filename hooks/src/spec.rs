@@ -1,6 +1,6 @@
 //! An OCI spec as plain JSON, so that editing it loses no field.
 
-use berth_config::{CgroupPath, CpuSet, Scope};
+use berth_config::{CpuSet, Scope};
 use serde_json::{Map, Value};
 
 use crate::Error;
@@ -52,6 +52,8 @@ impl RawSpec {
             Origin::Pod
         } else if self.env("NOMAD_ALLOC_ID").is_some() {
             Origin::Nomad { has_cores: !self.cpu("cpus").as_str().unwrap_or("").is_empty() }
+        } else if self.cpu("realtimeRuntime").as_i64().is_some_and(|budget| budget != 0) {
+            Origin::Realtime
         } else {
             Origin::Plain
         }
@@ -74,12 +76,8 @@ impl RawSpec {
         (self.cpu("shares").as_u64().unwrap_or(0) / 1024).try_into().unwrap_or(usize::MAX)
     }
 
-    pub(crate) fn set_placement(
-        &mut self,
-        cgroup: &CgroupPath,
-        cpus: &CpuSet,
-    ) -> Result<(), Error> {
-        self.object(&["linux"])?.insert("cgroupsPath".into(), cgroup.to_string().into());
+    pub(crate) fn set_placement(&mut self, cgroup: &str, cpus: &CpuSet) -> Result<(), Error> {
+        self.object(&["linux"])?.insert("cgroupsPath".into(), cgroup.into());
         self.object(&CPU)?.insert("cpus".into(), cpus.to_string().into());
         Ok(())
     }
@@ -89,11 +87,7 @@ impl RawSpec {
         if quota_is_redundant(self.cpu("quota").as_i64(), self.cpu("period").as_u64(), cpus) {
             self.object(&CPU)?.insert("quota".into(), (-1).into());
         }
-        let env = self.object(&["process"])?.entry("env").or_insert(Value::Null);
-        let mut entries = env.as_array().cloned().unwrap_or_default();
-        entries.retain(|entry| !entry.as_str().is_some_and(|text| text.starts_with("BERTH_CPUS=")));
-        entries.push(format!("BERTH_CPUS={cpus}").into());
-        *env = entries.into();
+        export_cpus(self.object(&["process"])?.entry("env").or_insert(Value::Null), cpus);
         Ok(())
     }
 
@@ -122,6 +116,14 @@ impl RawSpec {
     }
 }
 
+/// Sets `BERTH_CPUS` in the `env` of an OCI process.
+pub fn export_cpus(env: &mut Value, cpus: &CpuSet) {
+    let mut entries = env.as_array().cloned().unwrap_or_default();
+    entries.retain(|entry| !entry.as_str().is_some_and(|text| text.starts_with("BERTH_CPUS=")));
+    entries.push(format!("BERTH_CPUS={cpus}").into());
+    *env = entries.into();
+}
+
 /// Whether a CFS quota allows at least what `cpus` can deliver. Such a quota limits nothing, yet
 /// rounding in the kernel's accounting still throttles a busy container.
 pub fn quota_is_redundant(quota: Option<i64>, period: Option<u64>, cpus: &CpuSet) -> bool {
@@ -148,7 +150,7 @@ mod tests {
         let mut raw =
             RawSpec(spec("/a", json!({"quota": 200_000}), json!(["BERTH_CPUS=9", "A=1"])));
         let cpus = "2-3".parse().unwrap();
-        raw.set_placement(&"/b/c".parse().unwrap(), &cpus).unwrap();
+        raw.set_placement("/b/c", &cpus).unwrap();
         raw.set_reserved(&cpus).unwrap();
         let cpu = json!({"quota": -1, "cpus": "2-3"});
         assert_eq!(raw.0, spec("/b/c", cpu, json!(["A=1", "BERTH_CPUS=2-3"])));
@@ -158,7 +160,7 @@ mod tests {
     fn missing_objects_are_made_and_wrong_ones_named() {
         let place = |json: &str| {
             let mut raw = RawSpec::parse(json.as_bytes())?;
-            raw.set_placement(&CgroupPath::root(), &CpuSet::from_iter([1]))?;
+            raw.set_placement("/a", &CpuSet::from_iter([1]))?;
             raw.cpuset()
         };
         assert_eq!(place(r#"{"linux": null}"#).unwrap(), Some(CpuSet::from_iter([1])));

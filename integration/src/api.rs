@@ -28,7 +28,11 @@ messages! {
         stdout: String = (string, tag = "5"),
         stderr: String = (string, tag = "6"),
         terminal: bool = (bool, tag = "7"),
+        checkpoint: Option<Vec<u8>> = (bytes = "vec", optional, tag = "8"),
+        options: Option<Any> = (message, optional, tag = "9"),
     }
+    Checkpointed { descriptors: Vec<Vec<u8>> = (bytes = "vec", repeated, tag = "1") }
+    RuncOptions { systemd_cgroup: bool = (bool, tag = "9") }
     Created { pid: u32 = (uint32, tag = "2") }
     Exec {
         id: String = (string, tag = "1"),
@@ -77,6 +81,7 @@ pub type Event = String;
 
 /// A subscription to containerd's task events.
 pub struct Events {
+    first: Option<Envelope>,
     replies: Replies,
     _connection: Connection,
 }
@@ -104,19 +109,15 @@ impl Events {
         let first = replies.next::<Envelope>()?;
         drop(stop);
         pinger.join().map_err(|_| anyhow::anyhow!("the pinger panicked"))??;
-        anyhow::ensure!(
-            first.topic == "/ping",
-            "{} came before the subscription was ready",
-            first.topic
-        );
-        Ok(Self { replies, _connection: connection })
+        Ok(Self { first: Some(first), replies, _connection: connection })
     }
 
     /// The events up to and including the first that starts with `last`.
     pub fn until(&mut self, last: &str) -> Result<Vec<Event>> {
         let mut events = Vec::new();
         while !events.last().is_some_and(|event: &Event| event.starts_with(last)) {
-            let Envelope { topic, event } = self.replies.next()?;
+            let Envelope { topic, event } =
+                self.first.take().map_or_else(|| self.replies.next(), Ok)?;
             match topic.strip_prefix("/tasks/") {
                 Some("exit") => {
                     let exit = event::TaskExit::parse_from_bytes(&event.unwrap_or_default().value)?;

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ops::Deref;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 
@@ -27,8 +28,12 @@ const SETTINGS: &str = "/run/berth.toml";
 pub struct Options<'a> {
     /// One of [`CONTAINERDS`].
     pub containerd: &'a str,
-    /// Further engines to put on `PATH`.
+    /// Further programs to put on `PATH`.
     pub engines: &'a [&'a str],
+    /// berth's `engine` setting. By default `$BERTH_TEST_ENGINE`, or else `auto`.
+    pub engine: &'a str,
+    /// Whether the engines use the systemd cgroup driver: by default, if `$BERTH_TEST_DRIVER` says so.
+    pub systemd: bool,
     /// Whether containerd serves CRI.
     pub cri: bool,
     /// A command, such as `taskset`, through which containerd is started.
@@ -39,7 +44,12 @@ pub struct Options<'a> {
 
 impl Default for Options<'_> {
     fn default() -> Self {
+        static ENGINE: LazyLock<String> = LazyLock::new(|| {
+            std::env::var("BERTH_TEST_ENGINE").unwrap_or_else(|_| "auto".to_owned())
+        });
         Self {
+            engine: &ENGINE,
+            systemd: std::env::var("BERTH_TEST_DRIVER").is_ok_and(|driver| driver == "systemd"),
             containerd: "containerd-2.1",
             engines: &["runc-1.4"],
             cri: false,
@@ -52,6 +62,9 @@ impl Default for Options<'_> {
 /// containerd, berth and the stock shim on two CPUs: 0 is the system's, and 1 can be reserved.
 pub struct Bed {
     sandbox: Sandbox,
+    /// Whether the engines use the systemd cgroup driver.
+    pub systemd: bool,
+    engine: String,
     launch: Vec<String>,
     containerd: RefCell<Option<Daemon>>,
 }
@@ -70,14 +83,28 @@ impl Bed {
         Self::with(Options::default())
     }
 
+    /// A bed for what only the native engine does.
+    pub fn native() -> Result<Self> {
+        Self::with(Options { engine: "native", ..Options::default() })
+    }
+
     /// A bed as described.
     pub fn with(options: Options<'_>) -> Result<Self> {
         let shim = tools::shim_binary()?;
         let mut dirs = vec![shim.parent().context("the shim has no directory")?.to_owned()];
-        for engine in [options.containerd].iter().chain(options.engines) {
+        let delegate = match options.engine {
+            "runc" => Some("runc-1.4"),
+            "crun" => Some("crun"),
+            _ => None,
+        };
+        for engine in [options.containerd].iter().chain(options.engines).chain(&delegate) {
             dirs.push(tools::engine_dir(engine)?);
         }
-        let sandbox = Sandbox::start("0-1", &dirs)?;
+        let sandbox = Sandbox::start("0-1", &dirs, options.systemd)?;
+        if options.engine == "crun" {
+            // crun refuses a hybrid host, which makes this the bed with pure cgroup v1.
+            sandbox.sh("[ ! -d /sys/fs/cgroup/unified ] || { umount /sys/fs/cgroup/unified; rmdir /sys/fs/cgroup/unified; }")?;
+        }
         image::unpack(&sandbox)?;
         sandbox.write("/run/containerd.toml", configuration(&options))?;
 
@@ -86,7 +113,13 @@ impl Bed {
             [options.wrapper, &["env", &settings, "containerd", "-c", "/run/containerd.toml"]]
                 .concat();
         let launch = launch.into_iter().map(str::to_owned).collect();
-        let bed = Self { sandbox, launch, containerd: RefCell::default() };
+        let bed = Self {
+            sandbox,
+            systemd: options.systemd,
+            engine: options.engine.to_owned(),
+            launch,
+            containerd: RefCell::default(),
+        };
         bed.set_settings("")?;
         bed.start_containerd()?;
         Ok(bed)
@@ -95,7 +128,7 @@ impl Bed {
     /// Replaces berth's settings for the containers that follow. The text continues `[cores]`,
     /// where CPU 0 alone is the system's even if CPU 1 is its sibling.
     pub fn set_settings(&self, toml: &str) -> Result<()> {
-        self.write(SETTINGS, format!("[cores]\nsystem = '0'\n{toml}"))
+        self.write(SETTINGS, format!("engine = '{}'\n[cores]\nsystem = '0'\n{toml}", self.engine))
     }
 
     /// Starts containerd, and returns when it serves.
@@ -126,6 +159,14 @@ impl Bed {
     /// Runs `ctr` with `words`, split at spaces, followed by `rest` as it is.
     pub fn ctr(&self, words: &str, rest: &[&str]) -> Result<Ran> {
         self.run(&[&["ctr"], &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
+    }
+
+    /// The cgroup that berth gives an API task of a class: `reserved` or `shared`.
+    pub fn cgroup_of(&self, class: &str, id: &str) -> String {
+        match self.systemd {
+            true => format!("/berth.slice/berth-{class}.slice/test-{NAMESPACE}--{id}.scope"),
+            false => format!("/berth/{class}/{NAMESPACE}--{id}"),
+        }
     }
 
     /// A task's bundle, in the box.
@@ -169,7 +210,9 @@ impl Bed {
                 self.list("/run/containerd/s").into_iter().map(|name| format!("socket {name}")),
             );
             left.extend(["reserved", "pooled"].iter().flat_map(|shelf| self.ledger(shelf)));
-            let cgroups = self.sh("find /sys/fs/cgroup/ -type d -regex '.*/berth/[a-z]*/.*'")?;
+            let cgroups = self.sh(
+                "find /sys/fs/cgroup/ -type d -regex '.*/berth\\(/[a-z]*\\|-[a-z]*.slice\\)/.*'",
+            )?;
             left.extend(cgroups.lines().map(str::to_owned));
             ensure!(left.is_empty(), "left behind: {left:#?}");
             Ok(())
@@ -200,7 +243,7 @@ impl Drop for Bed {
 fn configuration(options: &Options<'_>) -> String {
     let level = if options.debug { "debug" } else { "warn" };
     let cri = if options.cri { "" } else { r#", "io.containerd.grpc.v1.cri""# };
-    let image = image::IMAGE;
+    let (image, systemd) = (image::IMAGE, options.systemd);
     format!(
         r#"version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri", "io.containerd.snapshotter.v1.aufs"{cri}]
@@ -212,6 +255,7 @@ restrict_oom_score_adj = true
 cni.conf_dir = "/run/cni"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "{RUNC}"
+options.SystemdCgroup = {systemd}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.berth]
 runtime_type = "{BERTH}"
 pod_annotations = ["berth.*", "berth.*/*"]

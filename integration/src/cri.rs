@@ -64,7 +64,7 @@ messages! {
     Inspected { status: Option<Status> = (message, optional, tag = "1") }
 }
 
-/// A running pod whose cgroup parent is `/kubepods/NAME`.
+/// A running pod whose cgroup parent is `/kubepods/NAME`, or that slice.
 pub struct Pod<'a> {
     bed: &'a Bed,
     /// The sandbox's id.
@@ -90,6 +90,11 @@ impl<'a> Pod<'a> {
         annotations: &[(&str, &str)],
     ) -> Result<Self> {
         let security = Some(PodSecurity { namespaces: Some(namespaces()) });
+        let cgroup_parent = if bed.systemd {
+            format!("kubepods-{name}.slice")
+        } else {
+            format!("/kubepods/{name}")
+        };
         let config = PodConfig {
             metadata: Some(PodName {
                 name: name.into(),
@@ -101,7 +106,7 @@ impl<'a> Pod<'a> {
                 .iter()
                 .map(|&(key, value)| (key.into(), value.into()))
                 .collect(),
-            linux: Some(PodLinux { cgroup_parent: format!("/kubepods/{name}"), security }),
+            linux: Some(PodLinux { cgroup_parent, security }),
         };
         // CRI learns of an imported image a moment later, and would try to pull it until then.
         eventually(|| {
@@ -176,6 +181,13 @@ impl PodContainer<'_> {
             anyhow::ensure!(status.state == EXITED, "the container is in state {}", status.state);
             Ok(status.exit_code)
         })
+    }
+
+    /// Its init's pid in the box.
+    pub fn pid(&self) -> Result<u32> {
+        let file =
+            format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{}/init.pid", self.id);
+        Ok(self.bed.read(file)?.parse()?)
     }
 
     /// The lines of its log, without CRI's prefixes.

@@ -41,7 +41,7 @@ impl Docker {
             "iptables": false,
             "ip6tables": false,
             "userland-proxy": false,
-            "exec-opts": ["native.cgroupdriver=cgroupfs"],
+            "exec-opts": [format!("native.cgroupdriver={}", if bed.systemd { "systemd" } else { "cgroupfs" })],
             "runtimes": {"berth-alias": {"runtimeType": BERTH, "options": {"ConfigPath": "/run/alias.toml"}}},
         });
         bed.write("/run/docker.json", configuration.to_string())?;

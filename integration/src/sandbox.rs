@@ -80,8 +80,9 @@ impl Ran {
 }
 
 impl Sandbox {
-    /// Starts a box on `cpus`, whose commands find programs in `dirs` first.
-    pub fn start(cpus: &str, dirs: &[PathBuf]) -> Result<Self> {
+    /// Starts a box on `cpus`, whose commands find programs in `dirs` first. With `systemd`, that
+    /// is its first process.
+    pub fn start(cpus: &str, dirs: &[PathBuf], systemd: bool) -> Result<Self> {
         ensure!(rustix::process::geteuid().is_root(), "the test bed needs root");
         let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let name = format!("berth-box-{}", std::process::id());
@@ -89,6 +90,7 @@ impl Sandbox {
         let path = std::env::join_paths(dirs.iter().chain(&system))?;
         let mut keeper = Command::new("bash")
             .args(["-c", include_str!("../box.sh"), "box.sh", &name, cpus])
+            .args(systemd.then_some("systemd"))
             .env("PATH", &path)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -98,6 +100,11 @@ impl Sandbox {
         let mut sandbox = Self { keeper, first: 0, name, path, _turn: turn };
         sandbox.first =
             line.trim().parse().with_context(|| format!("the box did not start on CPUs {cpus}"))?;
+        if systemd {
+            eventually(|| {
+                sandbox.sh("test -S /run/systemd/private && systemctl is-active default.target")
+            })?;
+        }
         Ok(sandbox)
     }
 

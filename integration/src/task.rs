@@ -25,6 +25,8 @@ pub struct Io {
     pub stdout: String,
     pub stderr: String,
     pub terminal: bool,
+    /// Not a stream: what [`Task::checkpoint`] returned, to create the task from.
+    pub checkpoint: Option<Vec<u8>>,
 }
 
 impl Io {
@@ -109,7 +111,12 @@ impl Bed {
     pub fn create_with(&self, runtime: &str, id: &str, spec: &Value, io: Io) -> Result<Task<'_>> {
         let mut spec = spec.clone();
         if spec["linux"].is_object() && spec["linux"]["cgroupsPath"].is_null() {
-            spec["linux"]["cgroupsPath"] = format!("/{NAMESPACE}/{id}").into();
+            let default = if self.systemd {
+                format!("system.slice:test:{id}")
+            } else {
+                format!("/{NAMESPACE}/{id}")
+            };
+            spec["linux"]["cgroupsPath"] = default.into();
         }
         if io.terminal {
             spec["process"]["terminal"] = true.into();
@@ -137,11 +144,28 @@ impl Bed {
         let container =
             Some(api::Container { id: id.to_owned(), runtime, spec: Any::oci("Spec", &spec) });
         init.container_call("Create", &api::CreateContainer { container })?;
-        let Io { stdin, stdout, stderr, terminal } = io;
+        let Io { stdin, stdout, stderr, terminal, checkpoint } = io;
+        // The stock shim has to be told the driver.
+        let systemd_cgroup =
+            spec["linux"]["cgroupsPath"].as_str().is_some_and(|path| path.contains(':'));
+        let options = Some(api::RuncOptions { systemd_cgroup }).filter(|_| systemd_cgroup);
+        let options = options.map(|options| Any {
+            type_url: "containerd.runc.v1.Options".into(),
+            value: options.encode_to_vec(),
+        });
         let began = Instant::now();
         match init.call::<api::Created>(
             "Create",
-            &api::CreateTask { id: id.to_owned(), rootfs, stdin, stdout, stderr, terminal },
+            &api::CreateTask {
+                id: id.to_owned(),
+                rootfs,
+                stdin,
+                stdout,
+                stderr,
+                terminal,
+                checkpoint,
+                options,
+            },
         ) {
             Ok(created) => Ok(Task { init, pid: created.pid, created_in: began.elapsed(), spec }),
             Err(error) => {
@@ -164,7 +188,7 @@ impl<'a> Task<'a> {
     pub fn add_exec(&self, exec_id: &str, process: &Value, io: Io) -> Result<Process<'a>> {
         let mut process = process.clone();
         process["terminal"] = io.terminal.into();
-        let Io { stdin, stdout, stderr, terminal } = io.clone();
+        let Io { stdin, stdout, stderr, terminal, .. } = io.clone();
         let (id, exec_id, spec) =
             (self.id.clone(), exec_id.to_owned(), Any::oci("Process", &process));
         self.call::<()>(
@@ -227,6 +251,12 @@ impl<'a> Task<'a> {
             self.call("Metrics", &api::Filters { filters: vec![format!("id=={}", self.id)] })?;
         let data = answer.metrics.pop().and_then(|metric| metric.data).context("no metrics")?;
         Ok((data.type_url, data.value))
+    }
+
+    /// Writes a checkpoint to containerd's content store, and returns its descriptor.
+    pub fn checkpoint(&self) -> Result<Vec<u8>> {
+        let written: api::Checkpointed = self.call("Checkpoint", &self.about(0, 0))?;
+        written.descriptors.into_iter().next().context("no checkpoint was written")
     }
 
     /// Kills and deletes it.

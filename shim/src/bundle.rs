@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use berth_config::{CgroupPath, CpuSet, ExecCpus, ExecOom};
 use berth_hooks::RawSpec;
+use berth_hooks::cgroup::{Cgroup, Driver, Layout};
 use berth_hooks::files::{self, FileError, unless_gone};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,11 @@ pub struct Record {
     pub id: String,
     pub state_dir: PathBuf,
     pub cgroup: CgroupPath,
+    #[serde(default)]
+    pub driver: Driver,
+    /// The OCI runtime that it is delegated to.
+    #[serde(default)]
+    pub runtime: Option<PathBuf>,
     /// Whether berth mounts the root filesystem.
     pub mounts_rootfs: bool,
     /// The container's own CPUs, once it has them.
@@ -38,6 +44,15 @@ pub struct Record {
     pub exec_cpus: ExecCpus,
     pub exec_oom: ExecOom,
     pub no_new_keyring: bool,
+    #[serde(default)]
+    pub no_pivot_root: bool,
+}
+
+impl Record {
+    /// Its cgroup on this host.
+    pub fn cgroup_in(&self, layout: &Layout) -> Cgroup {
+        layout.cgroup(self.cgroup.clone()).with_driver(self.driver)
+    }
 }
 
 impl Bundle {

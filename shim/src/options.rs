@@ -5,8 +5,10 @@ use berth_config::Source;
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use containerd_shim_protos::protobuf::well_known_types::empty::Empty;
 use containerd_shim_protos::protobuf::{Message, UnknownValueRef};
-use containerd_shim_protos::shim::oci::Options as RuncOptions;
+use containerd_shim_protos::shim::oci::{CheckpointOptions, Options as RuncOptions};
 use serde::{Deserialize, Serialize};
+
+use crate::engine::Checkpoint;
 
 /// The options that bear on berth.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +53,28 @@ impl Options {
             }
         }
     }
+}
+
+/// A checkpoint into `path`, with runc's options for one.
+pub fn checkpoint(path: String, any: &Any) -> Result<Checkpoint> {
+    let options =
+        CheckpointOptions::parse_from_bytes(&any.value).context("decode the checkpoint options")?;
+    let switches = [
+        ("--tcp-established", options.open_tcp),
+        ("--ext-unix-sk", options.external_unix_sockets),
+        ("--shell-job", options.terminal),
+        ("--file-locks", options.file_locks),
+    ];
+    let values =
+        [("work-path", &options.work_path), ("manage-cgroups-mode", &options.cgroups_mode)];
+    let values =
+        values.into_iter().chain(options.empty_namespaces.iter().map(|name| ("empty-ns", name)));
+    let values = values
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(name, value)| format!("--{name}={value}"));
+    let switches =
+        switches.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.to_owned());
+    Ok(Checkpoint { path, exit: options.exit, flags: switches.chain(values).collect() })
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use berth_config::CgroupPath;
 
-use super::Cgroup;
+use super::{Cgroup, Driver};
 use crate::{Error, files};
 
 const ROOT: &str = "/sys/fs/cgroup";
@@ -67,7 +67,7 @@ impl Layout {
 
     /// The cgroup at `path` on this host.
     pub fn cgroup(&self, path: CgroupPath) -> Cgroup {
-        Cgroup { layout: self.clone(), path }
+        Cgroup { layout: self.clone(), path, driver: Driver::Cgroupfs }
     }
 
     /// Which interface the controllers have.

@@ -1,6 +1,7 @@
 //! A container's cgroup on v1, hybrid and v2 hosts: its directories, its processes, its cpuset.
 
 mod layout;
+pub mod systemd;
 mod v1;
 mod v2;
 
@@ -8,21 +9,56 @@ use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use berth_config::{CgroupPath, CpuSet};
+use serde::{Deserialize, Serialize};
 
 pub use self::layout::{Hierarchy, Layout, Version};
+use self::systemd::{Opening, Scope};
 use crate::Error;
 use crate::files::{self, FileError, unless_gone};
+
+/// The kernel can hold a v1 cgroup for a moment after its last process has left the list, and gives
+/// no sign when it lets go.
+const REMOVAL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// One path, in every hierarchy of the host. The directories need not exist.
 #[derive(Debug, Clone)]
 pub struct Cgroup {
     layout: Layout,
     path: CgroupPath,
+    driver: Driver,
+}
+
+/// Who keeps a cgroup's directory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Driver {
+    /// berth itself.
+    #[default]
+    Cgroupfs,
+    /// systemd, as a scope. It rewrites the limits from its own records at every reload, so it must
+    /// be told of each, and it removes the directory as soon as that is empty.
+    Systemd,
 }
 
 impl Cgroup {
+    /// The same path under `driver`.
+    pub fn with_driver(self, driver: Driver) -> Self {
+        Self { driver, ..self }
+    }
+
+    /// Who keeps it.
+    pub fn driver(&self) -> Driver {
+        self.driver
+    }
+
+    /// Its unit, under the systemd driver.
+    pub fn scope(&self) -> Option<Scope<'_>> {
+        (self.driver == Driver::Systemd).then(|| Scope::new(&self.path))
+    }
+
     /// The path below each mount point.
     pub fn path(&self) -> &CgroupPath {
         &self.path
@@ -69,8 +105,14 @@ impl Cgroup {
         Err(Error::NoCpuset(CgroupPath::root()))
     }
 
-    /// Creates it, and any missing parents, with `cpus` as its cpuset.
-    pub fn create(&self, cpus: &CpuSet) -> Result<(), Error> {
+    /// Creates it, and any missing parents, with `cpus` as its cpuset. A scope needs an `opening`;
+    /// without one, creating it is left to whoever launches the container.
+    pub fn create(&self, cpus: &CpuSet, opening: Option<&Opening>) -> Result<(), Error> {
+        match (self.scope(), opening) {
+            (Some(scope), Some(opening)) => scope.start(opening, self.allowed_cpus(cpus))?,
+            (Some(_), None) => return Ok(()),
+            (None, _) => {}
+        }
         for hierarchy in self.layout.hierarchies() {
             let dir = self.dir_in(hierarchy);
             fs::create_dir_all(&dir).map_err(FileError::at("create cgroup", &dir))?;
@@ -81,12 +123,24 @@ impl Cgroup {
         }
     }
 
-    /// Moves every process in it, and in its children, onto `cpus` before returning.
-    pub fn set_cpus(&self, cpus: &CpuSet) -> Result<(), FileError> {
-        match self.layout.version() {
-            Version::V1 => v1::set_cpus(&self.cpuset_dir(), cpus),
-            Version::V2 => v2::set_cpus(&self.cpuset_dir(), cpus),
+    /// Moves every process in it, and in its children, onto `cpus` before returning. A cgroup that
+    /// does not exist has none to move.
+    pub fn set_cpus(&self, cpus: &CpuSet) -> Result<(), Error> {
+        let dir = self.cpuset_dir();
+        let file = dir.join("cpuset.cpus");
+        let Some(old) = unless_gone(files::parse::<CpuSet>(&file))?.filter(|old| old != cpus)
+        else {
+            return Ok(());
+        };
+        if let Some((scope, property)) = self.scope().zip(self.allowed_cpus(cpus)) {
+            scope.set(&[property])?;
         }
+        unless_gone(match self.layout.version() {
+            Version::V1 => v1::set_cpus(&dir, old, cpus),
+            // The kernel narrows the children by itself.
+            Version::V2 => files::write(&file, cpus),
+        })?;
+        Ok(())
     }
 
     /// Whether it or a child has a process.
@@ -123,10 +177,26 @@ impl Cgroup {
         Ok(pids)
     }
 
+    /// Its path, and those of the cgroups below it.
+    pub fn subtree(&self) -> Result<Vec<CgroupPath>, FileError> {
+        let mount = &self.layout.cpuset().mount;
+        let path =
+            |dir: &PathBuf| CgroupPath::root().join(dir.strip_prefix(mount).ok()?.to_str()?).ok();
+        Ok(subtree(&self.cpuset_dir())?.iter().filter_map(path).collect())
+    }
+
     /// Removes it and its children from every hierarchy, carrying on past a failure.
-    pub fn remove(&self) -> Result<(), FileError> {
+    pub fn remove(&self) -> Result<(), Error> {
+        // Without the directory, a unit of that name is gone, or is someone else's in another slice.
+        let stopped = self.scope().filter(|_| self.exists()).map_or(Ok(()), Scope::stop);
         let results = self.layout.hierarchies().iter().map(|each| remove_tree(&self.dir_in(each)));
-        results.fold(Ok(()), Result::and)
+        results.fold(Ok(()), Result::and)?;
+        Ok(stopped?)
+    }
+
+    /// systemd has no part in v1 cpusets.
+    fn allowed_cpus(&self, cpus: &CpuSet) -> Option<systemd::Property> {
+        (self.layout.version() == Version::V2).then(|| ("AllowedCPUs", cpus.into()))
     }
 
     fn cpuset_dir(&self) -> PathBuf {
@@ -156,5 +226,13 @@ fn remove_tree(dir: &Path) -> Result<(), FileError> {
     let remove = |dir: &Path| {
         unless_gone(fs::remove_dir(dir).map_err(FileError::at("remove cgroup", dir))).map(drop)
     };
-    remove(dir).or_else(|_| subtree(dir)?.iter().rev().try_for_each(|dir| remove(dir)))
+    let deadline = Instant::now() + REMOVAL_TIMEOUT;
+    loop {
+        match remove(dir).or_else(|_| subtree(dir)?.iter().rev().try_for_each(|dir| remove(dir))) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            result => return result,
+        }
+    }
 }

@@ -36,11 +36,7 @@ fn inherit(parent: &Path, dir: &Path, file: &str) -> Result<(), FileError> {
 
 /// Grows parents first and shrinks leaves first. A child that had all of its parent's CPUs follows
 /// it; a narrower one keeps what it can, or follows too if that is nothing.
-pub(super) fn set_cpus(dir: &Path, cpus: &CpuSet) -> Result<(), FileError> {
-    let old: CpuSet = files::parse(&dir.join(CPUS))?;
-    if old == *cpus {
-        return Ok(());
-    }
+pub(super) fn set_cpus(dir: &Path, old: CpuSet, cpus: &CpuSet) -> Result<(), FileError> {
     // Sorted by path, which puts each parent before its children.
     let mut moves = BTreeMap::from([(dir.to_owned(), (old, cpus.clone()))]);
     for child in subtree(dir)?.into_iter().skip(1) {

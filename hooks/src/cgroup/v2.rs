@@ -1,12 +1,10 @@
 //! Cpusets on cgroup v2, where a cgroup has the controllers that its parent passes down.
 
-use std::path::Path;
-
 use berth_config::CpuSet;
 
 use super::Cgroup;
 use crate::Error;
-use crate::files::{self, FileError};
+use crate::files;
 
 /// Passes every available controller down to the cgroup, since limits can arrive in any later
 /// update and statistics need them too.
@@ -33,13 +31,4 @@ pub(super) fn prepare(cgroup: &Cgroup, cpus: &CpuSet) -> Result<(), Error> {
         Err(error) if error.is_gone() => Err(Error::NoCpuset(cgroup.path.clone())),
         result => Ok(result?),
     }
-}
-
-/// The kernel narrows the children by itself.
-pub(super) fn set_cpus(dir: &Path, cpus: &CpuSet) -> Result<(), FileError> {
-    let file = dir.join("cpuset.cpus");
-    if files::parse::<CpuSet>(&file)? != *cpus {
-        files::write(&file, cpus)?;
-    }
-    Ok(())
 }

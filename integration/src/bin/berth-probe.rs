@@ -25,4 +25,21 @@ fn main() {
             _ => println!("{name}: ok"),
         }
     }
+    let mut description = [0_u8; 256];
+    let (session, size) = (libc::KEY_SPEC_SESSION_KEYRING, description.len());
+    // SAFETY: the kernel writes at most `size` bytes, which is the array's length.
+    unsafe {
+        libc::syscall(
+            libc::SYS_keyctl,
+            libc::KEYCTL_DESCRIBE,
+            session,
+            description.as_mut_ptr(),
+            size,
+        )
+    };
+    // Without the container's id, which ends the name.
+    println!(
+        "keyring: {}",
+        String::from_utf8_lossy(&description).split(['.', '\0']).next().unwrap_or_default()
+    );
 }

@@ -16,7 +16,7 @@ fn set(spec: &mut Value, path: &str, value: Value) {
 
 /// containerd 2 would refuse some of these specs before berth saw them.
 fn unchecking_bed() -> Result<Bed> {
-    Bed::with(Options { containerd: "containerd-1.7", ..Options::default() })
+    Bed::with(Options { containerd: "containerd-1.7", engine: "native", ..Options::default() })
 }
 
 #[track_caller]
@@ -54,7 +54,7 @@ fn bad_settings() -> Result<()> {
         ("[cores]\nsytem = '0'", r#"settings "/run/berth.toml": line 2"#),
         ("[cores]\nmax_reserved = 0", "cores.max_reserved is 0"),
         ("state_dir = '/proc/nowhere'", "/proc/nowhere"),
-        ("engine = 'runc'", r#"does not support engine = "runc""#),
+        ("engine = 'walkc'", r#"the OCI runtime "walkc" is not installed"#),
     ] {
         bed.write("/run/berth.toml", settings)?;
         assert_refused(&bed, &spec, reason)?;
@@ -173,7 +173,7 @@ fn bad_streams() -> Result<()> {
 
 #[test]
 fn a_bad_exec_fails_alone() -> Result<()> {
-    let bed = Bed::new()?;
+    let bed = Bed::native()?;
     let task = bed.launch("c", &bed.spec(IDLE)?)?;
     for (path, value, reason) in [
         ("args", json!(["missing"]), "executable file not found"),

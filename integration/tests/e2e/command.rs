@@ -149,7 +149,7 @@ fn what_is_unknown_or_broken_gets_a_status_and_the_server_carries_on() -> Result
         call(&client, service, method, payload.to_vec()).err().flatten()
     };
     assert_eq!(code("containerd.task.v3.Task", "Connect", b""), Some(Code::UNIMPLEMENTED));
-    assert_eq!(code(TASK, "Checkpoint", b""), Some(Code::UNIMPLEMENTED));
+    assert_eq!(code(TASK, "Teleport", b""), Some(Code::UNIMPLEMENTED));
     assert_eq!(code(TASK, "State", b"\xff\xff"), Some(Code::INVALID_ARGUMENT));
     for method in [
         "State",

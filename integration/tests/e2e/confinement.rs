@@ -1,81 +1,10 @@
-//! What confines init and execs, compared with runc where runc can be asked.
+//! What confines init and execs.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Io, RUNC};
-use serde_json::{Value, json};
+use berth_integration::{BERTH, Bed, Io};
+use serde_json::json;
 
-use crate::{IDLE, assert_contains, drop_namespace, push};
-
-/// Prints what a process can learn of its own privileges.
-pub const IDENTITY: &str = "grep -E '^(Umask|Uid|Gid|Groups|Sig(Blk|Ign)|Cap|NoNewPrivs|Seccomp:|Speculation_Store)' /proc/self/status
-    cat /proc/self/limits /proc/self/uid_map /proc/self/gid_map /proc/self/personality; env | sort; pwd; hostname
-    echo /proc/self/fd/*; stat -c '%N %A %u %g %t:%T' /dev/[a-z]* | grep -Ev 'console|mqueue'; stat -c %u /dev/mqueue; berth-probe";
-
-#[track_caller]
-pub fn assert_same(berth: &str, runc: &str, case: &str) {
-    // libc leaves signal 32 ignored in what the test spawns, and runc passes that on.
-    let runc = &runc.replace("SigIgn:\t0000000080000000", "SigIgn:\t0000000000000000");
-    let only = |ours: &'_ str, theirs: &str| -> Vec<String> {
-        ours.lines()
-            .filter(|line| !theirs.lines().any(|other| other == *line))
-            .map(str::to_owned)
-            .collect()
-    };
-    assert!(
-        berth == runc,
-        "{case}: only berth: {:#?}\nonly runc: {:#?}",
-        only(berth, runc),
-        only(runc, berth)
-    );
-}
-
-fn with_user_namespace(spec: &mut Value) {
-    push(&mut spec["linux"]["namespaces"], json!({"type": "user"}));
-    let map = json!([{"containerID": 0, "hostID": 100_000, "size": 1000}, {"containerID": 1000, "hostID": 300_000, "size": 10}]);
-    (spec["linux"]["uidMappings"], spec["linux"]["gidMappings"]) = (map.clone(), map);
-}
-
-#[test]
-fn init_and_exec_have_the_privileges_that_runc_gives_them() -> Result<()> {
-    type Change = fn(&mut Value);
-    let cases: [(&str, Change); 6] = [
-        ("default", |_| {}),
-        ("with new privileges", |spec| spec["process"]["noNewPrivileges"] = false.into()),
-        ("a user with groups and an ambient capability", |spec| {
-            spec["process"]["user"] =
-                json!({"uid": 1000, "gid": 1000, "additionalGids": [7, 9], "umask": 0o27});
-            for set in ["inheritable", "ambient"] {
-                spec["process"]["capabilities"][set] = json!(["CAP_NET_RAW"]);
-            }
-        }),
-        ("only a bounding set", |spec| {
-            spec["process"]["capabilities"] = json!({"bounding": ["CAP_KILL"]})
-        }),
-        ("no seccomp, a missing cwd, 32 bits", |spec| {
-            spec["linux"]["seccomp"] = Value::Null;
-            spec["linux"]["personality"] = json!({"domain": "LINUX32"});
-            spec["process"]["cwd"] = "/new/dir".into();
-        }),
-        ("a user namespace", with_user_namespace),
-    ];
-    let bed = Bed::new()?;
-    for (case, change) in cases {
-        let mut spec = bed.spec(&format!("{IDENTITY}; echo done; exec sleep 600"))?;
-        change(&mut spec);
-        let view = |runtime| {
-            let task = bed.create_with(runtime, "c", &spec, Io::to_file())?;
-            task.start()?;
-            task.await_output("done")?;
-            let views = [task.output()?, task.exec(IDENTITY)?];
-            task.remove()?;
-            anyhow::Ok(views)
-        };
-        let ([init, exec], [runcs_init, runcs_exec]) = (view(BERTH)?, view(RUNC)?);
-        assert_same(&init, &runcs_init, &format!("init, {case}"));
-        assert_same(&exec, &runcs_exec, &format!("exec, {case}"));
-    }
-    Ok(())
-}
+use crate::{IDLE, assert_contains, drop_namespace, push, with_user_namespace};
 
 #[test]
 fn an_exec_is_under_the_containers_filter_and_capabilities_even_if_it_names_none() -> Result<()> {
@@ -164,7 +93,7 @@ fn a_device_that_is_not_allowed_cannot_be_opened() -> Result<()> {
 
 #[test]
 fn a_process_that_waits_at_the_gate_holds_nothing_of_the_hosts() -> Result<()> {
-    let bed = Bed::new()?;
+    let bed = Bed::native()?;
     let task = bed.create("c", &bed.spec(IDLE)?)?;
     let held = bed.sh(&format!("readlink /proc/{}/fd/* | cut -d: -f1 | sort", task.pid))?;
     assert_eq!(held, "/dev/null\npipe\npipe\nsocket");
@@ -179,7 +108,7 @@ fn a_process_that_waits_at_the_gate_holds_nothing_of_the_hosts() -> Result<()> {
 
 #[test]
 fn scheduling_and_the_oom_score_follow_the_spec_and_execs_die_first() -> Result<()> {
-    let bed = Bed::new()?;
+    let bed = Bed::native()?;
     let show = "cat /proc/self/oom_score_adj; cut -d' ' -f19,41 /proc/self/stat; ionice";
     let mut spec = bed.spec(&format!("{show}; exec sleep 600"))?;
     spec["process"]["oomScoreAdj"] = 300.into();
@@ -191,5 +120,22 @@ fn scheduling_and_the_oom_score_follow_the_spec_and_execs_die_first() -> Result<
 
     spec["annotations"] = json!({"berth.exec-oom": "equal"});
     assert_eq!(bed.launch("equal", &spec)?.exec("cat /proc/self/oom_score_adj")?, "300");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the guest: loads a profile into the kernel"]
+fn init_and_exec_run_under_the_apparmor_profile() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.write("/run/tmp/profile", "profile berth-test flags=(attach_disconnected) { file, capability, signal, deny /etc/group r, }")?;
+    bed.sh("apparmor_parser -r /run/tmp/profile")?;
+    let show = "cat /proc/self/attr/current; cat /etc/group 2>&- || echo denied";
+    let mut spec = bed.spec(&format!("{show}; {IDLE}"))?;
+    spec["process"]["apparmorProfile"] = "berth-test".into();
+    let task = bed.launch("c", &spec)?;
+    task.await_output("berth-test (enforce)\ndenied")?;
+    let mut process = task.process(show);
+    process["apparmorProfile"] = serde_json::Value::Null;
+    assert_eq!(task.exec_process(&process)?.ok()?, "berth-test (enforce)\ndenied");
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! A spec's OCI hooks.
 
 use anyhow::Result;
-use berth_integration::{Bed, Status};
+use berth_integration::{BERTH, Bed, Io, RUNC, Status};
 use serde_json::{Value, json};
 
 use crate::{IDLE, assert_contains, push, reserving};
@@ -11,24 +11,26 @@ fn hook(script: &str) -> Value {
 }
 
 #[test]
-fn every_stage_runs_in_order_with_its_state() -> Result<()> {
-    let bed = Bed::new()?;
+fn every_stage_runs_in_order_with_the_state_that_runc_gives_it() -> Result<()> {
+    [BERTH, RUNC].into_iter().try_for_each(every_stage)
+}
+
+fn every_stage(runtime: &str) -> Result<()> {
+    let bed = Bed::native()?;
     let mut spec = bed.spec(IDLE)?;
     bed.write("/run/hooks/log", "")?;
-    push(
-        &mut spec["mounts"],
-        json!({"type": "bind", "source": "/run/hooks", "destination": "/run/hooks"}),
-    );
+    push(&mut spec["mounts"], crate::bind("/run/hooks", "/run/hooks", &["bind"]));
     for stage in
         ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"]
     {
         spec["hooks"][stage] =
             hook(&format!(r#"read -r state; echo "{stage} $0 $WORD $state" >>/run/hooks/log"#));
     }
-    let task = bed.create("c", &spec)?;
-    assert_eq!(bed.read("/run/hooks/log")?.lines().count(), 3);
+    let task = bed.create_with(runtime, "c", &spec, Io::to_file())?;
+    assert!(!bed.read("/run/hooks/log")?.contains("startContainer"));
     task.start()?;
     let pid = task.pid;
+    assert_eq!(task.exec("echo runs")?, "runs");
     task.remove()?;
     bed.assert_clean()?;
 
@@ -47,13 +49,22 @@ fn every_stage_runs_in_order_with_its_state() -> Result<()> {
         "prestart creating {pid}, createRuntime creating {pid}, createContainer creating 1, \
          startContainer created 1, poststart running {pid}, poststop stopped null"
     );
-    assert_eq!(seen.join(", "), expected);
+    if runtime == RUNC {
+        // runc 1.4 runs poststart too early, at the create; later releases do as berth does.
+        let early = |line: &String| line.starts_with("poststart");
+        let expected: Vec<_> =
+            expected.split(", ").map(str::to_owned).filter(|line| !early(line)).collect();
+        seen.retain(|line| !early(line));
+        assert_eq!(seen, expected);
+    } else {
+        assert_eq!(seen.join(", "), expected);
+    }
     Ok(())
 }
 
 #[test]
 fn a_hook_that_fails_or_hangs_fails_the_task_with_its_reason() -> Result<()> {
-    let bed = Bed::new()?;
+    let bed = Bed::native()?;
     let mut hanging = hook("exec /bin/sleep 600");
     hanging[0]["timeout"] = 1.into();
     let failing = hook("echo broken >&2; exit 3");
@@ -66,7 +77,7 @@ fn a_hook_that_fails_or_hangs_fails_the_task_with_its_reason() -> Result<()> {
     ] {
         let mut spec = reserving(&bed, IDLE)?;
         spec["hooks"][stage] = hook.clone();
-        let message = Status::of(bed.run_spec(berth_integration::BERTH, &spec))?.message;
+        let message = Status::of(bed.run_spec(BERTH, &spec))?.message;
         assert_contains(&message, &format!("{stage} hook"));
         assert_contains(&message, reason);
         bed.assert_clean()?;

@@ -1,7 +1,7 @@
 //! Limits, updates, statistics and OOM kills, checked against the cgroup's own files.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Events, Status};
+use berth_integration::{BERTH, Bed, Events, Options, Status};
 use containerd_shim_protos::protobuf::Message;
 use containerd_shim_protos::{cgroups, cgroups_v2};
 use serde_json::json;
@@ -13,8 +13,7 @@ const MIB: u64 = 1 << 20;
 /// Reads a file of container `c`'s cgroup, by its v1 or its v2 name.
 fn file(bed: &Bed, class: &str, v1: &str, v2: &str) -> Result<String> {
     let name = if bed.is_cgroup_v2() { v2 } else { v1 };
-    let dir = bed
-        .cgroup_dir(name.split('.').next().unwrap_or(name), &format!("/berth/{class}/default--c"));
+    let dir = bed.cgroup_dir(name.split('.').next().unwrap_or(name), &bed.cgroup_of(class, "c"));
     Ok(bed.read(format!("{dir}/{name}"))?.split_whitespace().next().unwrap_or_default().to_owned())
 }
 
@@ -69,7 +68,8 @@ fn a_reservation_has_no_quota_unless_that_is_below_its_cpus() -> Result<()> {
 
 #[test]
 fn statistics_equal_the_kernels_and_outlast_the_exit() -> Result<()> {
-    let bed = Bed::new()?;
+    // systemd removes a scope's cgroup at the exit.
+    let bed = Bed::with(Options { systemd: false, ..Options::default() })?;
     let mut spec =
         bed.spec("head -c 8000000 /dev/zero >/dev/shm/held; echo ready; exec sleep 600")?;
     spec["linux"]["resources"]["memory"] = json!({"limit": 64 * MIB});
@@ -124,7 +124,7 @@ fn an_oom_kill_is_announced_before_the_exit_and_also_without_one() -> Result<()>
 
 #[test]
 fn a_container_starts_and_takes_an_exec_within_one_mebibyte() -> Result<()> {
-    let bed = Bed::new()?;
+    let bed = Bed::native()?;
     let mut spec = bed.spec(IDLE)?;
     spec["linux"]["resources"]["memory"] = json!({"limit": MIB, "swap": MIB});
     for _ in 0..10 {

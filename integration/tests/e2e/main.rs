@@ -1,8 +1,11 @@
 //! berth under real engines. Each test has a box of its own, and reads its results from the kernel.
 
 mod bad_input;
+mod cgroups;
 mod command;
 mod confinement;
+mod delegate;
+mod differential;
 mod docker;
 mod hooks;
 mod limits;
@@ -19,7 +22,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::Result;
 use berth_integration::Bed;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const SIGKILL: u32 = 9;
 const SIGTERM: u32 = 15;
@@ -51,6 +54,19 @@ fn drop_namespace(spec: &mut Value, kind: &str) {
     if let Some(namespaces) = spec["linux"]["namespaces"].as_array_mut() {
         namespaces.retain(|namespace| namespace["type"] != kind);
     }
+}
+
+fn with_user_namespace(spec: &mut Value) {
+    push(&mut spec["linux"]["namespaces"], json!({"type": "user"}));
+    let map = json!([
+        {"containerID": 0, "hostID": 100_000, "size": 1000},
+        {"containerID": 1000, "hostID": 300_000, "size": 10},
+    ]);
+    (spec["linux"]["uidMappings"], spec["linux"]["gidMappings"]) = (map.clone(), map);
+}
+
+fn bind(source: &str, destination: &str, options: &[&str]) -> Value {
+    json!({"type": "bind", "source": source, "destination": destination, "options": options})
 }
 
 /// Makes a FIFO in the box, and returns its path there.

@@ -48,12 +48,17 @@ fn the_bundle_shows_the_injection_before_the_start_and_keeps_the_rest() -> Resul
 
     let written: Value =
         serde_json::from_str(&bed.read(format!("{}/config.json", bed.bundle("db")))?)?;
-    spec["linux"]["cgroupsPath"] = "/berth/reserved/default--db".into();
+    let path = if bed.systemd {
+        "berth-reserved.slice:test:default--db"
+    } else {
+        "/berth/reserved/default--db"
+    };
+    spec["linux"]["cgroupsPath"] = path.into();
     spec["linux"]["resources"]["cpu"]["cpus"] = "1".into();
     crate::push(&mut spec["process"]["env"], "BERTH_CPUS=1".into());
     assert_eq!(written, spec);
     assert_eq!(bed.mask(task.pid)?, "1");
-    assert_eq!(bed.cgroups(task.pid)?, ["/berth/reserved/default--db"]);
+    assert_eq!(bed.cgroups(task.pid)?, [bed.cgroup_of("reserved", "db")]);
     assert!(!bed.cgroups(bed.shims()[0].pid)?.iter().any(|cgroup| cgroup.contains("default--db")));
     Ok(())
 }
@@ -71,6 +76,7 @@ fn neighbours_leave_before_the_owner_runs_and_return_before_its_exit_is_known() 
     let owner = bed.create("owner", &reserving(&bed, IDLE)?)?;
     assert_eq!(masks()?, ["0", "0"]);
     owner.start()?;
+    assert_eq!(owner.exec("echo $BERTH_CPUS")?, "1");
     let late = bed.launch("late", &bed.spec(IDLE)?)?;
     assert_eq!([bed.mask(late.pid)?, shared.exec(MASK)?, owner.exec(MASK)?], ["0", "0", "1"]);
 
@@ -85,7 +91,7 @@ fn neighbours_leave_before_the_owner_runs_and_return_before_its_exit_is_known() 
 fn a_neighbours_child_cgroups_move_with_it() -> Result<()> {
     let bed = Bed::new()?;
     let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
-    let dir = bed.cgroup_dir("cpuset", "/berth/shared/default--shared");
+    let dir = bed.cgroup_dir("cpuset", &bed.cgroup_of("shared", "shared"));
     let prepare = "for at in a a/b; do mkdir $at; [ ! -e $at/tasks ] || { cat cpuset.mems >$at/cpuset.mems; echo 0-1 >$at/cpuset.cpus; }; done";
     bed.sh(&format!("cd {dir}; {prepare}; echo {} >a/b/cgroup.procs", shared.pid))?;
 
@@ -148,7 +154,8 @@ fn init_and_exec_share_the_parent_that_was_asked_for() -> Result<()> {
     let bed = Bed::new()?;
     bed.set_settings("[cgroups]\nallowed_parents = ['/a.slice']")?;
     let mut engines_choice = bed.spec(IDLE)?;
-    engines_choice["linux"]["cgroupsPath"] = "/a.slice/a-b.slice/kept".into();
+    engines_choice["linux"]["cgroupsPath"] =
+        if bed.systemd { "a-b.slice:test:kept" } else { "/a.slice/a-b.slice/kept" }.into();
     let requested = annotated(
         &bed,
         IDLE,
@@ -159,6 +166,7 @@ fn init_and_exec_share_the_parent_that_was_asked_for() -> Result<()> {
     {
         let task = bed.launch(id, &spec)?;
         let exec = task.add_exec("e", &task.process(IDLE), Default::default())?.start()?;
+        let leaf = if bed.systemd { format!("test-{leaf}.scope") } else { leaf.to_owned() };
         let cgroup = format!("/a.slice/a-b.slice/{leaf}");
         assert_eq!([bed.cgroups(task.pid)?, bed.cgroups(exec)?], [[&*cgroup], [&*cgroup]]);
         task.remove()?;
@@ -176,12 +184,15 @@ fn a_cgroup_in_use_is_refused_and_its_container_left_alone() -> Result<()> {
     spec["linux"]["cgroupsPath"] = "/one".into();
     let first = bed.launch("first", &spec)?;
     assert_contains(&Status::of(bed.create("second", &spec))?.message, "cgroup /one is in use");
+    let mut nested = spec.clone();
+    nested["linux"]["cgroupsPath"] = "/one/below".into();
+    assert_contains(&Status::of(bed.create("nested", &nested))?.message, "cgroup /one is in use");
     assert_eq!(first.exec("echo alive")?, "alive");
 
     // Once the first has exited the cgroup is free, and deleting the first must not empty it.
     first.kill(SIGKILL)?;
     first.wait()?;
-    let second = bed.launch("second", &spec)?;
+    let second = bed.launch("second", &nested)?;
     first.delete()?;
     assert_eq!(second.exec("echo alive")?, "alive");
     Ok(())

@@ -1,8 +1,9 @@
 //! Pods, through containerd's CRI.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_integration::{Bed, CONTAINERDS, Options, Pod, Status, eventually};
 
+use crate::differential::{OBSERVE, assert_same};
 use crate::{IDLE, MASK, assert_contains};
 
 fn bed(containerd: &str) -> Result<Bed> {
@@ -22,9 +23,11 @@ fn a_pod_has_one_shim_and_keeps_its_cgroup_parent() -> Result<()> {
         assert_eq!([app.probe(MASK, 30)?.ok()?, sidecar.probe(MASK, 30)?.ok()?], ["1", "0"]);
         let pause = bed.processes().into_iter().find(|process| process.command == "sleep 86400");
         assert_eq!(pause.map(|pause| bed.mask(pause.pid)).transpose()?.as_deref(), Some("0"));
-        let cgroup = format!("/kubepods/p/{}", app.id);
+        let parent = if bed.systemd { "/kubepods.slice/kubepods-p.slice/" } else { "/kubepods/p/" };
+        let cgroups = bed.cgroups(app.pid()?)?;
         assert!(
-            !bed.read(format!("{}/cgroup.procs", bed.cgroup_dir("cpuset", &cgroup)))?.is_empty()
+            cgroups.iter().all(|cgroup| cgroup.starts_with(parent) && cgroup.contains(&app.id)),
+            "{cgroups:?}"
         );
 
         // The shim outlives a container that ends before its pod.
@@ -77,9 +80,7 @@ fn a_containers_log_has_every_line_once_across_a_containerd_restart() -> Result<
             })
         };
         await_lines(100)?;
-        let init =
-            bed.processes().into_iter().find(|process| process.command.starts_with("sh -c trap"));
-        let init = init.map_or(0, |init| init.pid);
+        let init = app.pid()?;
 
         bed.stop_containerd("KILL")?;
         bed.kill("USR1", init)?;
@@ -90,5 +91,22 @@ fn a_containers_log_has_every_line_once_across_a_containerd_restart() -> Result<
         app.wait()?;
         assert!(app.log()?.join("\n") + "\n" == crate::numbers(6000), "{containerd}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_pods_container_looks_the_same_from_inside_as_under_runc() -> Result<()> {
+    let bed = bed("containerd-2.1")?;
+    let view = |handler| {
+        let pod = Pod::run(&bed, handler, handler, &[])?;
+        let app = pod.start("app", 0, &format!("{OBSERVE}; echo done; {IDLE}"))?;
+        let init = eventually(|| {
+            Some(app.log()?.join("\n")).filter(|log| log.ends_with("done")).context("no view yet")
+        })?;
+        let exec = app.probe(OBSERVE, berth_integration::patience().as_secs().try_into()?)?.ok()?;
+        pod.remove()?;
+        anyhow::Ok([init, exec].join("\n"))
+    };
+    assert_same(&view("berth")?, &view("runc")?, "a pod");
     Ok(())
 }

@@ -127,7 +127,7 @@ fn any_signal_reaches_init_and_kill_all_reaches_everyone() -> Result<()> {
     };
     let state = bed.read(format!(
         "{}/{}",
-        bed.cgroup_dir("freezer", "/berth/shared/default--c"),
+        bed.cgroup_dir("freezer", &bed.cgroup_of("shared", "c")),
         frozen.0
     ))?;
     crate::assert_contains(&state, frozen.1);

@@ -1,15 +1,10 @@
 //! The container's filesystem, and images that would turn its making against the host.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, ROOTFS, RUNC, Status};
+use berth_integration::{BERTH, Bed, ROOTFS, Status};
 use serde_json::{Value, json};
 
-use crate::confinement::assert_same;
-use crate::{IDLE, assert_contains, push};
-
-fn bind(source: &str, destination: &str, options: &[&str]) -> Value {
-    json!({"type": "bind", "source": source, "destination": destination, "options": options})
-}
+use crate::{IDLE, assert_contains, bind, push};
 
 /// A spec on a copy of the busybox root, which `script` has changed from within.
 fn on_changed_root(bed: &Bed, script: &str, run: &str) -> Result<Value> {
@@ -22,39 +17,8 @@ fn on_changed_root(bed: &Bed, script: &str, run: &str) -> Result<Value> {
 }
 
 #[test]
-fn mounts_have_the_flags_and_propagation_that_runc_gives_them() -> Result<()> {
-    let bed = Bed::new()?;
-    bed.sh("mkdir -p /run/volume/sub; mount -t tmpfs -o noexec tmpfs /run/volume/sub; touch /run/volume/file")?;
-    let script = r"awk '{ printf $5 FS $6; for (i = 7; $i != sep; i++) printf FS substr($i, 1, 6); print FS $(i + 1) }' sep=- /proc/self/mountinfo | sort
-        stat -c '%a' /tmp";
-    for propagation in ["", "rshared"] {
-        let mut spec = bed.spec(script)?;
-        spec["root"]["readonly"] = true.into();
-        spec["linux"]["rootfsPropagation"] = propagation.into();
-        for mount in [
-            bind("/run/volume", "/ro", &["rbind", "ro", "rprivate"]),
-            bind("/run/volume", "/rro", &["rbind", "rro", "rslave"]),
-            bind("/run/volume", "/flat", &["bind", "nosuid", "noatime", "shared"]),
-            bind("/run/volume/sub", "/exec", &["bind", "nodev"]),
-            bind("/run/volume/file", "/new/dir/file", &["bind"]),
-            json!({"type": "tmpfs", "source": "tmpfs", "destination": "/tmp", "options": ["ro", "size=1m"]}),
-            json!({"type": "cgroup", "source": "cgroup", "destination": "/sys/fs/cgroup", "options": ["ro", "nosuid"]}),
-        ] {
-            push(&mut spec["mounts"], mount);
-        }
-        push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup"}));
-        assert_same(
-            &bed.run_spec(BERTH, &spec)?.ok()?,
-            &bed.run_spec(RUNC, &spec)?.ok()?,
-            propagation,
-        );
-    }
-    bed.assert_clean()
-}
-
-#[test]
 fn later_mounts_cross_a_volume_only_in_the_directions_asked_for() -> Result<()> {
-    let bed = Bed::new()?;
+    let bed = Bed::native()?;
     for (root, volume, inward, outward) in [
         ("", "rprivate", false, false),
         ("rslave", "rslave", true, false),
@@ -108,7 +72,7 @@ fn a_container_cannot_rewrite_its_cpuset_or_read_what_is_masked() -> Result<()> 
 
 #[test]
 fn links_in_the_image_lead_nowhere_outside_it() -> Result<()> {
-    let bed = Bed::new()?;
+    let bed = Bed::native()?;
     bed.sh("mkdir /var/lib/host; echo kept >/var/lib/host/ptmx; echo given >/run/tmp/file")?;
     let links = "rmdir dev; ln -s /var/lib/host dev; ln -s ../../../../../var/lib/host up; ln -s /var/lib/host/new etc/resolv.conf";
     let mut spec = on_changed_root(&bed, links, "cat /up/a/b /etc/resolv.conf; pwd -P")?;
@@ -125,7 +89,7 @@ fn links_in_the_image_lead_nowhere_outside_it() -> Result<()> {
 
 #[test]
 fn what_could_stand_in_for_proc_or_the_null_device_is_refused() -> Result<()> {
-    let bed = Bed::new()?;
+    let bed = Bed::native()?;
     bed.write("/run/tmp/file", "")?;
     let refusal = |spec: &Value| Status::of(bed.create("c", spec)).map(|status| status.message);
 
@@ -146,7 +110,7 @@ fn what_could_stand_in_for_proc_or_the_null_device_is_refused() -> Result<()> {
 
 #[test]
 fn no_descriptor_of_the_runtime_can_be_a_working_directory() -> Result<()> {
-    let bed = Bed::new()?;
+    let bed = Bed::native()?;
     let task = bed.launch("c", &bed.spec(IDLE)?)?;
     for fd in 3..30 {
         let mut spec = bed.spec("true")?;

@@ -72,3 +72,24 @@ fn input_for_a_terminal_that_has_gone_is_dropped() -> Result<()> {
     assert_eq!(task.exec("echo served")?, "served");
     Ok(())
 }
+
+#[test]
+fn a_terminal_that_is_closed_and_opened_again_still_delivers() -> Result<()> {
+    let bed = Bed::new()?;
+    let script = "exec </dev/null >/dev/null 2>&1; touch /tmp/closed; until [ -e /tmp/go ]; do sleep 0.01; done; seq 20000 >/dev/console";
+    let task = bed.create_with(BERTH, "c", &bed.spec(script)?, terminal(""))?;
+    task.start()?;
+    task.exec("until [ -e /tmp/closed ]; do sleep 0.01; done; touch /tmp/go")?;
+    assert_eq!(task.wait()?, 0);
+    assert!(task.output()? == numbers(20_000).replace('\n', "\r\n"));
+    Ok(())
+}
+
+#[test]
+fn an_execs_terminal_comes_from_the_containers_devpts_whatever_dev_ptmx_is() -> Result<()> {
+    let bed = Bed::native()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    task.exec("ln -sf /etc/passwd /dev/ptmx")?;
+    assert_eq!(task.add_exec("e", &task.process("tty"), terminal(""))?.run()?.ok()?, "/dev/pts/0");
+    Ok(())
+}

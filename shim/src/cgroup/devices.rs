@@ -106,6 +106,11 @@ impl DevicePolicy {
 }
 
 impl Rule {
+    /// Its access, such as `rw`.
+    pub fn letters(&self) -> String {
+        ACCESS.iter().filter(|(_, bit)| self.access & bit != 0).map(|(letter, _)| letter).collect()
+    }
+
     fn same_devices(&self, other: &Self) -> bool {
         (self.block, self.major, self.minor) == (other.block, other.major, other.minor)
     }
@@ -121,8 +126,7 @@ impl Rule {
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let number = |number: Option<u32>| number.map_or_else(|| "*".to_owned(), |n| n.to_string());
-        let granted = ACCESS.iter().filter(|(_, bit)| self.access & bit != 0);
-        let access: String = granted.map(|(letter, _)| letter).collect();
+        let access = self.letters();
         let kind = if self.block { 'b' } else { 'c' };
         write!(f, "{kind} {}:{} {access}", number(self.major), number(self.minor))
     }

@@ -3,6 +3,7 @@
 
 mod devices;
 mod signal;
+mod systemd;
 mod v1;
 mod v2;
 
@@ -18,10 +19,14 @@ use tokio::io::Interest;
 
 pub use self::devices::DevicePolicy;
 pub use self::signal::{empty, signal_all};
-use crate::fault::Kind;
+pub use self::systemd::Placeholder;
+use crate::fault::{Fault, Kind};
 
 /// What each cgroup version does in its own way.
 pub trait Controls {
+    /// Refuses what this cgroup version cannot express, which other runtimes would pass over.
+    fn check(&self, resources: &LinuxResources) -> Result<(), Fault>;
+
     /// Sets the limits that `resources` names and leaves the others. Devices and `cpu.cpus` are
     /// not its to set. A limit that this host cannot enforce is an error.
     fn apply(&self, resources: &LinuxResources) -> Result<()>;
@@ -50,9 +55,10 @@ pub trait Controls {
 
 /// The controls of `cgroup` on this host.
 pub fn controls(cgroup: &Cgroup) -> Box<dyn Controls> {
+    let journal = systemd::Journal::new(cgroup);
     match (cgroup.layout().version(), cgroup.unified_dir()) {
-        (Version::V2, Some(dir)) => Box::new(v2::V2 { dir }),
-        _ => Box::new(v1::V1 { cgroup: cgroup.clone() }),
+        (Version::V2, Some(dir)) => Box::new(v2::V2 { dir, journal }),
+        _ => Box::new(v1::V1 { cgroup: cgroup.clone(), journal }),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Signalling every process in a cgroup.
 
+use std::fs::File;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -45,7 +46,7 @@ pub fn empty(cgroup: &Cgroup) -> Result<()> {
     let deadline = Instant::now() + KILL_TIMEOUT;
     loop {
         let pids = cgroup.processes()?;
-        let Some(&first) = pids.first() else { return Ok(()) };
+        let Some(&first) = pids.first() else { return await_unpopulated(cgroup, deadline) };
         ensure!(Instant::now() < deadline, "process {first} in {} outlives SIGKILL", cgroup.path());
         // Opened before the kill, while the pid is still that process's.
         let last = pids.last().and_then(|&pid| Pid::from_raw(pid as i32));
@@ -56,4 +57,18 @@ pub fn empty(cgroup: &Cgroup) -> Result<()> {
             ready::block_on(pidfd, PollFlags::IN, Instant::now() + Duration::from_millis(100))?;
         }
     }
+}
+
+/// A process leaves the list before it has freed its memory, which takes its CPUs a while longer.
+fn await_unpopulated(cgroup: &Cgroup, deadline: Instant) -> Result<()> {
+    let Some(Ok(events)) = cgroup.unified_dir().map(|dir| File::open(dir.join("cgroup.events")))
+    else {
+        return Ok(());
+    };
+    // Reading rearms the file. It fails once systemd has removed the cgroup.
+    while rustix::io::pread(&events, &mut [0; 64], 0).is_ok() && cgroup.is_populated()? {
+        let changed = ready::block_on(&events, PollFlags::PRI, deadline)?;
+        ensure!(changed, "cgroup {} stays populated after SIGKILL", cgroup.path());
+    }
+    Ok(())
 }

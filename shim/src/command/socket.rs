@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use crate::rpc::{Client, LEASE};
+use crate::rpc::{Client, SHIM};
 
 const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
+const PING_TIMEOUT: Duration = Duration::from_millis(500);
 /// A server that is exiting can be met once; more often, something else is listening.
 const ATTEMPTS: u32 = 5;
 
@@ -32,7 +33,7 @@ pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<UnixListener>> {
             return Ok(Some(listener));
         };
         drop(lock);
-        if lease(server, id)? {
+        if answers(server, "Lease", id, LEASE_TIMEOUT)? {
             return Ok(None);
         }
     }
@@ -42,9 +43,13 @@ pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<UnixListener>> {
 /// A socket with a live server stays: it may serve the rest of a pod.
 pub fn remove_if_dead(address: &str) -> Result<()> {
     let path = path(address);
-    if let Some(dir) = path.parent().filter(|_| path.exists()) {
-        let _lock = lock(dir)?;
-        connect_or_remove(path)?;
+    for _ in 0..ATTEMPTS {
+        let Some(dir) = path.parent().filter(|_| path.exists()) else { break };
+        let server = lock(dir).and_then(|_lock| connect_or_remove(path))?;
+        // A server that has been killed can close its listener some time after its connections.
+        if server.map_or(Ok(true), |server| answers(server, "Ping", "", PING_TIMEOUT))? {
+            break;
+        }
     }
     Ok(())
 }
@@ -67,13 +72,13 @@ fn connect_or_remove(path: &Path) -> Result<Option<UnixStream>> {
     Ok(None)
 }
 
-/// False if the server went away instead.
-fn lease(server: UnixStream, id: &str) -> Result<bool> {
+/// Whether the server answers one of berth's own calls, rather than going away.
+fn answers(server: UnixStream, method: &str, payload: &str, patience: Duration) -> Result<bool> {
     server.set_nonblocking(true)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut client = Client::new(tokio::net::UnixStream::from_std(server)?);
         let answer =
-            tokio::time::timeout(LEASE_TIMEOUT, client.call(LEASE.0, LEASE.1, id.into())).await;
+            tokio::time::timeout(patience, client.call(SHIM, method, payload.into())).await;
         Ok(matches!(answer.context("the pod's shim does not answer")?, Ok(Ok(()))))
     })
 }

@@ -1,19 +1,24 @@
 //! What turns an injected spec into confined processes. An engine runs inside a worker, after the
-//! container has its cgroup and its root filesystem.
+//! container has its CPUs and its root filesystem.
 
+mod delegate;
 mod hooks;
 mod native;
+mod select;
+mod validate;
 
 use std::os::fd::OwnedFd;
 
-use anyhow::Result;
-use berth_config::Engine as Choice;
+use anyhow::{Context, Result};
 use berth_hooks::cgroup::Cgroup;
-use oci_spec::runtime::{Process, Spec};
+use oci_spec::runtime::{LinuxIdMapping, Process, Spec};
+use rustix::fs::{Uid, fchown};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+pub use self::select::{Needs, features, select};
+pub use self::validate::check_process;
 use crate::bundle::{Bundle, Record};
-use crate::fault::unsupported;
-use crate::options::Options;
 use crate::stdio::ChildEnds;
 
 /// The container that an engine works on.
@@ -30,48 +35,78 @@ pub struct Init {
     pub pidfd: OwnedFd,
 }
 
-/// A child of the server that is fully confined, and has not yet run any of the container's code.
+/// A confined process that is, or on the worker's exit becomes, a child of the server.
 pub struct Parked {
     pub pid: u32,
     /// A byte written here starts the process. It answers by closing, after the reason if it could
-    /// not start. If the server closes first, the process exits.
-    pub gate: OwnedFd,
+    /// not start. If the server closes first, the process exits. Without a gate, init waits for
+    /// [`Engine::start`], and an exec is running already.
+    pub gate: Option<OwnedFd>,
     /// The master side of its terminal.
     pub terminal: Option<OwnedFd>,
 }
 
-pub trait Engine {
-    /// Launches init.
-    fn create(&self, subject: &Subject, stdio: ChildEnds) -> Result<Parked>;
+/// Where and how to write a checkpoint.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub path: String,
+    /// The task ends with it.
+    pub exit: bool,
+    /// Options for the runtime's `checkpoint` command.
+    pub flags: Vec<String>,
+}
 
-    /// Launches another process beside `init`. The worker may be left inside the container.
+pub trait Engine {
+    /// Launches init, from the checkpoint in the directory `restore` unless that is empty.
+    fn create(&self, subject: &Subject, stdio: ChildEnds, restore: &str) -> Result<Parked>;
+
+    /// Launches the OCI `process` beside `init`. The worker may be left inside the container.
     fn exec(
         &self,
         subject: &Subject,
         init: Init,
-        process: Process,
+        process: &Value,
         stdio: ChildEnds,
     ) -> Result<Parked>;
 
-    /// Does what follows init's start.
-    fn started(&self, subject: &Subject, pid: u32) -> Result<()>;
+    /// Whether [`start`](Self::start) has anything to do.
+    fn needs_start(&self, subject: &Subject) -> bool;
+
+    /// Does what is left of starting init once its gate is open.
+    fn start(&self, subject: &Subject, pid: u32) -> Result<()>;
+
+    fn checkpoint(&self, subject: &Subject, checkpoint: &Checkpoint) -> Result<()>;
 
     /// Does what follows the removal of the container's processes and cgroup.
     fn deleted(&self, subject: &Subject) -> Result<()>;
 }
 
-/// The engine for a new container, if one can honour all of `spec` and `options`.
-pub fn select(choice: &Choice, spec: &Spec, options: &Options) -> Result<&'static dyn Engine> {
-    match choice {
-        Choice::Auto | Choice::Native => native::check(spec, options)?,
-        Choice::Runtime(name) => return Err(unsupported(format_args!("engine = {name:?}")).into()),
+/// The engine of a container.
+pub fn of(record: &Record) -> Box<dyn Engine> {
+    match &record.runtime {
+        Some(runtime) => Box::new(delegate::Delegate(runtime.clone())),
+        None => Box::new(native::Native),
     }
-    Ok(&native::Native)
 }
 
-/// The engine that created a container.
-pub fn of(_: &Record) -> &'static dyn Engine {
-    &native::Native
+/// Makes a process's pipes its user's, who could not otherwise open `/dev/stdout`.
+pub fn give_pipes(pipes: &ChildEnds, spec: &Spec, process: &Process) -> Result<()> {
+    let owner = Uid::from_raw_unchecked(host_uid(spec, process));
+    let mut pipes = pipes.iter().flatten().filter(|_| !owner.is_root());
+    pipes.try_for_each(|pipe| fchown(pipe, Some(owner), None)).context("give away a pipe")
 }
 
-pub use native::features;
+/// Who a process is on the host.
+fn host_uid(spec: &Spec, process: &Process) -> u32 {
+    let uid = process.user().uid();
+    spec.linux().as_ref().and_then(|linux| host_id(linux.uid_mappings(), uid)).unwrap_or(uid)
+}
+
+/// The host's id for `id` in the container.
+fn host_id(map: &Option<Vec<LinuxIdMapping>>, id: u32) -> Option<u32> {
+    map.iter().flatten().find_map(|range| {
+        let offset =
+            id.checked_sub(range.container_id()).filter(|&offset| offset < range.size())?;
+        range.host_id().checked_add(offset)
+    })
+}

@@ -12,9 +12,9 @@ use containerd_shim_protos::protobuf::well_known_types::any::Any;
 pub use self::server::{Setup, serve};
 pub use self::wire::Client;
 
-/// berth's own call, by which `start` keeps a pod's server alive for the container whose id is the
-/// payload.
-pub const LEASE: (&str, &str) = ("berth.Shim", "Lease");
+/// berth's own service. `Lease` keeps a pod's server alive for the container whose id is the
+/// payload, and `Ping` only answers.
+pub const SHIM: &str = "berth.Shim";
 
 /// containerd looks types up by their bare names, without a URL in front.
 pub fn pack(type_name: &str, message: &impl Message) -> Result<Any> {

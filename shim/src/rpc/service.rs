@@ -10,12 +10,12 @@ use ttrpc::Request;
 
 use super::lifetime::Lifetime;
 use super::server::Call;
-use super::{LEASE, pack};
+use super::{SHIM, pack};
 use crate::VERSION;
 use crate::bundle::Bundle;
 use crate::cgroup::controls;
 use crate::fault::{Fault, Kind};
-use crate::options::Options;
+use crate::options::{self, Options};
 use crate::stdio::Endpoints;
 use crate::task::{Phase, Registry};
 use crate::worker::{Create, Mount, Size};
@@ -32,16 +32,19 @@ pub struct Service {
 impl Service {
     pub async fn dispatch(&self, request: &Request, call: Call) -> Result<Vec<u8>> {
         let (service, method) = (request.service.as_str(), request.method.as_str());
-        if (service, method) == LEASE {
-            self.lifetime.lease(String::from_utf8(request.payload.clone())?);
-            return Ok(Vec::new());
-        }
         // containerd makes only the other calls of its own accord, when it reconnects.
-        if !matches!(method, "Connect" | "Pids" | "State" | "Wait" | "Stats" | "Shutdown") {
+        if service == TASK
+            && !matches!(method, "Connect" | "Pids" | "State" | "Wait" | "Stats" | "Shutdown")
+        {
             self.tasks.shared.events.client_called();
         }
         // The long calls are boxed, so that a pending Wait does not take as much memory as they do.
         match (service, method) {
+            (SHIM, "Lease") => {
+                self.lifetime.lease(String::from_utf8(request.payload.clone())?);
+                Ok(Vec::new())
+            }
+            (SHIM, "Ping") => Ok(Vec::new()),
             (TASK, "Create") => encode(Box::pin(self.create(decode(request)?, call)).await),
             (TASK, "Start") => encode(Box::pin(self.start(decode(request)?, call)).await),
             (TASK, "State") => encode(self.state(&decode(request)?)),
@@ -59,6 +62,7 @@ impl Service {
             (TASK, "ResizePty") => encode(self.resize_pty(&decode(request)?)),
             (TASK, "CloseIO") => encode(self.close_io(&decode(request)?)),
             (TASK, "Update") => encode(Box::pin(self.update(decode(request)?)).await),
+            (TASK, "Checkpoint") => encode(Box::pin(self.checkpoint(decode(request)?)).await),
             (TASK, "Stats") => encode(self.stats(&decode(request)?)),
             (TASK, "Connect") => encode(Ok(self.connect(&decode(request)?))),
             (TASK, "Shutdown") => encode(Ok(self.shutdown(&decode(request)?))),
@@ -74,11 +78,6 @@ impl Service {
         call: Call,
     ) -> Result<api::CreateTaskResponse> {
         self.lifetime.end_lease(&request.id);
-        if !request.checkpoint.is_empty() {
-            return Err(Kind::Unimplemented
-                .because("this version of berth cannot restore a checkpoint")
-                .into());
-        }
         let api::CreateTaskRequest {
             id,
             bundle,
@@ -88,6 +87,7 @@ impl Service {
             stdout,
             stderr,
             options,
+            checkpoint,
             ..
         } = request;
         let mount = |mount: &api::Mount| Mount {
@@ -102,6 +102,7 @@ impl Service {
             rootfs: rootfs.iter().map(mount).collect(),
             terminal,
             options: Options::decode(&options)?,
+            restore: checkpoint.clone(),
         };
         let io = TaskIO {
             stdin: stdin.clone(),
@@ -120,6 +121,7 @@ impl Service {
             bundle,
             rootfs,
             io: Some(io).into(),
+            checkpoint,
             pid,
             ..Default::default()
         };
@@ -272,6 +274,12 @@ impl Service {
                 .into());
         }
         self.tasks.get(&request.id)?.update(json(request.resources, "resources")?).await?;
+        Ok(Empty::new())
+    }
+
+    async fn checkpoint(&self, request: api::CheckpointTaskRequest) -> Result<Empty> {
+        let checkpoint = options::checkpoint(request.path, &request.options)?;
+        self.tasks.get(&request.id)?.checkpoint(checkpoint).await?;
         Ok(Empty::new())
     }
 

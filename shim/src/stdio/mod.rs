@@ -14,6 +14,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
 use rustix::termios::{Winsize, tcsetwinsize};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -56,6 +57,9 @@ pub struct Streams {
     _copiers: JoinSet<()>,
     stdin_writer: RefCell<Option<OwnedFd>>,
     terminal: Option<OwnedFd>,
+    /// A master reads as ended whenever nobody has its terminal open. A process may close the
+    /// terminal and open it again, so it is held open until the process exits.
+    slave: RefCell<Option<OwnedFd>>,
     /// Each output holds a receiver for as long as it wants the exit held back.
     ending: watch::Sender<Ending>,
 }
@@ -112,6 +116,9 @@ impl Opened {
         // Each direction waits on a descriptor of its own.
         let master =
             || Ok::<_, anyhow::Error>(terminal.as_ref().context("no terminal")?.try_clone()?);
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let slave = terminal.as_ref().map(|master| ioctl_tiocgptpeer(master, flags));
+        let slave = RefCell::new(slave.transpose().context("open the terminal")?);
         let (ending, _) = watch::channel(Ending::default());
         let mut copiers = JoinSet::new();
         for (pipe, sink) in self.outputs {
@@ -134,6 +141,7 @@ impl Opened {
             _copiers: copiers,
             stdin_writer: RefCell::new(stdin_writer),
             terminal,
+            slave,
             ending,
         })
     }
@@ -155,6 +163,7 @@ impl Streams {
     /// longer would be waiting for a reader that is not reading.
     pub async fn settle(&self) {
         self.close_stdin();
+        self.slave.take();
         self.ending.send_modify(|ending| ending.exited = true);
         self.ending.closed().await;
     }

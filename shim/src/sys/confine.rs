@@ -17,12 +17,12 @@ pub fn set_affinity(cpus: &CpuSet) -> io::Result<()> {
     check(result).map(drop)
 }
 
-/// The CPUs that the calling process can run on.
-pub fn affinity() -> io::Result<CpuSet> {
+/// The CPUs that process `pid` can run on; 0 is the caller.
+pub fn affinity(pid: u32) -> io::Result<CpuSet> {
     let mut mask = vec![0_u64; CpuSet::LIMIT as usize / 64];
     let size = size_of_val(mask.as_slice());
     // SAFETY: the kernel writes at most `size` bytes, which is the vector's length.
-    check(unsafe { libc::syscall(libc::SYS_sched_getaffinity, 0, size, mask.as_mut_ptr()) })?;
+    check(unsafe { libc::syscall(libc::SYS_sched_getaffinity, pid, size, mask.as_mut_ptr()) })?;
     Ok(CpuSet::from_words(mask))
 }
 

@@ -90,16 +90,23 @@ pub fn reset_signals() -> io::Result<()> {
     Ok(SigSet::empty().thread_set_mask()?)
 }
 
-/// Closes every descriptor above 2 except `keep`, then runs `rest`, which must end the process.
-pub fn close_all_but(keep: BorrowedFd<'_>, rest: impl FnOnce(io::Result<()>)) -> ! {
+/// Closes every descriptor above 2 except `keep`, runs `rest`, and exits with the status it returns.
+///
+/// `rest` is a plain function so that it can own nothing that has been closed; `context` must hold
+/// no descriptor but `keep`.
+pub fn close_all_but<C: Copy>(
+    keep: BorrowedFd<'_>,
+    context: C,
+    rest: fn(C, io::Result<()>) -> i32,
+) -> ! {
     let close = |first: u32, last: u32| {
         // SAFETY: the values that own these descriptors live in our callers' frames. This function
-        // neither returns nor unwinds, so none is dropped, and `rest` must not use them.
+        // neither returns nor unwinds, and nothing that is `Copy` can drop one, so none is closed twice.
         check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) }).map(drop)
     };
     let keep = keep.as_raw_fd() as u32;
     let below = if keep > 3 { close(3, keep - 1) } else { Ok(()) };
     let closed = below.and_then(|()| close(keep.max(2) + 1, u32::MAX));
-    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| rest(closed)));
-    exit_now(1)
+    let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| rest(context, closed)));
+    exit_now(status.unwrap_or(1))
 }

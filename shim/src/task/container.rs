@@ -8,7 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use berth_hooks::cgroup::{Cgroup, Layout};
 use containerd_shim_protos::events::task::{
-    TaskDelete, TaskExecAdded, TaskExecStarted, TaskExit, TaskPaused, TaskResumed, TaskStart,
+    TaskCheckpointed, TaskDelete, TaskExecAdded, TaskExecStarted, TaskExit, TaskPaused,
+    TaskResumed, TaskStart,
 };
 use tokio::sync::Mutex;
 use tokio::task::spawn_local;
@@ -19,6 +20,7 @@ use super::phase::{Event, Exit, Phase};
 use super::process::{Process, SIGKILL};
 use crate::bundle::Bundle;
 use crate::cgroup::controls;
+use crate::engine::Checkpoint;
 use crate::fault::{Fault, Kind};
 use crate::stdio::Endpoints;
 use crate::worker::{Create, Created, Job};
@@ -87,8 +89,8 @@ impl Container {
         self.init.advance(Event::Start)?;
         let pid = self.init.pid();
         let mut started = self.init.open_gate().await;
-        if started.is_ok() && self.created.has_poststart_hooks {
-            started = self.run(Job::Started { init: pid }).await;
+        if started.is_ok() && self.created.needs_start {
+            started = self.run(Job::Start { init: pid }).await;
         }
         self.init.advance(Event::Started)?;
         if let Err(error) = started {
@@ -133,8 +135,11 @@ impl Container {
             return Err(error);
         }
         // It exists now. If it dies at the gate, that is an exit like any other.
-        if let Err(error) = exec.open_gate().await {
-            log::warn!("exec {:?}: {error:#}", exec.id);
+        tokio::select! {
+            biased;
+            opened = exec.open_gate() => opened.unwrap_or_else(|error| log::warn!("exec {:?}: {error:#}", exec.id)),
+            // The container can stop it there, and init's exit must not wait for that.
+            _ = self.init_exit() => {}
         }
         let (pid, exec_id) = (exec.pid(), exec.id.clone());
         self.publish(&TaskExecStarted {
@@ -160,7 +165,7 @@ impl Container {
         let cancelled = async {
             tokio::select! {
                 fault = cancelled => fault,
-                exit = init.exit() => Phase::Exiting(exit).refuse("exec in"),
+                exit = self.init_exit() => Phase::Exiting(exit).refuse("exec in"),
             }
         };
         let launched = self
@@ -169,6 +174,13 @@ impl Container {
             .launch(&self.bundle, job, ends, Some(init.pidfd()?), cancelled)
             .await?;
         exec.attach(launched, opened)
+    }
+
+    async fn init_exit(&self) -> Exit {
+        match self.init.child() {
+            Some(init) => init.exit().await,
+            None => std::future::pending().await,
+        }
     }
 
     fn check_accepts_execs(&self) -> Result<(), Fault> {
@@ -227,6 +239,21 @@ impl Container {
         }
     }
 
+    pub async fn checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {
+        let _changing = self.changing.lock().await;
+        if let phase @ (Phase::Created | Phase::Starting | Phase::Exiting(_) | Phase::Stopped(_)) =
+            self.init.phase()
+        {
+            return Err(phase.refuse("checkpoint").into());
+        }
+        self.run(Job::Checkpoint(checkpoint)).await?;
+        self.publish(&TaskCheckpointed {
+            container_id: self.id().to_owned(),
+            ..Default::default()
+        });
+        Ok(())
+    }
+
     pub async fn delete_exec(&self, exec: &Rc<Process>) -> Result<Exit> {
         if exec.until(|phase| phase != Phase::Starting).await == Phase::Created {
             exec.advance(Event::Abandon(Exit::now(NEVER_RAN)))?;
@@ -266,6 +293,8 @@ impl Container {
     /// and its execs have been announced.
     async fn see_init_out(self: Rc<Self>) -> Result<()> {
         let exit = self.init.death().await?;
+        // systemd is about to remove the cgroup, and its count of OOM kills with it.
+        self.oom.check();
         if let Err(error) = self.bundle.write_exit(exit) {
             log::warn!("{}: {error:#}", self.id());
         }
@@ -276,8 +305,8 @@ impl Container {
             }
         }
         let changing = self.changing.lock().await;
-        let has_leftovers = || self.cgroup.processes().map_or(true, |pids| !pids.is_empty());
-        if (self.created.is_reserved || has_leftovers())
+
+        if (self.created.is_reserved || self.cgroup.is_populated().unwrap_or(true))
             && let Err(error) = self.run(Job::Release).await
         {
             log::error!("{}: release: {error:#}", self.id());

@@ -124,15 +124,15 @@ impl Process {
         if self.early_close.get() {
             streams.close_stdin();
         }
-        rustix::io::ioctl_fionbio(&launched.gate, true)?;
-        self.gate.replace(Some(launched.gate));
+        launched.gate.iter().try_for_each(|gate| rustix::io::ioctl_fionbio(gate, true))?;
+        self.gate.replace(launched.gate);
         self.live.get_or_init(|| Live { child: launched.child, streams });
         Ok(())
     }
 
-    /// Lets the parked process go, and returns once it runs its program.
+    /// Lets a process that is at a gate go, and returns once it runs its program.
     pub(super) async fn open_gate(&self) -> Result<()> {
-        let gate = self.gate.take().context("the process is not parked")?;
+        let Some(gate) = self.gate.take() else { return Ok(()) };
         rustix::io::write(&gate, b"!").ok().context("the process died before it was started")?;
         let mut reason = Vec::new();
         while reason.len() < MAX_REASON_BYTES {

@@ -7,6 +7,7 @@ use std::process::Command;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::Interest;
 
 use super::{ACTION, Created, Done, Job, Order, seal};
@@ -23,12 +24,13 @@ pub struct Workers {
     reaper: Rc<Reaper>,
     /// `None` where each worker needs a copy instead, which is too large to keep.
     executable: Option<OwnedFd>,
+    open_files: Option<u64>,
 }
 
 /// A process that a worker has parked.
 pub struct Launched {
     pub child: Child,
-    pub gate: OwnedFd,
+    pub gate: Option<OwnedFd>,
     pub terminal: Option<OwnedFd>,
     pub created: Option<Created>,
 }
@@ -39,7 +41,11 @@ impl Workers {
         let executable = seal::overlay(socket_dir).inspect_err(|error| {
             log::info!("workers will run from copies in memory: overlay: {error:#}")
         });
-        Self { reaper, executable: executable.ok() }
+        // A pod's execs can need more descriptors than the usual 1,024. Containers inherit their
+        // limit from workers, which go back to the old one.
+        let limit = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        Self { reaper, executable: executable.ok(), open_files: limit.current }
     }
 
     /// Runs a job that launches nothing.
@@ -61,7 +67,8 @@ impl Workers {
         let window = self.reaper.watch_for_strangers();
         let (done, fds) = self.call(bundle, job, streams, init, cancelled).await?;
         let mut fds = fds.into_iter();
-        let (pid, gate) = done.pid.zip(fds.next()).context("the worker launched nothing")?;
+        let pid = done.pid.context("the worker launched nothing")?;
+        let gate = done.has_gate.then(|| fds.next()).flatten();
         Ok(Launched { child: window.adopt(pid), gate, terminal: fds.next(), created: done.created })
     }
 
@@ -77,6 +84,7 @@ impl Workers {
         let order = Order {
             bundle: bundle.clone(),
             debug: logger::is_debug(),
+            open_files: self.open_files,
             job,
             streams: streams.each_ref().map(Option::is_some),
         };

@@ -2,13 +2,15 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::{Context, Result};
-use berth_config::CpuSet;
+use anyhow::{Context, Result, ensure};
+use berth_config::{CpuSet, ExecOom};
 use berth_hooks::Node;
 use berth_hooks::cgroup::Layout;
 use nix::sys::signal::SigSet;
-use oci_spec::runtime::{BoxBuilder, LinuxResources, Process};
-use rustix::process::{DumpableBehavior, Signal};
+use oci_spec::runtime::{LinuxResources, Process};
+use rustix::event::PollFlags;
+use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal, getrlimit, setrlimit};
+use serde_json::{Value, json};
 
 use super::{Done, Job, Order, Size, create, teardown};
 use crate::bundle::Bundle;
@@ -16,8 +18,11 @@ use crate::cgroup::{self, controls};
 use crate::channel::Channel;
 use crate::engine::{self, Init, Parked, Subject};
 use crate::fault::{Fault, Kind, unsupported};
+use crate::ready::peek;
 use crate::stdio::ChildEnds;
 use crate::{logger, spec};
+
+const UPDATE: &str = "the update";
 
 /// The whole life of a worker.
 pub fn serve() -> Result<()> {
@@ -29,13 +34,21 @@ pub fn serve() -> Result<()> {
     let channel = Channel::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3)?);
     rustix::stdio::dup2_stdin(std::io::stdout())?;
     let (order, fds) = channel.receive::<Order>()?.context("no order came")?;
+    ensure!(peek(&channel, PollFlags::IN)?.is_empty(), "the server died before this worker began");
     logger::init(order.debug);
+    setrlimit(
+        Resource::Nofile,
+        Rlimit { current: order.open_files, ..getrlimit(Resource::Nofile) },
+    )?;
 
     match work(order, fds) {
         Ok((done, None)) => channel.send(&Ok::<_, Fault>(done), &[])?,
         Ok((done, Some(Parked { pid, gate, terminal }))) => {
-            let fds: Vec<_> = [&gate].into_iter().chain(&terminal).map(AsFd::as_fd).collect();
-            channel.send(&Ok::<_, Fault>(Done { pid: Some(pid), ..done }), &fds)?;
+            let fds: Vec<_> = gate.iter().chain(&terminal).map(AsFd::as_fd).collect();
+            channel.send(
+                &Ok::<_, Fault>(Done { pid: Some(pid), has_gate: gate.is_some(), ..done }),
+                &fds,
+            )?;
         }
         Err(error) => channel.send(&Err::<Done, _>(Fault::from(error)), &[])?,
     }
@@ -49,22 +62,28 @@ fn work(order: Order, fds: Vec<OwnedFd>) -> Result<(Done, Option<Parked>)> {
     match job {
         Job::Create(request) => {
             let (created, parked) = create::create(bundle, request, streams)?;
-            return Ok((Done { created: Some(created), pid: None }, Some(parked)));
+            return Ok((Done { created: Some(created), ..Done::default() }, Some(parked)));
         }
         Job::Exec { init, process, terminal, size } => {
             let init = Init { pid: init, pidfd: fds.next().context("no pidfd came")? };
-            let process = exec_process(&process, terminal, size)?;
             let subject = subject(bundle)?;
-            let parked = engine::of(&subject.record).exec(&subject, init, process, streams)?;
+            let process = exec_process(&subject, &process, terminal, size, &streams)?;
+            let parked = engine::of(&subject.record).exec(&subject, init, &process, streams)?;
             return Ok((Done::default(), Some(parked)));
         }
-        Job::Started { init } => {
+        Job::Start { init } => {
             let subject = subject(bundle)?;
-            engine::of(&subject.record).started(&subject, init)?;
+            engine::of(&subject.record).start(&subject, init)?;
+        }
+        Job::Checkpoint(checkpoint) => {
+            let subject = subject(bundle)?;
+            engine::of(&subject.record).checkpoint(&subject, &checkpoint)?;
         }
         Job::Signal(signal) => cgroup::signal_all(&subject(bundle)?.cgroup, signal)?,
         Job::SetFrozen(frozen) => controls(&subject(bundle)?.cgroup).set_frozen(frozen)?,
-        Job::Update(resources) => update(&subject(bundle)?, spec::part(&resources, "the update")?)?,
+        Job::Update(resources) => {
+            update(&subject(bundle)?, spec::part(&spec::parse(&resources, UPDATE)?, UPDATE)?)?
+        }
         Job::Release => teardown::release(&bundle)?,
         Job::Delete => teardown::delete(&bundle)?,
     }
@@ -77,21 +96,44 @@ pub(super) fn subject(bundle: Bundle) -> Result<Subject> {
         bundle.read_record()?.ok_or_else(|| Kind::NotFound.because("the container is gone"))?;
     std::env::set_current_dir(bundle.dir())?;
     let spec = spec::reread(&bundle.read_spec()?)?;
-    let cgroup = Layout::detect()?.cgroup(record.cgroup.clone());
+    let cgroup = record.cgroup_in(&Layout::detect()?);
     Ok(Subject { bundle, record, spec, cgroup })
 }
 
-fn exec_process(json: &str, terminal: bool, size: Option<Size>) -> Result<Process> {
-    let mut process: Process = spec::part(json, "the exec's process")?;
-    process.set_terminal(Some(terminal));
+/// The engine's process, with what berth adds to every exec.
+fn exec_process(
+    subject: &Subject,
+    text: &str,
+    terminal: bool,
+    size: Option<Size>,
+    pipes: &ChildEnds,
+) -> Result<Value> {
+    let mut process = spec::parse(text, spec::EXEC)?;
+    let typed = spec::part(&process, spec::EXEC)?;
+    engine::check_process(&typed)?;
+    engine::give_pipes(pipes, &subject.spec, &typed)?;
+    process["terminal"] = terminal.into();
     if let Some(Size { rows, columns }) = size {
-        process.set_console_size(Some(BoxBuilder::default().height(rows).width(columns).build()?));
+        process["consoleSize"] = json!({"height": rows, "width": columns});
+    }
+    if let Some(cpus) = &subject.record.reserved {
+        berth_hooks::export_cpus(&mut process["env"], cpus);
+    }
+    let containers = subject.spec.process().as_ref().and_then(Process::oom_score_adj);
+    match subject.record.exec_oom {
+        ExecOom::First => process["oomScoreAdj"] = 1000.into(),
+        ExecOom::Equal if process["oomScoreAdj"].is_null() => {
+            process["oomScoreAdj"] = containers.into()
+        }
+        ExecOom::Equal => {}
     }
     Ok(process)
 }
 
 /// Engines resend whole blocks, so whatever repeats the present state changes nothing.
 fn update(subject: &Subject, mut resources: LinuxResources) -> Result<()> {
+    let controls = controls(&subject.cgroup);
+    controls.check(&resources)?;
     let created_with = subject.spec.linux().as_ref().and_then(|linux| linux.resources().as_ref());
     let devices = resources.devices().as_ref().filter(|rules| !rules.is_empty());
     if devices.is_some() && devices != created_with.and_then(|old| old.devices().as_ref()) {
@@ -106,12 +148,12 @@ fn update(subject: &Subject, mut resources: LinuxResources) -> Result<()> {
             berth_hooks::repin(&node, &subject.cgroup, subject.bundle.dir(), cpus)?;
         }
         let period = cpu.period().filter(|&period| period > 0);
-        let period = period.or_else(|| controls(&subject.cgroup).cpu_period());
+        let period = period.or_else(|| controls.cpu_period());
         if let Some(own) = &subject.record.reserved
             && berth_hooks::quota_is_redundant(cpu.quota(), period, own)
         {
             cpu.set_quota(Some(-1));
         }
     }
-    controls(&subject.cgroup).apply(&resources)
+    controls.apply(&resources)
 }

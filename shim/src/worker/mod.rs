@@ -6,6 +6,7 @@
 
 mod client;
 mod create;
+mod idmap;
 mod jobs;
 mod seal;
 mod snapshot;
@@ -18,6 +19,7 @@ pub use self::client::{Launched, Workers};
 pub use self::jobs::serve;
 pub use self::teardown::delete;
 use crate::bundle::Bundle;
+use crate::engine::Checkpoint;
 use crate::options::Options;
 
 /// The argument that makes the binary a worker.
@@ -27,6 +29,8 @@ pub const ACTION: &str = "worker";
 struct Order {
     bundle: Bundle,
     debug: bool,
+    /// The soft limit on descriptors that the server was started with.
+    open_files: Option<u64>,
     job: Job,
     /// Which standard streams come as descriptors. A pidfd of init follows them, for an exec.
     streams: [bool; 3],
@@ -38,9 +42,17 @@ pub enum Job {
     /// Place the container and park its init.
     Create(Create),
     /// Park another process, described by the JSON of an OCI process.
-    Exec { init: u32, process: String, terminal: bool, size: Option<Size> },
-    /// Run what follows init's start.
-    Started { init: u32 },
+    Exec {
+        init: u32,
+        process: String,
+        terminal: bool,
+        size: Option<Size>,
+    },
+    /// Finish starting init.
+    Start {
+        init: u32,
+    },
+    Checkpoint(Checkpoint),
     /// Signal every process.
     Signal(u32),
     /// Pause or resume.
@@ -60,6 +72,8 @@ pub struct Create {
     pub rootfs: Vec<Mount>,
     pub terminal: bool,
     pub options: Options,
+    /// The directory of a checkpoint to restore, or nothing.
+    pub restore: String,
 }
 
 /// One of the snapshotter's mounts.
@@ -79,10 +93,11 @@ pub struct Size {
     pub columns: u16,
 }
 
-/// The answer to a job that succeeded. With a pid come the gate and any terminal.
+/// The answer to a job that succeeded. With a pid come its gate and terminal, if it has them.
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Done {
     pid: Option<u32>,
+    has_gate: bool,
     created: Option<Created>,
 }
 
@@ -91,5 +106,6 @@ struct Done {
 pub struct Created {
     pub cgroup: CgroupPath,
     pub is_reserved: bool,
-    pub has_poststart_hooks: bool,
+    /// Whether starting it takes a [`Job::Start`].
+    pub needs_start: bool,
 }

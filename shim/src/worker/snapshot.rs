@@ -1,13 +1,20 @@
 //! Mounting the snapshotter's mounts on the host, at the bundle's `rootfs`.
 
+use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags};
+use rustix::fs::CWD;
+use rustix::mount::{MoveMountFlags, move_mount};
 
 use super::Mount;
+use super::idmap::IdMap;
 use crate::fault::unsupported;
+
+/// Beside `rootfs`, where idmapped layers are mounted for a moment.
+const LAYERS: &str = "berth.layers";
 
 /// The flags that snapshotters use, each with the option that turns it off.
 const FLAGS: [(&str, &str, MsFlags); 11] = [
@@ -39,10 +46,14 @@ fn mount_one(mount: &Mount, rootfs: &Path) -> Result<()> {
     let target = target(mount, rootfs)?;
     let mut flags = MsFlags::empty();
     let mut data = Vec::new();
+    let mut idmap = IdMap::default();
     for option in mount.options.iter().filter(|option| !matches!(option.as_str(), "" | "defaults"))
     {
-        if option == "loop" || option.starts_with("uidmap=") || option.starts_with("gidmap=") {
-            return Err(unsupported(format_args!("the snapshot option {option:?}")).into());
+        if option == "loop" {
+            return Err(unsupported("snapshots on loop devices").into());
+        }
+        if idmap.take_option(option)? {
+            continue;
         }
         match FLAGS.iter().find(|(on, off, _)| on == option || off == option) {
             Some((on, _, flag)) => flags.set(*flag, on == option),
@@ -54,15 +65,33 @@ fn mount_one(mount: &Mount, rootfs: &Path) -> Result<()> {
     }
     // The kernel cuts the options off at one page, which some fifty layers fill.
     let fits = |data: &[String]| data.join(",").len() < rustix::param::page_size();
-    if !fits(&data)
+    let is_overlay = mount.kind == "overlay";
+    let mut mapped_layers = None;
+    if is_overlay
+        && (!fits(&data) || idmap.is_set())
         && let Some(dir) = data.iter_mut().find_map(shorten_layers)
     {
-        std::env::set_current_dir(&dir).with_context(|| format!("enter {dir:?}"))?;
+        // The overlay takes copies of its layers' mounts, so this one is needed only for the call.
+        if idmap.is_set() {
+            mapped_layers = Some(Attached::new(&idmap.view(&dir)?, rootfs.with_file_name(LAYERS))?);
+        }
+        let dir = mapped_layers.as_ref().map_or(&dir, |layers| &layers.0);
+        std::env::set_current_dir(dir).with_context(|| format!("enter {dir:?}"))?;
+    }
+    if idmap.is_set() && mapped_layers.is_none() {
+        ensure!(
+            flags.contains(MsFlags::MS_BIND),
+            "only overlay and bind snapshots can be idmapped"
+        );
     }
     ensure!(fits(&data), "the options are longer than a page; the image has too many layers");
 
     let (source, kind, data) = (mount.source.as_str(), mount.kind.as_str(), data.join(","));
-    nix::mount::mount(Some(source), &target, Some(kind), flags, Some(data.as_str()))?;
+    if idmap.is_set() && !is_overlay {
+        attach(&idmap.view(Path::new(source))?, &target)?;
+    } else {
+        nix::mount::mount(Some(source), &target, Some(kind), flags, Some(data.as_str()))?;
+    }
     if flags.contains(MsFlags::MS_BIND) && !(flags - MsFlags::MS_BIND - MsFlags::MS_REC).is_empty()
     {
         // A new bind mount takes no flags.
@@ -102,8 +131,34 @@ fn shorten_layers(option: &mut String) -> Option<PathBuf> {
     Some(common)
 }
 
-/// Unmounts everything stacked at `rootfs`, with all that is mounted below.
+/// A mount that goes away again.
+struct Attached(PathBuf);
+
+impl Attached {
+    fn new(mount: &OwnedFd, dir: PathBuf) -> Result<Self> {
+        berth_hooks::files::private_dir(&dir)?;
+        attach(mount, &dir)?;
+        Ok(Self(dir))
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        let _ = unmount_all(&self.0);
+    }
+}
+
+fn attach(mount: &OwnedFd, target: &Path) -> Result<()> {
+    Ok(move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+}
+
+/// Undoes [`mount`], however far it got.
 pub fn unmount(rootfs: &Path) -> Result<()> {
+    unmount_all(&rootfs.with_file_name(LAYERS)).and(unmount_all(rootfs))
+}
+
+/// Unmounts everything stacked at `rootfs`, with all that is mounted below.
+fn unmount_all(rootfs: &Path) -> Result<()> {
     loop {
         match nix::mount::umount2(rootfs, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW) {
             Ok(()) => {}

@@ -1,9 +1,6 @@
 //! Taking a container off the host. Every step is harmless when repeated, and when the step that
 //! it undoes was never reached.
 
-use std::io::ErrorKind;
-use std::time::{Duration, Instant};
-
 use anyhow::{Context, Result};
 use berth_hooks::Node;
 use berth_hooks::cgroup::Layout;
@@ -11,9 +8,6 @@ use berth_hooks::cgroup::Layout;
 use super::{jobs, snapshot};
 use crate::bundle::{Bundle, Record};
 use crate::{cgroup, engine};
-
-/// The kernel can hold a cgroup for a moment after its last process has left the list.
-const REMOVAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Empties the cgroup and gives its CPUs back. The cgroup stays, for its final statistics.
 pub fn release(bundle: &Bundle) -> Result<()> {
@@ -23,15 +17,7 @@ pub fn release(bundle: &Bundle) -> Result<()> {
 /// Removes everything, carrying on past a failure. The record goes last, and only after success.
 pub fn delete(bundle: &Bundle) -> Result<()> {
     let Some(record) = bundle.read_record()? else { return Ok(()) };
-    let deadline = Instant::now() + REMOVAL_TIMEOUT;
-    let vacated = loop {
-        match vacate(bundle, &record, true) {
-            Err(error) if is_busy(&error) && Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            result => break result,
-        }
-    };
+    let vacated = vacate(bundle, &record, true);
     if vacated.is_ok() {
         let finished =
             jobs::subject(bundle.clone()).and_then(|subject| engine::of(&record).deleted(&subject));
@@ -49,28 +35,20 @@ pub fn delete(bundle: &Bundle) -> Result<()> {
 
 fn vacate(bundle: &Bundle, record: &Record, remove: bool) -> Result<()> {
     let layout = Layout::detect()?;
-    let cgroup = layout.cgroup(record.cgroup.clone());
-    let lock = || -> Result<Option<Node<'_>>> {
-        let node = Node::lock(&record.state_dir, &layout)?;
-        // Once empty, the cgroup may have been taken by a new container with the same path.
-        Ok((!node.is_reassigned(&record.cgroup, bundle.dir())?).then_some(node))
-    };
-    let Some(mut node) = lock()? else { return Ok(()) };
-    if !cgroup.processes()?.is_empty() {
-        // Dying can take long, and nobody else should wait for that.
+    let cgroup = record.cgroup_in(&layout);
+    let mut node = Node::lock(&record.state_dir, &layout)?;
+    let is_ours = !node.is_reassigned(&cgroup, bundle.dir())?;
+    if is_ours && cgroup.is_populated()? {
+        // Dying can take long, and nobody else should wait for that. A full state disk must not
+        // prevent it.
+        node.hold(&record.cgroup, bundle.dir()).unwrap_or_else(|error| log::warn!("{error}"));
         drop(node);
         cgroup::empty(&cgroup)?;
-        let Some(relocked) = lock()? else { return Ok(()) };
-        node = relocked;
+        node = Node::lock(&record.state_dir, &layout)?;
     }
-    node.leave(&record.cgroup)?;
-    if remove {
+    node.leave(&record.cgroup, bundle.dir())?;
+    if is_ours && remove {
         cgroup.remove()?;
     }
     Ok(())
-}
-
-fn is_busy(error: &anyhow::Error) -> bool {
-    let file_error = error.downcast_ref::<berth_hooks::files::FileError>();
-    file_error.is_some_and(|error| error.kind() == ErrorKind::ResourceBusy)
 }

@@ -8,12 +8,20 @@ use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 
 use super::V1;
 use crate::cgroup::{apply_rdma, check_usage, file_name_part, given, or_max};
-use crate::fault::unsupported;
+use crate::fault::{Fault, unsupported};
+
+#[allow(deprecated, reason = "a deprecated field is still not to be ignored")]
+pub fn check(resources: &LinuxResources) -> Result<(), Fault> {
+    if resources.unified().as_ref().is_some_and(|keys| !keys.is_empty()) {
+        return Err(unsupported("linux.resources.unified on cgroup v1"));
+    }
+    if resources.memory().and_then(|memory| memory.kernel()) > Some(0) {
+        return Err(unsupported("linux.resources.memory.kernel, which Linux ignores"));
+    }
+    Ok(())
+}
 
 pub fn apply(cgroup: &V1, resources: &LinuxResources) -> Result<()> {
-    if resources.unified().as_ref().is_some_and(|keys| !keys.is_empty()) {
-        return Err(unsupported("linux.resources.unified on cgroup v1").into());
-    }
     resources.cpu().iter().try_for_each(|limits| cpu(cgroup, limits))?;
     resources.memory().iter().try_for_each(|limits| memory(cgroup, limits))?;
     resources.block_io().iter().try_for_each(|limits| block_io(cgroup, limits))?;
@@ -82,12 +90,7 @@ fn memory(cgroup: &V1, memory: &LinuxMemory) -> Result<()> {
     // Go writes -1, meaning "inherit", as the largest unsigned number.
     set(cgroup, "memory.swappiness", memory.swappiness().filter(|&value| value != u64::MAX))?;
     set(cgroup, "memory.oom_control", given(memory.disable_oom_killer()).map(u8::from))?;
-    set(cgroup, "memory.use_hierarchy", memory.use_hierarchy().map(u8::from))?;
-    #[allow(deprecated, reason = "a deprecated field is still not to be ignored")]
-    if memory.kernel().is_some_and(|limit| limit > 0) {
-        return Err(unsupported("linux.resources.memory.kernel, which Linux ignores").into());
-    }
-    Ok(())
+    set(cgroup, "memory.use_hierarchy", memory.use_hierarchy().map(u8::from))
 }
 
 fn block_io(cgroup: &V1, io: &LinuxBlockIo) -> Result<()> {

@@ -17,13 +17,16 @@ use oci_spec::runtime::LinuxResources;
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::io::Interest;
 
+use super::systemd::Journal;
 use super::{Alarm, Controls, DevicePolicy, Table};
+use crate::fault::Fault;
 use crate::rpc::pack;
 
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct V1 {
     pub cgroup: Cgroup,
+    pub journal: Journal,
 }
 
 impl V1 {
@@ -37,13 +40,20 @@ impl V1 {
     }
 
     fn write(&self, file: &str, value: impl Display) -> Result<()> {
-        Ok(files::write(&self.path(file)?, value)?)
+        Ok(self.journal.write(&self.path(file)?, value)?)
     }
 }
 
 impl Controls for V1 {
+    fn check(&self, resources: &LinuxResources) -> Result<(), Fault> {
+        limits::check(resources)
+    }
+
     fn apply(&self, resources: &LinuxResources) -> Result<()> {
-        limits::apply(self, resources)
+        let applied = limits::apply(self, resources);
+        let bandwidth =
+            || Some((files::parse(&self.path("cpu.cfs_quota_us").ok()?).ok()?, self.cpu_period()?));
+        applied.and(self.journal.tell_systemd(bandwidth))
     }
 
     fn cpu_period(&self) -> Option<u64> {

@@ -1,42 +1,49 @@
 //! A spec's resources, which are phrased for cgroup v1, as cgroup v2 files.
 
 use std::fmt::Display;
-use std::path::Path;
 
 use anyhow::{Result, bail};
-use berth_hooks::files::{self, unless_gone};
+use berth_hooks::files::unless_gone;
 use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 
+use super::V2;
 use crate::cgroup::{apply_rdma, check_usage, file_name_part, given, number, or_max};
-use crate::fault::{Kind, unsupported};
+use crate::fault::{Fault, Kind, unsupported};
 
 /// `unified` keys that would get around the ledger or the lifecycle.
 const FORBIDDEN: [&str; 5] =
     ["cpuset.cpus", "cgroup.procs", "cgroup.threads", "cgroup.freeze", "cgroup.kill"];
 
-pub fn apply(dir: &Path, resources: &LinuxResources) -> Result<()> {
+pub fn check(resources: &LinuxResources) -> Result<(), Fault> {
     if let Some(field) = only_on_v1(resources) {
-        return Err(unsupported(format_args!("linux.resources.{field} on cgroup v2")).into());
+        return Err(unsupported(format_args!("linux.resources.{field} on cgroup v2")));
     }
-    resources.cpu().iter().try_for_each(|limits| cpu(dir, limits))?;
-    resources.memory().iter().try_for_each(|limits| memory(dir, limits))?;
-    resources.block_io().iter().try_for_each(|limits| block_io(dir, limits))?;
-    set(dir, "pids.max", given(resources.pids().map(|pids| pids.limit())).map(or_max))?;
+    for (key, _) in resources.unified().iter().flatten() {
+        file_name_part("linux.resources.unified key", key)?;
+        if FORBIDDEN.iter().any(|prefix| key.starts_with(prefix)) {
+            let problem = format_args!("linux.resources.unified key {key} is berth's to set");
+            return Err(Kind::InvalidArgument.because(problem));
+        }
+    }
+    Ok(())
+}
+
+pub fn apply(cgroup: &V2, resources: &LinuxResources) -> Result<()> {
+    resources.cpu().iter().try_for_each(|limits| cpu(cgroup, limits))?;
+    resources.memory().iter().try_for_each(|limits| memory(cgroup, limits))?;
+    resources.block_io().iter().try_for_each(|limits| block_io(cgroup, limits))?;
+    set(cgroup, "pids.max", given(resources.pids().map(|pids| pids.limit())).map(or_max))?;
     for limit in resources.hugepage_limits().iter().flatten() {
         let size = file_name_part("huge page size", limit.page_size())?;
         let bytes = or_max(limit.limit());
-        files::write(&dir.join(format!("hugetlb.{size}.max")), &bytes)?;
-        unless_gone(files::write(&dir.join(format!("hugetlb.{size}.rsvd.max")), &bytes))?;
+        cgroup.write(&format!("hugetlb.{size}.max"), &bytes)?;
+        unless_gone(cgroup.write(&format!("hugetlb.{size}.rsvd.max"), &bytes))?;
     }
-    apply_rdma(resources, |line| set(dir, "rdma.max", Some(line)))?;
+    apply_rdma(resources, |line| set(cgroup, "rdma.max", Some(line)))?;
     for (key, value) in resources.unified().iter().flatten() {
-        let path = dir.join(file_name_part("linux.resources.unified key", key)?);
-        if FORBIDDEN.iter().any(|prefix| key.starts_with(prefix)) {
-            let problem = format_args!("linux.resources.unified key {key} is berth's to set");
-            return Err(Kind::InvalidArgument.because(problem).into());
-        }
+        let file = file_name_part("linux.resources.unified key", key)?;
         // Files such as io.max take one line per write.
-        value.lines().try_for_each(|line| files::write(&path, line))?;
+        value.lines().try_for_each(|line| cgroup.write(file, line))?;
     }
     Ok(())
 }
@@ -63,28 +70,28 @@ fn only_on_v1(resources: &LinuxResources) -> Option<&'static str> {
     fields.into_iter().find_map(|(field, is_set)| is_set.then_some(field))
 }
 
-fn set(dir: &Path, file: &str, value: Option<impl Display>) -> Result<()> {
-    Ok(value.map_or(Ok(()), |value| files::write(&dir.join(file), value))?)
+fn set(cgroup: &V2, file: &str, value: Option<impl Display>) -> Result<()> {
+    Ok(value.map_or(Ok(()), |value| cgroup.write(file, value))?)
 }
 
-fn cpu(dir: &Path, cpu: &LinuxCpu) -> Result<()> {
-    set(dir, "cpuset.mems", given(cpu.mems().as_deref()))?;
-    set(dir, "cpu.idle", cpu.idle())?;
+fn cpu(cgroup: &V2, cpu: &LinuxCpu) -> Result<()> {
+    set(cgroup, "cpuset.mems", given(cpu.mems().as_deref()))?;
+    set(cgroup, "cpu.idle", cpu.idle())?;
     // An idle cgroup has no weight.
-    set(dir, "cpu.weight", given(cpu.shares()).filter(|_| cpu.idle() != Some(1)).map(weight))?;
+    set(cgroup, "cpu.weight", given(cpu.shares()).filter(|_| cpu.idle() != Some(1)).map(weight))?;
     // The burst may not exceed the quota, so a smaller one goes first and a larger one last.
-    let early_burst = set(dir, "cpu.max.burst", cpu.burst());
+    let early_burst = set(cgroup, "cpu.max.burst", cpu.burst());
     let quota = given(cpu.quota()).map(or_max);
     let bandwidth = match (quota, given(cpu.period())) {
         (Some(quota), Some(period)) => Some(format!("{quota} {period}")),
         (None, Some(period)) => {
-            let current = files::read(&dir.join("cpu.max"))?;
-            Some(format!("{} {period}", current.split(' ').next().unwrap_or("max")))
+            let (quota, _) = cgroup.bandwidth().unwrap_or((-1, period));
+            Some(format!("{} {period}", or_max(quota)))
         }
         (quota, None) => quota,
     };
-    set(dir, "cpu.max", bandwidth)?;
-    early_burst.or_else(|_| set(dir, "cpu.max.burst", cpu.burst()))
+    set(cgroup, "cpu.max", bandwidth)?;
+    early_burst.or_else(|_| set(cgroup, "cpu.max.burst", cpu.burst()))
 }
 
 /// Maps shares to a weight as runc and crun do: on logarithmic scales, by the parabola through
@@ -95,18 +102,18 @@ fn weight(shares: u64) -> u64 {
     10_f64.powf(exponent).ceil() as u64
 }
 
-fn memory(dir: &Path, memory: &LinuxMemory) -> Result<()> {
-    check_usage(memory, || number(dir, "memory.current"))?;
+fn memory(cgroup: &V2, memory: &LinuxMemory) -> Result<()> {
+    check_usage(memory, || number(&cgroup.dir, "memory.current"))?;
     let limit = given(memory.limit());
     if let Some(swap) = swap_alone(limit, given(memory.swap()))? {
-        match files::write(&dir.join("memory.swap.max"), or_max(swap)) {
+        match cgroup.write("memory.swap.max", or_max(swap)) {
             // A kernel without swap meets both "none" and "any amount".
             Err(error) if error.is_gone() && swap <= 0 => {}
             result => result?,
         }
     }
-    set(dir, "memory.max", limit.map(or_max))?;
-    set(dir, "memory.low", given(memory.reservation()).map(or_max))
+    set(cgroup, "memory.max", limit.map(or_max))?;
+    set(cgroup, "memory.low", given(memory.reservation()).map(or_max))
 }
 
 /// The spec's swap limit includes memory; v2's does not.
@@ -122,15 +129,15 @@ fn swap_alone(limit: Option<i64>, total: Option<i64>) -> Result<Option<i64>> {
     }
 }
 
-fn block_io(dir: &Path, io: &LinuxBlockIo) -> Result<()> {
+fn block_io(cgroup: &V2, io: &LinuxBlockIo) -> Result<()> {
     let set_weight = |device: &str, weight: Option<u16>| match given(weight) {
-        Some(weight) if dir.join("io.bfq.weight").exists() => {
-            set(dir, "io.bfq.weight", Some(format!("{device}{weight}")))
+        Some(weight) if cgroup.dir.join("io.bfq.weight").exists() => {
+            set(cgroup, "io.bfq.weight", Some(format!("{device}{weight}")))
         }
         // From v1's 10 to 1000, to 1 to 10000.
         weight => {
             let scaled = weight.map(|weight| 1 + u64::from(weight.saturating_sub(10)) * 9999 / 990);
-            set(dir, "io.weight", scaled.map(|weight| format!("{device}{weight}")))
+            set(cgroup, "io.weight", scaled.map(|weight| format!("{device}{weight}")))
         }
     };
     set_weight("", io.weight())?;
@@ -146,7 +153,7 @@ fn block_io(dir: &Path, io: &LinuxBlockIo) -> Result<()> {
         for device in devices.iter().flatten() {
             let rate = given(Some(device.rate())).map_or("max".to_owned(), |rate| rate.to_string());
             set(
-                dir,
+                cgroup,
                 "io.max",
                 Some(format!("{}:{} {key}={rate}", device.major(), device.minor())),
             )?;

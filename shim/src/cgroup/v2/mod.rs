@@ -4,19 +4,22 @@ mod filter;
 mod limits;
 mod stats;
 
+use std::fmt::Display;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use berth_hooks::files;
+use berth_hooks::files::{self, FileError};
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use oci_spec::runtime::LinuxResources;
 use rustix::event::PollFlags;
 use tokio::io::Interest;
 
+use super::systemd::Journal;
 use super::{Alarm, Controls, DevicePolicy, Table};
+use crate::fault::Fault;
 use crate::rpc::pack;
 use crate::{ready, sys};
 
@@ -24,9 +27,21 @@ const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct V2 {
     pub dir: PathBuf,
+    pub journal: Journal,
 }
 
 impl V2 {
+    fn write(&self, file: &str, value: impl Display) -> Result<(), FileError> {
+        self.journal.write(&self.dir.join(file), value)
+    }
+
+    /// The quota, negative if there is none, and the period.
+    fn bandwidth(&self) -> Option<(i64, u64)> {
+        let text = files::read(&self.dir.join("cpu.max")).ok()?;
+        let (quota, period) = text.trim().split_once(' ')?;
+        Some((quota.parse().unwrap_or(-1), period.parse().ok()?))
+    }
+
     fn open(&self, file: &str) -> Result<File> {
         let path = self.dir.join(file);
         File::open(&path).with_context(|| format!("open {path:?}"))
@@ -34,12 +49,17 @@ impl V2 {
 }
 
 impl Controls for V2 {
+    fn check(&self, resources: &LinuxResources) -> Result<(), Fault> {
+        limits::check(resources)
+    }
+
     fn apply(&self, resources: &LinuxResources) -> Result<()> {
-        limits::apply(&self.dir, resources)
+        let applied = limits::apply(self, resources);
+        applied.and(self.journal.tell_systemd(|| self.bandwidth()))
     }
 
     fn cpu_period(&self) -> Option<u64> {
-        files::read(&self.dir.join("cpu.max")).ok()?.split_whitespace().nth(1)?.parse().ok()
+        self.bandwidth().map(|(_, period)| period)
     }
 
     fn restrict_devices(&self, policy: &DevicePolicy) -> Result<()> {

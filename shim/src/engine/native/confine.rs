@@ -59,22 +59,28 @@ impl<'a> Confinement<'a> {
                 .with_context(|| format!("apply AppArmor profile {profile:?}"))?;
         }
         // From here on the image's paths are followed, and /proc/self/fd must lead nowhere.
-        sys::close_all_but(channel.as_fd(), |closed| {
-            let confined = closed.context("close descriptors").and_then(|()| self.confine(channel));
-            let program = confined.unwrap_or_else(|error| Report::fail(channel, &error));
-            if channel.send(&Report::Parked, &[]).and_then(|()| channel.await_go()).is_err() {
-                return;
-            }
-            if self.role == Role::Init
-                && let Err(error) =
-                    Stage::StartContainer.run(self.subject, Some(std::process::id()))
-            {
-                let _ = channel.write_bytes(describe(&error).as_bytes());
-                return;
-            }
-            let _ = writeln!(std::io::stderr(), "{}", describe(&program.execute()));
-            sys::exit_now(EXEC_FAILED)
+        sys::close_all_but(channel.as_fd(), (self, channel), |(this, channel), closed| match closed
+            .context("close descriptors")
+            .and_then(|()| this.confine(channel))
+        {
+            Ok(program) => this.park_and_execute(channel, &program),
+            Err(error) => Report::fail(channel, &error),
         })
+    }
+
+    /// Returns, with an exit status, only if the program does not come to run.
+    fn park_and_execute(&self, channel: &Channel, program: &Program) -> i32 {
+        if channel.send(&Report::Parked, &[]).and_then(|()| channel.await_go()).is_err() {
+            return 1;
+        }
+        if self.role == Role::Init
+            && let Err(error) = Stage::StartContainer.run(self.subject, Some(std::process::id()))
+        {
+            let _ = channel.write_bytes(describe(&error).as_bytes());
+            return 1;
+        }
+        let _ = writeln!(std::io::stderr(), "{}", describe(&program.execute()));
+        EXEC_FAILED
     }
 
     fn confine(&self, channel: &Channel) -> Result<Program> {

@@ -2,56 +2,49 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
-use anyhow::{Context, Result};
-use libcontainer::syscall::syscall::create_syscall;
-use oci_spec::runtime::{Linux, Process};
-use rustix::fs::{Uid, fchown};
+use anyhow::{Context, Result, ensure};
+use oci_spec::runtime::Process;
+use rustix::fs::{CWD, FsWord, Mode, OFlags, ResolveFlags, Uid, fchown, fstatfs, openat2};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::termios::{Winsize, tcsetwinsize};
 
-use super::confine::Role;
-use super::namespaces::host_id;
 use super::rootfs::is_null_device;
 use crate::channel::Channel;
 use crate::stdio::ChildEnds;
+
+const DEVPTS_MAGIC: FsWord = 0x1cd1;
 
 /// The process's side.
 pub enum Console {
     Pipes(ChildEnds),
     /// The terminal's master goes back over this socket.
-    Terminal(OwnedFd),
+    Terminal(Channel),
 }
 
 /// The worker's side.
 pub struct Masters(Option<Channel>);
 
 impl Console {
-    /// Runs on the host. The pipes become the user's, who could not otherwise open `/dev/stdout`.
-    pub fn new(ends: ChildEnds, process: &Process, linux: &Linux) -> Result<(Self, Masters)> {
-        if process.terminal() == Some(true) {
-            let (ours, theirs) = Channel::pair()?;
-            return Ok((Self::Terminal(theirs.into()), Masters(Some(ours))));
+    pub fn new(ends: ChildEnds, process: &Process) -> Result<(Self, Masters)> {
+        if process.terminal() != Some(true) {
+            return Ok((Self::Pipes(ends), Masters(None)));
         }
-        let uid = process.user().uid();
-        let owner = host_id(linux.uid_mappings(), uid).unwrap_or(uid);
-        if owner != 0 {
-            for pipe in ends.iter().flatten() {
-                fchown(pipe, Some(Uid::from_raw_unchecked(owner)), None)
-                    .context("give away a pipe")?;
-            }
-        }
-        Ok((Self::Pipes(ends), Masters(None)))
+        let (ours, theirs) = Channel::pair()?;
+        Ok((Self::Terminal(theirs), Masters(Some(ours))))
     }
 
-    /// Runs inside the container's root.
-    pub fn attach(self, process: &Process, role: Role) -> Result<()> {
+    /// Runs inside the container's root. Returns the terminal, if the process has one.
+    pub fn attach(self, process: &Process) -> Result<Option<OwnedFd>> {
         match self {
-            Self::Pipes(ends) => attach_pipes(ends).context("attach standard streams"),
+            Self::Pipes(ends) => {
+                attach_pipes(ends).map(|()| None).context("attach standard streams")
+            }
             Self::Terminal(socket) => {
-                attach_terminal(socket, process, role).context("create a terminal")
+                attach_terminal(&socket, process).map(Some).context("create a terminal")
             }
         }
     }
@@ -88,13 +81,33 @@ fn open_null() -> Result<OwnedFd> {
     }
 }
 
-fn attach_terminal(socket: OwnedFd, process: &Process, role: Role) -> Result<()> {
-    let as_console = role == Role::Init;
-    libcontainer::tty::setup_console(create_syscall().as_ref(), socket.into_raw_fd(), as_console)?;
+/// `/dev/ptmx` is the container's to replace, and opening whatever it leads to would already be too
+/// much. So the multiplexer is taken from a directory that is first shown to be a devpts.
+fn attach_terminal(socket: &Channel, process: &Process) -> Result<OwnedFd> {
+    let open = |dir, path: &str, flags, resolve| {
+        openat2(
+            dir,
+            path,
+            flags | OFlags::CLOEXEC,
+            Mode::empty(),
+            resolve | ResolveFlags::NO_SYMLINKS,
+        )
+    };
+    let pts =
+        open(CWD, "/dev/pts", OFlags::PATH, ResolveFlags::empty()).context("open /dev/pts")?;
+    ensure!(fstatfs(&pts)?.f_type == DEVPTS_MAGIC, "/dev/pts is not a devpts");
+    let master = open(pts.as_fd(), "ptmx", OFlags::RDWR | OFlags::NOCTTY, ResolveFlags::NO_XDEV)?;
+    unlockpt(&master)?;
+    let slave =
+        ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     if let Some(size) = process.console_size() {
         let cells = |count: u64| u16::try_from(count).context("process.consoleSize is too large");
         let (ws_row, ws_col) = (cells(size.height())?, cells(size.width())?);
-        tcsetwinsize(io::stdin(), Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 })?;
+        tcsetwinsize(&slave, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 })?;
     }
-    Ok(fchown(io::stdin(), Some(Uid::from_raw_unchecked(process.user().uid())), None)?)
+    fchown(&slave, Some(Uid::from_raw_unchecked(process.user().uid())), None)?;
+    socket.send(&(), &[master.as_fd()])?;
+    rustix::process::ioctl_tiocsctty(&slave)?;
+    dup2_stdin(&slave).and(dup2_stdout(&slave)).and(dup2_stderr(&slave))?;
+    Ok(slave)
 }

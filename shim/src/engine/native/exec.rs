@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use berth_config::{CgroupPath, CpuSet, ExecCpus, ExecOom};
+use berth_config::{CgroupPath, CpuSet, ExecCpus};
 use berth_hooks::cgroup::{Cgroup, Version};
 use berth_hooks::files;
 use oci_spec::runtime::{LinuxNamespaceType, Process};
@@ -12,10 +12,11 @@ use rustix::event::PollFlags;
 
 use super::confine::{Confinement, Role};
 use super::console::Console;
-use super::launch::{Doors, Entry, Report};
+use super::launch::{Affinity, Doors, Entry, Report};
 use super::namespaces::Namespaces;
 use super::{identity, init, sections, support};
 use crate::channel::Channel;
+use crate::engine::validate::invalid;
 use crate::engine::{Init, Parked, Subject};
 use crate::fault::Kind;
 use crate::stdio::ChildEnds;
@@ -30,8 +31,8 @@ pub fn launch(
     stdio: ChildEnds,
 ) -> Result<Parked> {
     let (containers, linux) = sections(&subject.spec)?;
-    let process = inherit(process, containers, subject);
-    support::check_process(&process)?;
+    let process = inherit(process, containers);
+    support::validate_process(&process).map_err(invalid)?;
     let affinity = process.exec_cpu_affinity().as_ref();
     let initial = cpu_list(affinity.and_then(|affinity| affinity.initial().as_deref()))?;
     let last = cpu_list(affinity.and_then(|affinity| affinity.cpu_affinity_final().as_deref()))?;
@@ -45,14 +46,18 @@ pub fn launch(
     }
     let (namespaces, doors) = found?;
     let confinement = Confinement::new(subject, &process, Role::Exec)?;
-    let (console, masters) = Console::new(stdio, &process, linux)?;
+    let (console, masters) = Console::new(stdio, &process)?;
     let (gate, child_end) = Channel::pair()?;
 
     if let Some(cpus) = &initial {
         sys::set_affinity(cpus).with_context(|| format!("set execCPUAffinity.initial {cpus}"))?;
     }
-    let entry =
-        Entry { doors, namespaces: &namespaces, reserved: subject.record.reserved.as_ref() };
+    // An exec may find fewer CPUs than were reserved: one can go offline, or init's cgroup be narrower.
+    let affinity = match (&initial, &last) {
+        (Some(_), None) => Affinity::Keep,
+        _ => Affinity::Reset { expected: None },
+    };
+    let entry = Entry { doors, namespaces: &namespaces, affinity };
     entry.stage(&process)?;
     let mut host_ends = Some((gate, masters));
     let pid = entry.fork(child_end, |channel| {
@@ -63,7 +68,7 @@ pub fn launch(
                 identity::become_root()?;
             }
             init::join_keyring(subject, None)?;
-            console.attach(&process, Role::Exec)?;
+            console.attach(&process)?;
             confinement.confine_and_execute(channel)
         };
         let Err(error) = run();
@@ -71,11 +76,11 @@ pub fn launch(
     })?;
     let (gate, masters) = host_ends.context("only the child gives up the gate")?;
     Report::next(&gate)?;
-    Ok(Parked { pid, gate: gate.into(), terminal: masters.take()? })
+    Ok(Parked { pid, gate: Some(gate.into()), terminal: masters.take()? })
 }
 
 /// What an exec's process leaves out is the container's.
-fn inherit(mut process: Process, containers: &Process, subject: &Subject) -> Process {
+fn inherit(mut process: Process, containers: &Process) -> Process {
     macro_rules! default_to_containers {
         ($($get:ident $set:ident),*) => {
             $(process.$set(process.$get().clone().or_else(|| containers.$get().clone()));)*
@@ -94,10 +99,6 @@ fn inherit(mut process: Process, containers: &Process, subject: &Subject) -> Pro
     );
     let umask = process.user().umask().or(containers.user().umask());
     process.user_mut().set_umask(umask);
-    process.set_oom_score_adj(match subject.record.exec_oom {
-        ExecOom::First => Some(1000),
-        ExecOom::Equal => process.oom_score_adj().or(containers.oom_score_adj()),
-    });
     process
 }
 
@@ -128,7 +129,7 @@ fn narrow_affinity(last: Option<&CpuSet>, policy: ExecCpus) -> Result<()> {
         sys::set_affinity(cpus).with_context(|| format!("set execCPUAffinity.final {cpus}"))?;
     }
     if policy == ExecCpus::First {
-        sys::set_affinity(&sys::affinity()?.iter().take(1).collect())?;
+        sys::set_affinity(&sys::affinity(0)?.iter().take(1).collect())?;
     }
     Ok(())
 }

@@ -5,22 +5,26 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::chown;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use berth_hooks::cgroup::Version;
+use berth_hooks::files::{self, FileError, unless_gone};
 use libcontainer::network::link::LinkClient;
 use libcontainer::network::wrapper::create_network_client;
-use oci_spec::runtime::{Linux, LinuxNamespaceType};
+use oci_spec::runtime::{Linux, LinuxNamespaceType, Mount};
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 use super::confine::{Confinement, Role};
 use super::console::Console;
-use super::launch::{Doors, Entry, Report};
+use super::launch::{Affinity, Doors, Entry, Report};
 use super::namespaces::{self, Namespaces};
-use super::rootfs::{self, Rootfs};
+use super::rootfs::{self, MountOptions, Rootfs};
 use super::{identity, sections};
 use crate::channel::Channel;
 use crate::engine::hooks::Stage;
-use crate::engine::{Parked, Subject};
+use crate::engine::{Parked, Subject, host_uid};
 use crate::stdio::ChildEnds;
 use crate::sys::{self, Side};
 
@@ -33,9 +37,11 @@ pub fn launch(subject: &Subject, stdio: ChildEnds) -> Result<Parked> {
     let (process, linux) = sections(&subject.spec)?;
     let namespaces = Namespaces::from_spec(linux)?;
     let confinement = Confinement::new(subject, process, Role::Init)?;
-    let (console, masters) = Console::new(stdio, process, linux)?;
+    let (console, masters) = Console::new(stdio, process)?;
     let (doors, reserved) = (Doors::open(&subject.cgroup)?, subject.record.reserved.as_ref());
-    let entry = Entry { doors, namespaces: &namespaces, reserved };
+    let entry =
+        Entry { doors, namespaces: &namespaces, affinity: Affinity::Reset { expected: reserved } };
+    delegate_cgroup(subject, &namespaces)?;
     let (gate, init_end) = Channel::pair()?;
     let (stager, stager_end) = Channel::pair()?;
 
@@ -72,7 +78,29 @@ pub fn launch(subject: &Subject, stdio: ChildEnds) -> Result<Parked> {
         gate.go()?;
         Report::next(&gate)?;
     }
-    Ok(Parked { pid, gate: gate.into(), terminal: masters.take()? })
+    Ok(Parked { pid, gate: Some(gate.into()), terminal: masters.take()? })
+}
+
+/// A container that is given a cgroup namespace and a writable cgroup mount is meant to make cgroups
+/// of its own. As under runc, a scope's files for that then go to its user; its limits do not.
+fn delegate_cgroup(subject: &Subject, namespaces: &Namespaces) -> Result<()> {
+    let is_writable_cgroup = |mount: &Mount| {
+        mount.typ().as_deref() == Some("cgroup")
+            && mount.destination() == Path::new("/sys/fs/cgroup")
+            && MountOptions::parse(mount).is_ok_and(|options| !options.is_read_only())
+    };
+    let cgroup = &subject.cgroup;
+    let is_meant = cgroup.scope().is_some()
+        && cgroup.layout().version() == Version::V2
+        && namespaces.creates(LinuxNamespaceType::Cgroup)
+        && subject.spec.mounts().iter().flatten().any(is_writable_cgroup);
+    let Some(dir) = cgroup.unified_dir().filter(|_| is_meant) else { return Ok(()) };
+    let owner = host_uid(&subject.spec, sections(&subject.spec)?.0);
+    let names = files::read(Path::new("/sys/kernel/cgroup/delegate"))?;
+    for path in names.lines().chain(["."]).map(|name| dir.join(name)) {
+        unless_gone(chown(&path, Some(owner), None).map_err(FileError::at("give away", &path)))?;
+    }
+    Ok(())
 }
 
 /// Runs in init.
@@ -115,7 +143,9 @@ fn run(
 
     rootfs.pivot()?;
     rootfs.make_cwd(process.cwd())?;
-    console.attach(process, Role::Init)?;
+    if let Some(terminal) = console.attach(process)? {
+        rootfs.bind_console(&terminal)?;
+    }
     rootfs.seal()?;
     confinement.confine_and_execute(channel)
 }

@@ -82,12 +82,21 @@ impl Doors {
     }
 }
 
+/// What becomes of the CPU mask that the process inherits.
+#[derive(Debug, Clone, Copy)]
+pub enum Affinity<'a> {
+    /// It is widened to the whole cpuset, which must then be `expected` if that is given.
+    Reset {
+        expected: Option<&'a CpuSet>,
+    },
+    Keep,
+}
+
 /// Everything that takes a process from the host into a container.
 pub struct Entry<'a> {
     pub doors: Doors,
     pub namespaces: &'a Namespaces,
-    /// The CPUs that the process must find itself on, if the container has reserved them.
-    pub reserved: Option<&'a CpuSet>,
+    pub affinity: Affinity<'a>,
 }
 
 impl Entry<'_> {
@@ -127,12 +136,17 @@ impl Entry<'_> {
         for mut tasks in self.doors.tasks {
             tasks.write_all(b"0").context("join the cgroup")?;
         }
-        // The kernel keeps the mask that an ancestor asked for, as with `taskset containerd`, and
-        // narrows every later cpuset by it.
-        sys::set_affinity(&CpuSet::every()).context("reset the CPU affinity")?;
-        if let Some(reserved) = self.reserved {
-            let got = sys::affinity()?;
-            ensure!(got == *reserved, "the kernel gave CPUs {got}, not the reserved {reserved}");
+        if let Affinity::Reset { expected } = self.affinity {
+            // The kernel keeps the mask that an ancestor asked for, as with `taskset containerd`,
+            // and narrows every later cpuset by it.
+            sys::set_affinity(&CpuSet::every()).context("reset the CPU affinity")?;
+            if let Some(reserved) = expected {
+                let got = sys::affinity(0)?;
+                ensure!(
+                    got == *reserved,
+                    "the kernel gave CPUs {got}, not the reserved {reserved}"
+                );
+            }
         }
         rustix::process::setsid().context("start a session")?;
         self.namespaces.enter_after_fork()

@@ -17,17 +17,20 @@ mod seccomp;
 mod support;
 
 use anyhow::Result;
-use oci_spec::runtime::Process;
+use serde_json::Value;
 
-pub use self::support::{check, features};
+pub use self::support::{features, kernel_is_too_old, lacks, validate};
 use super::hooks::Stage;
-use super::{Engine, Init, Parked, Subject};
+use super::validate::sections;
+use super::{Checkpoint, Engine, Init, Parked, Subject};
+use crate::fault::Kind;
+use crate::spec;
 use crate::stdio::ChildEnds;
 
 pub struct Native;
 
 impl Engine for Native {
-    fn create(&self, subject: &Subject, stdio: ChildEnds) -> Result<Parked> {
+    fn create(&self, subject: &Subject, stdio: ChildEnds, _: &str) -> Result<Parked> {
         init::launch(subject, stdio)
     }
 
@@ -35,24 +38,26 @@ impl Engine for Native {
         &self,
         subject: &Subject,
         init: Init,
-        process: Process,
+        process: &Value,
         stdio: ChildEnds,
     ) -> Result<Parked> {
-        exec::launch(subject, &init, process, stdio)
+        exec::launch(subject, &init, spec::part(process, spec::EXEC)?, stdio)
     }
 
-    fn started(&self, subject: &Subject, pid: u32) -> Result<()> {
+    fn needs_start(&self, subject: &Subject) -> bool {
+        !Stage::Poststart.hooks(subject).is_empty()
+    }
+
+    fn start(&self, subject: &Subject, pid: u32) -> Result<()> {
         Stage::Poststart.run(subject, Some(pid))
+    }
+
+    fn checkpoint(&self, _: &Subject, _: &Checkpoint) -> Result<()> {
+        let advice = "only a container that runc or crun created can be checkpointed; start it with engine = \"runc\"";
+        Err(Kind::Unimplemented.because(advice).into())
     }
 
     fn deleted(&self, subject: &Subject) -> Result<()> {
         Stage::Poststop.run(subject, None)
     }
-}
-
-/// The two sections that [`check`] has made sure a spec has.
-fn sections(spec: &oci_spec::runtime::Spec) -> Result<(&Process, &oci_spec::runtime::Linux)> {
-    use anyhow::Context;
-    let process = spec.process().as_ref().context("config.json has no process")?;
-    Ok((process, spec.linux().as_ref().context("config.json has no linux section")?))
 }

@@ -12,6 +12,8 @@ use oci_spec::runtime::{
     Linux, LinuxIdMapping, LinuxNamespace, LinuxNamespaceType, LinuxTimeOffset, Spec,
 };
 
+use crate::engine::host_id;
+
 const NEWTIME: CloneFlags = CloneFlags::from_bits_retain(libc::CLONE_NEWTIME);
 
 /// A process's way into a container's namespaces.
@@ -51,15 +53,6 @@ pub fn validate(spec: &Spec, linux: &Linux) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// The host's id for `id` in the container.
-pub fn host_id(map: &Option<Vec<LinuxIdMapping>>, id: u32) -> Option<u32> {
-    map.iter().flatten().find_map(|range| {
-        let offset =
-            id.checked_sub(range.container_id()).filter(|&offset| offset < range.size())?;
-        range.host_id().checked_add(offset)
-    })
 }
 
 impl Namespaces {

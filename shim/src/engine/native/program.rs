@@ -4,11 +4,10 @@ use std::collections::HashSet;
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
-use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, Result, anyhow};
 use oci_spec::runtime::Process;
-use rustix::fs::{Access, AtFlags, CWD, FileType};
+use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 /// Bounds on what is read of the image's `/etc/passwd`, which can be anything.
@@ -77,9 +76,12 @@ fn check_executable(path: &str) -> Result<(), Errno> {
 /// Reads the file itself: libc's lookup would load the image's NSS modules into this process,
 /// which is still privileged.
 fn home(uid: u32) -> Option<String> {
-    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-    let file = File::options().read(true).custom_flags(flags).open("/etc/passwd").ok()?;
-    file.metadata().ok().filter(std::fs::Metadata::is_file)?;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file =
+        rustix::fs::openat2(CWD, "/etc/passwd", flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS);
+    let file = File::from(file.ok()?);
+    // Devices and the files of /proc, where a read can have effects, are all of size 0.
+    file.metadata().ok().filter(|meta| meta.is_file() && meta.len() > 0)?;
     find_home(BufReader::new(file.take(MAX_PASSWD_BYTES)), uid)
 }
 

@@ -2,54 +2,28 @@
 
 use anyhow::{Result, bail, ensure};
 use libcontainer::validator::Validator;
-use oci_spec::runtime::{Linux, LinuxNamespaceType, LinuxSeccompAction, Process, Spec};
+use oci_spec::runtime::{LinuxNamespaceType, LinuxSeccompAction, Process, Spec};
 use serde_json::{Value, json};
 
-use super::rootfs::MountOptions;
-use super::sections;
+use super::namespaces;
+use super::rootfs::{self, MountOptions};
 use crate::engine::hooks::Stage;
-use crate::fault::{Fault, Kind, describe, unsupported};
-use crate::options::Options;
+use crate::engine::validate::{first, has_items, is_set, sections};
 
-/// Refuses a spec that is invalid, or that has a field which the engine would not honour.
-pub fn check(spec: &Spec, options: &Options) -> Result<(), Fault> {
-    let invalid =
-        |error| Kind::InvalidArgument.because(format_args!("config.json: {}", describe(&error)));
-    let (process, linux) = sections(spec).map_err(|error| Kind::InvalidArgument.because(error))?;
-    if let Some(what) = first_unsupported(spec, linux, options) {
-        return Err(unsupported(what));
-    }
-    check_process(process)?;
-    validate(spec, linux).map_err(invalid)
-}
+/// `mount_setattr` is the newest call that the engine cannot do without.
+const OLDEST_KERNEL: (u32, u32) = (5, 12);
 
-/// The same for the process of init or of an exec.
-pub fn check_process(process: &Process) -> Result<(), Fault> {
-    let fields = [
-        ("process.selinuxLabel", is_set(process.selinux_label())),
-        ("process.commandLine", is_set(process.command_line())),
-        ("process.user.username", is_set(process.user().username())),
-    ];
-    if let Some((field, _)) = fields.into_iter().find(|(_, is_set)| *is_set) {
-        return Err(unsupported(field));
-    }
-    validate_process(process).map_err(|error| Kind::InvalidArgument.because(describe(&error)))
-}
-
-fn is_set(text: &Option<String>) -> bool {
-    text.as_ref().is_some_and(|text| !text.is_empty())
-}
-
-fn has_items<T>(list: &Option<Vec<T>>) -> bool {
-    list.as_ref().is_some_and(|list| !list.is_empty())
-}
-
-#[allow(deprecated, reason = "a deprecated field is still not to be ignored")]
-fn first_unsupported(spec: &Spec, linux: &Linux, options: &Options) -> Option<&'static str> {
-    let mut mounts = spec.mounts().iter().flatten();
-    let mut namespaces = linux.namespaces().iter().flatten();
-    let own_mounts = namespaces.any(|namespace| {
-        namespace.typ() == LinuxNamespaceType::Mount && super::namespaces::path(namespace).is_none()
+/// The first thing about `spec` that the engine would not honour.
+pub fn lacks(spec: &Spec) -> Option<&'static str> {
+    let (process, linux) = sections(spec).ok()?;
+    let mounts = || spec.mounts().iter().flatten();
+    let has_option = |name: &str| {
+        mounts().flat_map(|mount| mount.options()).flatten().any(|option| option == name)
+    };
+    let is_idmapped =
+        mounts().any(|mount| has_items(mount.uid_mappings()) || has_items(mount.gid_mappings()));
+    let own_mounts = linux.namespaces().iter().flatten().any(|namespace| {
+        namespace.typ() == LinuxNamespaceType::Mount && namespaces::path(namespace).is_none()
     });
     let notifies = linux.seccomp().as_ref().is_some_and(|seccomp| {
         let rules = seccomp.syscalls().iter().flatten().map(|rule| rule.action());
@@ -57,39 +31,40 @@ fn first_unsupported(spec: &Spec, linux: &Linux, options: &Options) -> Option<&'
             .chain([seccomp.default_action()])
             .any(|action| action == LinuxSeccompAction::ScmpActNotify)
     });
-    let fields = [
-        ("the runtime option BinaryName", !options.binary_name.is_empty()),
-        ("the runtime option NoPivotRoot", options.no_pivot_root),
-        ("the solaris section", spec.solaris().is_some()),
-        ("the windows section", spec.windows().is_some()),
-        ("the vm section", spec.vm().is_some()),
-        ("the zos section", spec.zos().is_some()),
-        ("top-level uidMappings", has_items(spec.uid_mappings())),
-        ("top-level gidMappings", has_items(spec.gid_mappings())),
+    let mut annotations = spec.annotations().iter().flatten().map(|(key, _)| key);
+    first([
+        ("a kernel before 5.12", kernel_is_too_old()),
         ("a container without a new mount namespace", !own_mounts),
-        (
-            "idmapped mounts (uidMappings and gidMappings of a mount)",
-            mounts.any(|mount| has_items(mount.uid_mappings()) || has_items(mount.gid_mappings())),
-        ),
+        ("idmapped mounts", is_idmapped || has_option("idmap") || has_option("ridmap")),
+        ("the mount option tmpcopyup", has_option("tmpcopyup")),
+        ("the mount option remount", has_option("remount")),
+        ("the mount option iversion", has_option("iversion")),
+        ("process.selinuxLabel", is_set(process.selinux_label())),
         ("linux.mountLabel", is_set(linux.mount_label())),
         ("linux.intelRdt", linux.intel_rdt().is_some()),
         ("linux.netDevices", linux.net_devices().as_ref().is_some_and(|all| !all.is_empty())),
-        (
-            "linux.personality.flags",
-            linux.personality().as_ref().is_some_and(|p| has_items(p.flags())),
-        ),
         ("SCMP_ACT_NOTIFY in linux.seccomp", notifies),
-    ];
-    fields.into_iter().find_map(|(field, is_set)| is_set.then_some(field))
+        (
+            "org.systemd.property annotations",
+            annotations.any(|key| key.starts_with("org.systemd.property.")),
+        ),
+    ])
 }
 
-fn validate(spec: &Spec, linux: &Linux) -> Result<()> {
-    ensure!(spec.version().starts_with("1."), "ociVersion {:?} is not 1.x", spec.version());
-    let root = spec.root().as_ref().map(|root| root.path().as_os_str());
-    ensure!(root.is_some_and(|path| !path.is_empty()), "root.path is missing");
+pub fn kernel_is_too_old() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse::<u32>);
+    matches!((numbers.next(), numbers.next()), (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < OLDEST_KERNEL)
+}
+
+/// Finds what would otherwise fail halfway, or worse, succeed.
+pub fn validate(spec: &Spec) -> Result<()> {
+    let (process, linux) = sections(spec)?;
+    validate_process(process)?;
     Validator::validate_spec(spec)?;
-    super::namespaces::validate(spec, linux)?;
-    super::rootfs::root_propagation(linux)?;
+    namespaces::validate(spec, linux)?;
+    rootfs::root_propagation(linux)?;
     for mount in spec.mounts().iter().flatten() {
         MountOptions::parse(mount)?;
     }
@@ -99,20 +74,12 @@ fn validate(spec: &Spec, linux: &Linux) -> Result<()> {
     Ok(())
 }
 
-fn validate_process(process: &Process) -> Result<()> {
-    let args = process.args().as_deref().unwrap_or_default();
-    ensure!(args.first().is_some_and(|name| !name.is_empty()), "process.args names no command");
-    ensure!(args.iter().all(|arg| !arg.contains('\0')), "process.args holds a NUL byte");
-    ensure!(process.cwd().is_absolute(), "process.cwd {:?} is not absolute", process.cwd());
-    for (index, entry) in process.env().iter().flatten().enumerate() {
-        // The value may be a secret, so the message gives only the place.
-        let is_valid = entry.find('=').is_some_and(|at| at > 0) && !entry.contains('\0');
-        ensure!(is_valid, "process.env[{index}] is not of the form NAME=value");
-    }
-    // To the kernel, the largest id means "stay root".
-    let user = process.user();
-    let mut ids = user.additional_gids().iter().flatten().copied().chain([user.uid(), user.gid()]);
-    ensure!(ids.all(|id| id != u32::MAX), "process.user has the id {}", u32::MAX);
+/// The same for the process of init or of an exec.
+pub fn validate_process(process: &Process) -> Result<()> {
+    ensure!(
+        !is_set(process.selinux_label()),
+        "process.selinuxLabel needs a container that has one"
+    );
     if let Some(profile) = process.apparmor_profile().as_deref()
         && !matches!(profile, "" | "unconfined")
         && !apparmor_is_enabled()
@@ -126,7 +93,7 @@ pub fn apparmor_is_enabled() -> bool {
     libcontainer::apparmor::is_enabled().unwrap_or(false)
 }
 
-/// The OCI features document. Engines enable what it lists, so it lists only what works.
+/// The OCI features document of this engine alone.
 pub fn features() -> Value {
     json!({
         "ociVersionMin": "1.0.0",
@@ -135,7 +102,7 @@ pub fn features() -> Value {
         "mountOptions": MountOptions::known().collect::<Vec<_>>(),
         "linux": {
             "namespaces": ["cgroup", "ipc", "mount", "network", "pid", "time", "user", "uts"],
-            "cgroup": {"v1": true, "v2": true, "systemd": false, "systemdUser": false, "rdma": true},
+            "cgroup": {"v1": true, "v2": true, "systemd": true, "systemdUser": false, "rdma": true},
             "seccomp": {"enabled": true},
             "apparmor": {"enabled": true},
             "selinux": {"enabled": false},

@@ -126,6 +126,16 @@ impl<'a> Rootfs<'a> {
         made.map(drop).with_context(|| format!("create the working directory {cwd:?}"))
     }
 
+    /// Makes init's terminal `/dev/console` too.
+    pub fn bind_console(&self, terminal: &OwnedFd) -> Result<()> {
+        let bind = || {
+            let console = self.root.resolve(Path::new("/dev"))?.join("console");
+            let target = self.root.ensure(&console, Kind::File)?;
+            mount::attach(&mount::clone_tree(terminal.as_fd(), false)?, &target)
+        };
+        bind().context("mount the terminal on /dev/console")
+    }
+
     /// Makes read-only and masks what the spec says.
     pub fn seal(self) -> Result<()> {
         let read_only = self.subject.spec.root().as_ref().and_then(|root| root.readonly());

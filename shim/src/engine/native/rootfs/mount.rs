@@ -32,7 +32,13 @@ const REPLACEABLE_IN_PROC: [&str; 10] = [
 ];
 
 pub fn open_source(path: &Path) -> Result<OwnedFd, Errno> {
-    rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+    let open =
+        |flags| rustix::fs::open(path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    // Only asking for a directory triggers an automount at the end of the path.
+    match open(OFlags::DIRECTORY) {
+        Err(Errno::NOTDIR) => open(OFlags::empty()),
+        result => result,
+    }
 }
 
 /// Binds `source` at `destination`, and returns the new mount.
@@ -108,6 +114,12 @@ pub fn new_filesystem(
         fsconfig_set_string(&context, "source", source)?;
         for option in data.iter().flat_map(|list| split_options(list)) {
             match option.split_once('=') {
+                // A value may have 255 bytes, so from Linux 6.8 layers can be given one by one.
+                Some(("lowerdir", layers)) if layers.len() > 255 => {
+                    layers
+                        .split(':')
+                        .try_for_each(|layer| fsconfig_set_string(&context, "lowerdir+", layer))?;
+                }
                 Some((key, value)) => fsconfig_set_string(&context, key, value.trim_matches('"'))?,
                 None => fsconfig_set_flag(&context, option)?,
             }

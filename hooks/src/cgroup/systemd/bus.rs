@@ -1,0 +1,87 @@
+//! Calls to systemd's manager, over the private socket that it keeps for root.
+//!
+//! That needs no bus daemon and no subscription. The D-Bus crates start threads, which a process
+//! that forks containers must not have.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use super::message::{self, Incoming, Kind, Value};
+
+const SOCKET: &str = "/run/systemd/private";
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Why systemd did not do what it was asked.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum BusError {
+    #[error("the cgroupsPath is for the systemd driver: connect to {SOCKET}")]
+    Connect(#[source] io::Error),
+    #[error("talk to systemd")]
+    Io(#[from] io::Error),
+    #[error("systemd refused {method}: {reason}")]
+    Refused { method: &'static str, name: String, reason: String },
+    #[error("systemd's job for {method} ended as {result:?}")]
+    Job { method: &'static str, result: String },
+}
+
+impl BusError {
+    pub(super) fn is(&self, error_name: &str) -> bool {
+        matches!(self, Self::Refused { name, .. } if name == error_name)
+    }
+}
+
+pub struct Bus {
+    socket: BufReader<UnixStream>,
+    serial: u32,
+}
+
+impl Bus {
+    pub fn connect() -> Result<Self, BusError> {
+        let mut socket = UnixStream::connect(SOCKET).map_err(BusError::Connect)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        // "30" is the uid, 0, in hexadecimal ASCII. No call may follow before the answer has come:
+        // one that systemd reads together with BEGIN lies unnoticed until more arrives.
+        socket.write_all(b"\0AUTH EXTERNAL 30\r\nBEGIN\r\n")?;
+        let (mut socket, mut answer) = (BufReader::new(socket), String::new());
+        socket.read_line(&mut answer)?;
+        if !answer.starts_with("OK ") {
+            return Err(BusError::Connect(io::ErrorKind::PermissionDenied.into()));
+        }
+        Ok(Self { socket, serial: 0 })
+    }
+
+    /// Returns the reply's strings.
+    pub fn call(
+        &mut self,
+        method: &'static str,
+        arguments: &[Value],
+    ) -> Result<Vec<String>, BusError> {
+        self.serial += 1;
+        self.socket.get_mut().write_all(&message::call(self.serial, method, arguments))?;
+        loop {
+            match Incoming::read(&mut self.socket)? {
+                Incoming { kind: Kind::Reply, strings, .. } => return Ok(strings),
+                Incoming { kind: Kind::Error, name, strings } => {
+                    return Err(BusError::Refused { method, name, reason: strings.concat() });
+                }
+                Incoming { kind: Kind::Other, .. } => {}
+            }
+        }
+    }
+
+    /// Calls a method that queues a job, and waits for the job.
+    pub fn run_job(&mut self, method: &'static str, arguments: &[Value]) -> Result<(), BusError> {
+        let queued = self.call(method, arguments)?.concat();
+        loop {
+            let Incoming { name, strings, .. } = Incoming::read(&mut self.socket)?;
+            if let ("JobRemoved", [job, _unit, result]) = (name.as_str(), strings.as_slice())
+                && *job == queued
+            {
+                let failure = || BusError::Job { method, result: result.clone() };
+                return (result == "done").then_some(()).ok_or_else(failure);
+            }
+        }
+    }
+}

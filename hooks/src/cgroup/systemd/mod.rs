@@ -1,0 +1,92 @@
+//! A container's cgroup as a transient scope of systemd's.
+
+mod bus;
+mod message;
+
+use std::time::Duration;
+
+use berth_config::CgroupPath;
+
+use self::bus::Bus;
+pub use self::bus::BusError;
+pub use self::message::Value;
+
+const NO_SUCH_UNIT: &str = "org.freedesktop.systemd1.NoSuchUnit";
+const UNIT_EXISTS: &str = "org.freedesktop.systemd1.UnitExists";
+/// systemd forgets a unit a moment after it has stopped, and its name is taken until then.
+const NAME_ATTEMPTS: u32 = 100;
+
+/// A unit's property, by its D-Bus name.
+pub type Property = (&'static str, Value);
+
+/// What a scope is opened with.
+#[derive(Debug, Clone)]
+pub struct Opening {
+    /// A scope cannot be empty, so this process is moved into it.
+    pub pid: u32,
+    /// Beyond those that every container's scope has.
+    pub properties: Vec<Property>,
+}
+
+/// The scope whose directory is a given cgroup.
+#[derive(Debug, Clone, Copy)]
+pub struct Scope<'a>(&'a CgroupPath);
+
+impl<'a> Scope<'a> {
+    pub(super) fn new(path: &'a CgroupPath) -> Self {
+        Self(path)
+    }
+
+    /// Sets properties until the scope ends. One that has ended needs none.
+    pub fn set(self, properties: &[Property]) -> Result<(), BusError> {
+        if properties.is_empty() {
+            return Ok(());
+        }
+        let arguments = [self.name(), Value::Bool(true), Value::Properties(properties.to_vec())];
+        unless_gone(Bus::connect()?.call("SetUnitProperties", &arguments).map(drop))
+    }
+
+    /// Returns when the cgroup exists, with the process in it.
+    pub(super) fn start(self, opening: &Opening, cpus: Option<Property>) -> Result<(), BusError> {
+        let slice = self.0.components().rev().nth(1).unwrap_or("-.slice");
+        let mut properties = vec![
+            ("Description", Value::Text("berth container".to_owned())),
+            ("Slice", Value::Text(slice.to_owned())),
+            ("PIDs", Value::Numbers(vec![opening.pid])),
+            // Gives the scope every controller, and keeps systemd out of its children.
+            ("Delegate", Value::Bool(true)),
+            ("DefaultDependencies", Value::Bool(false)),
+            ("CollectMode", Value::Text("inactive-or-failed".to_owned())),
+        ];
+        properties.extend(opening.properties.iter().cloned().chain(cpus));
+        let arguments = [self.name(), replace(), Value::Properties(properties), Value::NoUnits];
+        let mut bus = Bus::connect()?;
+        for _ in 0..NAME_ATTEMPTS {
+            match bus.run_job("StartTransientUnit", &arguments) {
+                Err(error) if error.is(UNIT_EXISTS) => {
+                    std::thread::sleep(Duration::from_millis(10))
+                }
+                result => return result,
+            }
+        }
+        bus.run_job("StartTransientUnit", &arguments)
+    }
+
+    /// Returns when systemd is done with it.
+    pub(super) fn stop(self) -> Result<(), BusError> {
+        unless_gone(Bus::connect()?.run_job("StopUnit", &[self.name(), replace()]))
+    }
+
+    fn name(self) -> Value {
+        Value::Text(self.0.leaf().to_owned())
+    }
+}
+
+/// The mode in which a job displaces those that conflict with it.
+fn replace() -> Value {
+    Value::Text("replace".to_owned())
+}
+
+fn unless_gone(result: Result<(), BusError>) -> Result<(), BusError> {
+    result.or_else(|error| if error.is(NO_SUCH_UNIT) { Ok(()) } else { Err(error) })
+}

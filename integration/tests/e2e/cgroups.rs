@@ -1,0 +1,133 @@
+//! What is particular to cgroup v2 and to the systemd driver.
+
+use anyhow::Result;
+use berth_integration::{Bed, Events, Io, Options, Status};
+use serde_json::json;
+
+use crate::{IDLE, assert_contains, push, reserving};
+
+#[test]
+#[ignore = "needs the guest: systemd"]
+fn a_reload_of_systemd_changes_no_limit_and_no_cpuset() -> Result<()> {
+    let bed = Bed::with(Options { systemd: true, ..Options::default() })?;
+    let mut spec = bed.spec(IDLE)?;
+    let resources = &mut spec["linux"]["resources"];
+    resources["memory"] = json!({"limit": 32 << 20, "swap": 32 << 20});
+    resources["cpu"] = json!({"shares": 512, "quota": 33_000, "period": 100_000});
+    resources["pids"] = json!({"limit": 20});
+    let (files, expected) = if bed.is_cgroup_v2() {
+        resources["unified"] = json!({"memory.high": "30M", "memory.oom.group": "1"});
+        let files = "cpuset.cpus cpu.weight cpu.max memory.max memory.swap.max memory.high memory.oom.group pids.max";
+        (files, "0 59 50000 100000 33554432 0 31457280 1 30")
+    } else {
+        let files = "cpuset.cpus cpu.shares cpu.cfs_quota_us memory.limit_in_bytes memory.memsw.limit_in_bytes pids.max";
+        (files, "0 512 50000 33554432 33554432 30")
+    };
+    let task = bed.launch("c", &spec)?;
+    task.update(&json!({"cpu": {"quota": 50_000}, "pids": {"limit": 30}}))?;
+    let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
+    let limits = || {
+        let read = |file: &str| {
+            let controller = file.split('.').next().unwrap_or(file);
+            Ok(bed
+                .read(format!(
+                    "{}/{file}",
+                    bed.cgroup_dir(controller, &bed.cgroup_of("shared", "c"))
+                ))?
+                .trim()
+                .to_owned())
+        };
+        files.split(' ').map(read).collect::<Result<Vec<_>>>().map(|values| values.join(" "))
+    };
+    assert_eq!(limits()?, expected);
+
+    // Setting a property makes systemd write the unit's files before it answers.
+    bed.sh("systemctl daemon-reload; for id in c owner; do systemctl set-property --runtime test-default--$id.scope IPAccounting=no; done")?;
+    assert_eq!(limits()?, expected);
+    assert_eq!(bed.mask(owner.pid)?, "1");
+    assert_eq!(
+        task.exec(
+            "mknod /dev/kmsg c 1 11; (: >/dev/kmsg) 2>&- || echo denied >/dev/stdout; : >/dev/null"
+        )?,
+        "denied"
+    );
+    owner.remove()?;
+    assert_eq!(bed.mask(task.pid)?, "0-1");
+    task.remove()?;
+    assert_eq!(bed.sh("systemctl list-units --all --no-legend 'test-*'")?, "");
+    bed.assert_clean()
+}
+
+#[test]
+fn a_scope_without_systemd_is_refused() -> Result<()> {
+    let bed = Bed::with(Options { systemd: false, engine: "native", ..Options::default() })?;
+    let mut spec = reserving(&bed, IDLE)?;
+    spec["linux"]["cgroupsPath"] = "system.slice:test:c".into();
+    assert_contains(&Status::of(bed.create("c", &spec))?.message, "for the systemd driver");
+    bed.assert_clean()
+}
+
+#[test]
+#[ignore = "needs the guest: cgroup v2"]
+fn an_exec_follows_init_into_its_child_cgroup_and_all_of_it_is_removed() -> Result<()> {
+    let bed = Bed::new()?;
+    let script = "cd /sys/fs/cgroup; mkdir -p init other/deep; echo 0 >init/cgroup.procs; echo +memory >cgroup.subtree_control; echo ready";
+    let mut spec = bed.spec(&format!("{script}; {IDLE}"))?;
+    push(
+        &mut spec["mounts"],
+        json!({"type": "cgroup", "source": "cgroup", "destination": "/sys/fs/cgroup", "options": ["rw"]}),
+    );
+    push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup"}));
+    let task = bed.launch("c", &spec)?;
+    task.await_output("ready")?;
+    assert_eq!(task.exec("cat /proc/self/cgroup")?, "0::/init");
+    task.remove()?;
+    bed.assert_clean()
+}
+
+#[test]
+#[ignore = "needs the guest: cgroup v2"]
+fn io_huge_page_and_unified_limits_reach_the_kernel() -> Result<()> {
+    let bed = Bed::new()?;
+    let disk = bed.read("/sys/block/vda/dev")?.trim().to_owned();
+    let major: u32 = disk.trim_end_matches(":0").parse()?;
+    let mut spec = bed.spec(IDLE)?;
+    let resources = &mut spec["linux"]["resources"];
+    resources["blockIO"] = json!({"weight": 500, "throttleReadBpsDevice": [{"major": major, "minor": 0, "rate": 1 << 20}]});
+    resources["hugepageLimits"] = json!([{"pageSize": "2MB", "limit": 4 << 20}]);
+    resources["memory"] = json!({"reservation": 8 << 20});
+    resources["cpu"] = json!({"mems": "1", "quota": 50_000, "burst": 1000});
+    resources["unified"] = json!({"cgroup.max.depth": "3"});
+    let task = bed.launch("c", &spec)?;
+    let dir = bed.cgroup_dir("", &bed.cgroup_of("shared", "c"));
+    let files = bed.sh(&format!("cd {dir}; cat io.weight io.max hugetlb.2MB.max memory.low cpuset.mems cpu.max.burst cgroup.max.depth"))?;
+    assert_eq!(
+        files,
+        format!(
+            "default 4950\n{disk} rbps=1048576 wbps=max riops=max wiops=max\n4194304\n8388608\n1\n1000\n3"
+        )
+    );
+    assert_contains(
+        &Status::of(task.update(&json!({"unified": {"cpuset.cpus": "0"}})))?.message,
+        "berth's to set",
+    );
+    Ok(())
+}
+
+#[test]
+fn thirty_idle_containers_take_no_inotify_instance_and_an_oom_kill_is_still_seen() -> Result<()> {
+    let bed = Bed::new()?;
+    let mut spec = bed.spec(IDLE)?;
+    spec["linux"]["resources"]["memory"] = json!({"limit": 16 << 20, "swap": 16 << 20});
+    let tasks =
+        (0..30).map(|index| bed.launch(&format!("c{index}"), &spec)).collect::<Result<Vec<_>>>()?;
+    let shims: Vec<_> = bed.shims().iter().map(|shim| format!("/proc/{}/fd/*", shim.pid)).collect();
+    let held = bed.run(&["sh", "-c", &format!("readlink {}", shims.join(" "))])?.stdout;
+    assert!(shims.len() == 30 && held.contains("eventpoll") && !held.contains("inotify"), "{held}");
+
+    let mut events = Events::subscribe(&bed)?;
+    let glutton = tasks[17].process("dd if=/dev/zero of=/dev/null bs=64M count=1; exec sleep 600");
+    tasks[17].add_exec("e", &glutton, Io::default())?.start()?;
+    assert!(events.until("oom")?.iter().all(|event| !event.starts_with("exit c")));
+    Ok(())
+}

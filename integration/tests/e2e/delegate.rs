@@ -1,0 +1,148 @@
+//! When berth hands a container to runc or crun. `BERTH_TEST_ENGINE` runs the other tests that way.
+
+use anyhow::Result;
+use berth_integration::{BERTH, Bed, Code, IMAGE, Io, Options, Status, eventually};
+use serde_json::{Value, json};
+
+use crate::{IDLE, MASK, assert_contains, push, reserving};
+
+fn auto(engines: &[&str]) -> Result<Bed> {
+    Bed::with(Options { engine: "auto", engines, ..Options::default() })
+}
+
+/// Needs `tmpcopyup`, and prints its CPUs and a file that only that option leaves in sight.
+fn beyond_native(bed: &Bed) -> Result<Value> {
+    let mut spec = reserving(bed, &format!("{MASK}; head -c 4 /etc/passwd"))?;
+    push(
+        &mut spec["mounts"],
+        json!({"type": "tmpfs", "source": "tmpfs", "destination": "/etc", "options": ["tmpcopyup"]}),
+    );
+    Ok(spec)
+}
+
+fn features(bed: &Bed) -> Result<Value> {
+    let info: Value =
+        serde_json::from_str(&bed.ctr("plugins inspect-runtime --runtime", &[BERTH])?.ok()?)?;
+    Ok(info["Features"]["linux"].clone())
+}
+
+#[test]
+fn auto_delegates_what_the_native_engine_lacks_and_says_why() -> Result<()> {
+    let bed = auto(&["runc-1.4"])?;
+    assert_eq!(bed.run_spec(BERTH, &beyond_native(&bed)?)?.ok()?, "1\nroot");
+    eventually(|| {
+        anyhow::ensure!(
+            bed.log().contains("runc: the native engine lacks the mount option tmpcopyup"),
+            "not logged"
+        );
+        Ok(())
+    })?;
+    assert_eq!(features(&bed)?["mountExtensions"]["idmap"]["enabled"], true);
+    assert_eq!(bed.list("/run/berth/runtime/default"), [""; 0]);
+    bed.assert_clean()
+}
+
+#[test]
+fn without_a_runtime_the_error_says_what_is_needed_and_nothing_more_is_advertised() -> Result<()> {
+    let bed = Bed::with(Options {
+        engine: "auto",
+        engines: &[],
+        wrapper: &["sh", "-c", WITHOUT_SYSTEM_PATH, "sh"],
+        ..Options::default()
+    })?;
+    let message = Status::of(bed.create("c", &beyond_native(&bed)?))?.message;
+    assert_contains(&message, "lacks the mount option tmpcopyup, which needs runc or crun");
+    let info = bed
+        .run(&["sh", "-c", WITHOUT_SYSTEM_PATH, "sh", "env", "containerd-shim-berth-v2", "-info"])?
+        .ok()?;
+    assert_contains(&info, r#""idmap":{"enabled":false}"#);
+    bed.assert_clean()
+}
+
+/// Runs `env …` with the test bed's programs alone, since the machine may have a runc of its own.
+const WITHOUT_SYSTEM_PATH: &str = r#"shift; exec env PATH="${PATH%%:/usr/sbin:*}" "$@""#;
+
+#[test]
+fn each_runtime_gets_the_same_placement_streams_and_execs() -> Result<()> {
+    for engine in ["runc", "crun"] {
+        // conda-forge builds crun without systemd.
+        let bed = Bed::with(Options {
+            engine,
+            systemd: false,
+            wrapper: &["taskset", "-c", "0"],
+            ..Options::default()
+        })?;
+        let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
+        let owner = bed.launch("owner", &reserving(&bed, &format!("{MASK}; {IDLE}"))?)?;
+        assert!(bed.list("/run/berth/runtime/default").contains(&"owner".to_owned()), "{engine}");
+        owner.await_output("1\n")?;
+        assert_eq!([owner.exec(MASK)?, shared.exec(MASK)?], ["1", "0"]);
+        let terminal = Io { stderr: String::new(), terminal: true, ..Io::to_file() };
+        assert_eq!(
+            owner.add_exec("t", &owner.process("tty"), terminal)?.run()?.ok()?,
+            "/dev/pts/0"
+        );
+        assert_contains(
+            &Status::of(owner.exec_process(&json!({"args": ["missing"], "cwd": "/", "user": {}})))?
+                .message,
+            engine,
+        );
+        owner.remove()?;
+        assert_eq!(bed.mask(shared.pid)?, "0-1");
+        shared.remove()?;
+        bed.assert_clean()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn idmapped_volumes_and_snapshots_show_the_containers_owners() -> Result<()> {
+    let bed = auto(&["runc-1.4"])?;
+    bed.sh("mkdir /run/volume; touch /run/volume/file")?;
+    let mut spec = bed.spec("stat -c %u /tmp/mapped/file /tmp/plain/file")?;
+    crate::with_user_namespace(&mut spec);
+    push(&mut spec["mounts"], crate::bind("/run/volume", "/tmp/mapped", &["bind", "idmap"]));
+    push(&mut spec["mounts"], crate::bind("/run/volume", "/tmp/plain", &["bind"]));
+    assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "0\n65534");
+
+    bed.import_image("default")?;
+    let run = format!(
+        "run --rm --runtime {BERTH} --remap-labels --uidmap 0:100000:65536 --gidmap 0:100000:65536 {IMAGE} c"
+    );
+    assert_eq!(bed.ctr(&run, &["stat", "-c", "%u:%g", "/bin/busybox"])?.ok()?, "0:0");
+    bed.assert_clean()
+}
+
+#[test]
+fn a_native_container_says_how_to_get_a_checkpoint() -> Result<()> {
+    let bed = Bed::native()?;
+    let status = Status::of(bed.launch("c", &bed.spec(IDLE)?)?.checkpoint())?;
+    assert_eq!(status.code, Code::UNIMPLEMENTED);
+    assert_contains(&status.message, r#"engine = "runc""#);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the guest: CRIU"]
+fn a_checkpoint_is_restored_with_its_memory_on_a_reserved_cpu() -> Result<()> {
+    let bed = Bed::with(Options { engine: "runc", ..Options::default() })?;
+    let script = "word=first; trap 'word=second; echo set' USR1; trap 'echo $word' USR2; echo ready; while :; do sleep 600 & wait; done";
+    let mut spec = reserving(&bed, script)?;
+    // CRIU would otherwise need iptables, to hold the network still.
+    crate::drop_namespace(&mut spec, "network");
+    let original = bed.launch("original", &spec)?;
+    original.await_output("ready")?;
+    original.kill(libc::SIGUSR1 as u32)?;
+    original.await_output("set")?;
+    let checkpoint = Some(original.checkpoint()?);
+    original.remove()?;
+
+    bed.write("/run/berth.toml", "[cores]\nsystem = '0'")?;
+    let restored = bed.create_with(BERTH, "restored", &spec, Io { checkpoint, ..Io::to_file() })?;
+    restored.start()?;
+    restored.kill(libc::SIGUSR2 as u32)?;
+    restored.await_output("second")?;
+    assert_eq!(bed.mask(restored.pid)?, "1");
+    restored.remove()?;
+    bed.assert_clean()
+}

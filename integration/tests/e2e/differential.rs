@@ -1,0 +1,156 @@
+//! One scenario under berth and under the stock shim with runc, compared from the inside.
+//!
+//! Whatever is left out of the comparison is listed in `docs/compatibility.md`.
+
+use anyhow::Result;
+use berth_integration::{BERTH, Bed, Io, RUNC};
+use serde_json::{Value, json};
+
+use crate::{IDLE, bind, drop_namespace, push, with_user_namespace};
+
+/// Prints what a process can learn of its own confinement.
+pub const OBSERVE: &str = r#"exec 2>&1
+grep -E '^(Umask|Uid|Gid|Groups|Sig(Blk|Ign)|Cap|NoNewPrivs|Seccomp:|Speculation_Store)' /proc/self/status
+cat /proc/self/limits /proc/self/uid_map /proc/self/gid_map /proc/self/personality /proc/self/timens_offsets
+env | sort; pwd; hostname; echo /proc/self/fd/*; berth-probe
+for name in /dev/[a-z]*; do case $name in
+    */console | */mqueue) stat -c '%n %F %u' $name ;;
+    *) stat -c '%N %A %u %g %t:%T' $name ;;
+esac; done
+awk '{ printf $5 FS $6; for (i = 7; $i != "-"; i++) printf FS substr($i, 1, 6); print FS $(i + 1) }' /proc/self/mountinfo | sort
+stat -c '%n %a' /tmp; head -c 1 /proc/timer_list | wc -c; ls /sys/firmware | wc -l
+cd /proc/sys; cat net/ipv4/ip_default_ttl net/ipv4/ip_unprivileged_port_start kernel/domainname /sys/class/net/lo/flags
+cd /sys/fs/cgroup; cat devices/devices.list 2>&- | sort; cat pids/pids.max pids.max 2>&-
+mknod /dev/probe$$ c 1 11 2>&- && { (: >/dev/probe$$) 2>&- && echo kmsg opens; rm /dev/probe$$; }
+true"#;
+
+#[track_caller]
+pub fn assert_same(berth: &str, runc: &str, case: &str) {
+    // libc leaves signal 32 ignored in what the test spawns, and runc passes that on.
+    let clean = |view: &str| view.replace("SigIgn:\t0000000080000000", "SigIgn:\t0000000000000000");
+    let (berth, runc) = (&clean(berth), &clean(runc));
+    let only = |ours: &str, theirs: &str| -> Vec<String> {
+        ours.lines()
+            .filter(|line| !theirs.lines().any(|other| other == *line))
+            .map(str::to_owned)
+            .collect()
+    };
+    assert!(berth.contains("CapEff"), "{case}: nothing was observed: {berth}");
+    assert!(
+        berth == runc,
+        "{case}: only berth: {:#?}\nonly runc: {:#?}",
+        only(berth, runc),
+        only(runc, berth)
+    );
+}
+
+/// Compares init's view and an exec's, for ctr's spec as `change` leaves it.
+fn compare(bed: &Bed, case: &str, change: impl Fn(&mut Value)) -> Result<()> {
+    let mut spec = bed.spec(&format!("{OBSERVE}; echo done; {IDLE}"))?;
+    change(&mut spec);
+    let view = |runtime| {
+        let task = bed.create_with(runtime, "c", &spec, Io::to_file())?;
+        task.start()?;
+        task.await_output("done")?;
+        let exec = task.add_exec("e", &task.process(IDLE), Io::default())?.start()?;
+        let mut namespaces = String::new();
+        for kind in ["cgroup", "ipc", "mnt", "net", "pid", "time", "user", "uts"] {
+            let of = |pid: u32| std::fs::read_link(bed.path(format!("/proc/{pid}/ns/{kind}")));
+            namespaces += &format!(
+                "{kind}: host's {}, init's {}\n",
+                of(task.pid)? == of(1)?,
+                of(exec)? == of(task.pid)?
+            );
+        }
+        let views = [task.output()?, namespaces + &task.exec(OBSERVE)?];
+        task.remove()?;
+        anyhow::Ok(views)
+    };
+    let ([init, exec], [runcs_init, runcs_exec]) = (view(BERTH)?, view(RUNC)?);
+    assert_same(&init, &runcs_init, &format!("init, {case}"));
+    assert_same(&exec, &runcs_exec, &format!("exec, {case}"));
+    Ok(())
+}
+
+fn with_cgroups(spec: &mut Value, access: &str) {
+    let options = ["nosuid", "noexec", "nodev", access];
+    push(
+        &mut spec["mounts"],
+        json!({"type": "cgroup", "source": "cgroup", "destination": "/sys/fs/cgroup", "options": options}),
+    );
+    push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup"}));
+}
+
+#[test]
+fn identities() -> Result<()> {
+    let bed = Bed::native()?;
+    compare(&bed, "default", |_| {})?;
+    compare(&bed, "with new privileges", |spec| spec["process"]["noNewPrivileges"] = false.into())?;
+    compare(&bed, "a user with groups and an ambient capability", |spec| {
+        spec["process"]["user"] =
+            json!({"uid": 1000, "gid": 1000, "additionalGids": [7, 9], "umask": 0o27});
+        for set in ["inheritable", "ambient"] {
+            spec["process"]["capabilities"][set] = json!(["CAP_NET_RAW"]);
+        }
+    })?;
+    compare(&bed, "only a bounding set", |spec| {
+        spec["process"]["capabilities"] = json!({"bounding": ["CAP_KILL", "CAP_FUTURE"]})
+    })?;
+    compare(&bed, "no seccomp, a missing cwd, 32 bits", |spec| {
+        spec["linux"]["seccomp"] = Value::Null;
+        spec["linux"]["personality"] = json!({"domain": "LINUX32"});
+        spec["process"]["cwd"] = "/new/dir".into();
+    })
+}
+
+#[test]
+fn namespaces() -> Result<()> {
+    let bed = Bed::native()?;
+    compare(&bed, "the host's PID and network", |spec| {
+        drop_namespace(spec, "pid");
+        drop_namespace(spec, "network");
+    })?;
+    compare(&bed, "a user namespace", with_user_namespace)?;
+    compare(&bed, "cgroup and time, names and sysctls", |spec| {
+        with_cgroups(spec, "ro");
+        push(&mut spec["linux"]["namespaces"], json!({"type": "time"}));
+        spec["linux"]["timeOffsets"] = json!({"monotonic": {"secs": 7, "nanosecs": 9}});
+        spec["linux"]["sysctl"] = json!({"net.ipv4.ip_default_ttl": "17"});
+        spec["linux"]["resources"]["pids"] = json!({"limit": 99});
+        (spec["hostname"], spec["domainname"]) = ("host".into(), "domain".into());
+    })?;
+    let first = bed.launch("first", &bed.spec(IDLE)?)?;
+    compare(&bed, "joined", |spec| {
+        for (kind, file) in [("network", "net"), ("uts", "uts"), ("pid", "pid"), ("ipc", "ipc")] {
+            drop_namespace(spec, kind);
+            push(
+                &mut spec["linux"]["namespaces"],
+                json!({"type": kind, "path": format!("/proc/{}/ns/{file}", first.pid)}),
+            );
+        }
+    })
+}
+
+#[test]
+fn mounts() -> Result<()> {
+    let bed = Bed::native()?;
+    bed.sh("mkdir -p /run/volume/sub; mount -t tmpfs -o noexec tmpfs /run/volume/sub; touch /run/volume/file")?;
+    for propagation in ["", "rshared"] {
+        compare(&bed, &format!("a read-only root, propagation {propagation:?}"), |spec| {
+            spec["root"]["readonly"] = true.into();
+            spec["linux"]["rootfsPropagation"] = propagation.into();
+            with_cgroups(spec, "rw");
+            for mount in [
+                bind("/run/volume", "/ro", &["rbind", "ro", "rprivate"]),
+                bind("/run/volume", "/rro", &["rbind", "rro", "rslave"]),
+                bind("/run/volume", "/flat", &["bind", "nosuid", "noatime", "shared"]),
+                bind("/run/volume/sub", "/exec", &["bind", "nodev"]),
+                bind("/run/volume/file", "/new/dir/file", &["bind"]),
+                json!({"type": "tmpfs", "source": "tmpfs", "destination": "/tmp", "options": ["ro", "size=1m"]}),
+            ] {
+                push(&mut spec["mounts"], mount);
+            }
+        })?;
+    }
+    bed.assert_clean()
+}

@@ -1,0 +1,189 @@
+//! What systemd must be told, so that a reload leaves a container's limits as they are.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+use std::path::Path;
+
+use anyhow::Result;
+use berth_config::{CpuSet, Size};
+use berth_hooks::cgroup::systemd::{Opening, Property, Value};
+use berth_hooks::cgroup::{Cgroup, Version};
+use berth_hooks::files::{self, FileError};
+use oci_spec::runtime::LinuxResources;
+use rustix::process::{Pid, WaitOptions};
+
+use super::DevicePolicy;
+use super::devices::Rule;
+use crate::channel::Channel;
+use crate::sys::{self, Side};
+
+const NO_LIMIT: u64 = u64::MAX;
+const BANDWIDTH_FILES: [&str; 3] = ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"];
+
+/// The files that systemd rewrites, each with the property that it takes the number from.
+const NUMBERS: [(&str, &str); 12] = [
+    ("cpu.shares", "CPUShares"),
+    ("cpu.weight", "CPUWeight"),
+    ("io.weight", "IOWeight"),
+    ("blkio.weight", "BlockIOWeight"),
+    ("memory.limit_in_bytes", "MemoryLimit"),
+    ("memory.min", "MemoryMin"),
+    ("memory.low", "MemoryLow"),
+    ("memory.high", "MemoryHigh"),
+    ("memory.max", "MemoryMax"),
+    ("memory.swap.max", "MemorySwapMax"),
+    ("memory.zswap.max", "MemoryZSwapMax"),
+    ("pids.max", "TasksMax"),
+];
+
+/// Writes limits, and remembers them for systemd. Deriving its properties from what was written
+/// keeps one translation of a spec, which covers `unified` keys and partial updates alike.
+pub struct Journal {
+    cgroup: Cgroup,
+    written: RefCell<Vec<(String, String)>>,
+}
+
+impl Journal {
+    pub fn new(cgroup: &Cgroup) -> Self {
+        Self { cgroup: cgroup.clone(), written: RefCell::default() }
+    }
+
+    pub fn write(&self, path: &Path, value: impl Display) -> Result<(), FileError> {
+        files::write(path, &value)?;
+        let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        self.written.borrow_mut().push((file, value.to_string()));
+        Ok(())
+    }
+
+    /// `bandwidth` gives the quota and the period, of which systemd needs both if either changed.
+    pub fn tell_systemd(&self, bandwidth: impl FnOnce() -> Option<(i64, u64)>) -> Result<()> {
+        let (written, Some(scope)) = (self.written.take(), self.cgroup.scope()) else {
+            return Ok(());
+        };
+        let mut properties: Vec<_> =
+            written.iter().filter_map(|(file, value)| property(file, value)).collect();
+        if written.iter().any(|(file, _)| BANDWIDTH_FILES.contains(&file.as_str())) {
+            properties.extend(bandwidth().map(quota).into_iter().flatten());
+        }
+        if self.cgroup.layout().version() == Version::V1 {
+            properties.retain(|(name, _)| *name != "AllowedMemoryNodes");
+        }
+        Ok(scope.set(&properties)?)
+    }
+}
+
+fn property(file: &str, value: &str) -> Option<Property> {
+    let number = || match value.trim().trim_start_matches("default ") {
+        "max" | "-1" => Some(NO_LIMIT),
+        text => text.parse().ok().map(|Size(number)| number),
+    };
+    match file {
+        "cpuset.mems" => Some(("AllowedMemoryNodes", (&value.parse::<CpuSet>().ok()?).into())),
+        "cpu.idle" => (number()? == 1).then_some(("CPUWeight", Value::Number(0))),
+        // systemd squeezes weights above the default of 100 into BFQ's smaller range.
+        "io.bfq.weight" => {
+            let weight = number()?;
+            Some((
+                "IOWeight",
+                Value::Number(weight.min(100) + weight.saturating_sub(100).saturating_mul(11)),
+            ))
+        }
+        _ => Some((NUMBERS.iter().find(|(known, _)| *known == file)?.1, Value::Number(number()?))),
+    }
+}
+
+/// systemd stores a quota in whole percent of a CPU, so it is rounded up now rather than down at
+/// the first reload.
+fn quota((quota, period): (i64, u64)) -> [Property; 2] {
+    let percent =
+        u64::try_from(quota).map(|quota| quota.saturating_mul(100).div_ceil(period.max(1)));
+    let per_second = percent.map_or(NO_LIMIT, |percent| percent.saturating_mul(10_000));
+    [
+        ("CPUQuotaPerSecUSec", Value::Number(per_second)),
+        ("CPUQuotaPeriodUSec", Value::Number(period)),
+    ]
+}
+
+/// A process that does nothing, with which a scope is opened before init exists. It is not the
+/// worker, whose hooks and memory would then count against the container.
+pub struct Placeholder {
+    pub opening: Opening,
+    _lifeline: Channel,
+}
+
+impl Placeholder {
+    pub fn fork(
+        cgroup: &Cgroup,
+        resources: Option<&LinuxResources>,
+        devices: &DevicePolicy,
+    ) -> Result<Self> {
+        let mut properties = Vec::new();
+        let unified = resources.and_then(|resources| resources.unified().as_ref());
+        if unified
+            .and_then(|keys| keys.get("memory.oom.group"))
+            .is_some_and(|value| value.trim() == "1")
+        {
+            // It can be set only now, and systemd would otherwise reset the file.
+            properties.push(("OOMPolicy", Value::Text("kill".to_owned())));
+        }
+        if cgroup.layout().version() == Version::V1 {
+            properties.extend(device_properties(devices));
+        }
+        let (lifeline, theirs) = Channel::pair()?;
+        let Side::Parent { child } = sys::fork()? else {
+            drop(lifeline);
+            let _ = theirs.await_go();
+            sys::exit_now(0)
+        };
+        Ok(Self { opening: Opening { pid: child, properties }, _lifeline: lifeline })
+    }
+}
+
+impl Drop for Placeholder {
+    fn drop(&mut self) {
+        let _ = sys::kill(self.opening.pid, libc::SIGKILL as u32);
+        let _ =
+            rustix::process::waitpid(Pid::from_raw(self.opening.pid as i32), WaitOptions::empty());
+    }
+}
+
+/// On v1 a reload would otherwise allow every device. What systemd cannot express is left out, so
+/// that a reload can only take access away.
+fn device_properties(policy: &DevicePolicy) -> Vec<Property> {
+    let entry = |rule: &Rule| {
+        let kind = if rule.block { "block" } else { "char" };
+        let devices = match (rule.major, rule.minor) {
+            (Some(major), Some(minor)) => format!("/dev/{kind}/{major}:{minor}"),
+            (Some(major), None) => format!("{kind}-{major}"),
+            (None, None) => format!("{kind}-*"),
+            (None, Some(_)) => return None,
+        };
+        Some((devices, rule.letters()))
+    };
+    let allowed = match (policy.allow_by_default, policy.exceptions.is_empty()) {
+        (true, true) => return Vec::new(),
+        (true, false) => DevicePolicy::new(&[]).unwrap_or_default().exceptions,
+        (false, _) => policy.exceptions.clone(),
+    };
+    let allowed = Value::Pairs(allowed.iter().filter_map(entry).collect());
+    vec![("DevicePolicy", Value::Text("strict".to_owned())), ("DeviceAllow", allowed)]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_read_as_the_kernel_reads_them() {
+        assert_eq!(property("memory.high", "1G"), Some(("MemoryHigh", Value::Number(1 << 30))));
+        assert_eq!(property("pids.max", "max"), Some(("TasksMax", Value::Number(NO_LIMIT))));
+        assert_eq!(property("io.bfq.weight", "1000"), Some(("IOWeight", Value::Number(10_000))));
+        assert_eq!(property("io.weight", "8:0 50"), None);
+    }
+
+    #[test]
+    fn a_quota_is_rounded_up_to_a_whole_percent() {
+        assert_eq!(quota((33_333, 100_000))[0].1, Value::Number(340_000));
+        assert_eq!(quota((-1, 100_000))[0].1, Value::Number(NO_LIMIT));
+    }
+}

@@ -1,0 +1,67 @@
+//! `delete`: clean up after a server that has died. containerd also runs this after every clean
+//! exit, and waits for it; then the bundle has no record, and there is nothing to do.
+
+use std::fs::File;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use containerd_shim::Flags;
+use containerd_shim_protos::api::DeleteResponse;
+use rustix::event::PollFlags;
+
+use super::socket;
+use crate::bundle::Bundle;
+use crate::channel::Channel;
+use crate::fault::describe;
+use crate::sys::{self, Side};
+use crate::task::Exit;
+use crate::{logger, ready, worker};
+
+/// The status of a container that had to be killed.
+const KILLED: u32 = 137;
+/// containerd kills this command after 5 s, and then reports status 255.
+const ANSWER_WITHIN: Duration = Duration::from_secs(4);
+
+pub fn delete(flags: &Flags) -> Result<DeleteResponse> {
+    logger::init(flags.debug);
+    let bundle = Bundle::new(match flags.bundle.as_str() {
+        "" => std::env::current_dir()?,
+        dir => std::path::absolute(dir)?,
+    });
+    // Failing would cost the exit status, and containerd would remove the bundle all the same.
+    let warn = |error: anyhow::Error| log::warn!("delete {}: {}", flags.id, describe(&error));
+    if let Ok(Some(address)) = bundle.read_address() {
+        socket::remove_if_dead(&address).unwrap_or_else(warn);
+    }
+    if !matches!(bundle.read_record(), Ok(None)) {
+        tear_down(&bundle).unwrap_or_else(warn);
+    }
+    let exit = bundle.read_exit().ok().flatten().unwrap_or_else(|| Exit::now(KILLED));
+    Ok(DeleteResponse {
+        pid: bundle.read_pid().ok().flatten().unwrap_or(0),
+        exit_status: exit.status,
+        exited_at: Some(exit.at.into()).into(),
+        ..Default::default()
+    })
+}
+
+/// Works in a child, which carries on if the answer cannot wait for it.
+fn tear_down(bundle: &Bundle) -> Result<()> {
+    let (ours, theirs) = Channel::pair()?;
+    if let Side::Child = sys::fork()? {
+        let work = || {
+            let null = File::options().write(true).open("/dev/null")?;
+            rustix::stdio::dup2_stdout(&null).and(rustix::stdio::dup2_stderr(&null))?;
+            worker::delete(bundle)
+        };
+        let _ = theirs.send(&work().map_err(|error| describe(&error)), &[]);
+        sys::exit_now(0)
+    }
+    drop(theirs);
+    let is_done = ready::block_on(&ours, PollFlags::IN, Instant::now() + ANSWER_WITHIN)?;
+    ensure!(is_done, "the cleanup goes on in the background");
+    match ours.receive::<Result<(), String>>()? {
+        Some((result, _)) => result.map_err(anyhow::Error::msg),
+        None => bail!("the cleanup was killed"),
+    }
+}

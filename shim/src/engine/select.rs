@@ -1,0 +1,116 @@
+//! Which engine a container gets, and what that lets berth advertise.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use berth_config::Engine as Choice;
+use oci_spec::runtime::Spec;
+use serde_json::Value;
+
+use super::validate::{self, first, invalid};
+use super::{delegate, native};
+use crate::fault::{Fault, Kind};
+use crate::options::Options;
+
+/// What `auto` delegates to, in order of preference.
+const RUNTIMES: [&str; 2] = ["runc", "crun"];
+/// Features that the native engine lacks, and a container can have by being delegated.
+const DELEGATED_FEATURES: [&str; 4] = ["selinux", "intelRdt", "netDevices", "mountExtensions"];
+
+/// What a create needs of an engine.
+pub struct Needs<'a> {
+    pub id: &'a str,
+    pub spec: &'a Spec,
+    pub options: &'a Options,
+    pub restores: bool,
+}
+
+/// The OCI runtime to delegate to, or `None` for the native engine. Fails unless that engine
+/// honours all that is needed.
+pub fn select(choice: &Choice, needs: &Needs<'_>) -> Result<Option<PathBuf>, Fault> {
+    let Needs { id, spec, options, restores } = *needs;
+    validate::check(spec)?;
+    let lack = first([
+        ("the runtime option BinaryName", !options.binary_name.is_empty()),
+        ("the runtime option NoPivotRoot", options.no_pivot_root),
+        ("restoring a checkpoint", restores),
+    ]);
+    let refuse = |lack, advice| {
+        Kind::InvalidArgument.because(format_args!("the native engine lacks {lack}, {advice}"))
+    };
+    match (choice, named(choice, options), lack.or_else(|| native::lacks(spec))) {
+        (Choice::Native, _, Some(lack)) => {
+            Err(refuse(lack, "and engine = \"native\" forbids delegating"))
+        }
+        (_, Some(name), _) => locate(name).map(Some),
+        (_, None, Some(lack)) => {
+            let runtime = installed()
+                .ok_or_else(|| refuse(lack, "which needs runc or crun on containerd's PATH"))?;
+            log::info!(
+                "{id} is delegated to {}: the native engine lacks {lack}",
+                runtime.display()
+            );
+            Ok(Some(runtime))
+        }
+        (_, None, None) => native::validate(spec).map(|()| None).map_err(invalid),
+    }
+}
+
+/// The OCI features document. Engines enable what it lists, so it lists only what works.
+pub fn features(choice: &Choice, options: &Options) -> Result<Value> {
+    let mut features = native::features();
+    if *choice == Choice::Native {
+        return Ok(features);
+    }
+    if let Some(name) = named(choice, options) {
+        return delegate::features(&locate(name)?);
+    }
+    match installed().and_then(|runtime| delegate::features(&runtime).ok()) {
+        Some(theirs) if native::kernel_is_too_old() => features = theirs,
+        Some(theirs) => {
+            for name in
+                DELEGATED_FEATURES.into_iter().filter(|name| !theirs["linux"][name].is_null())
+            {
+                features["linux"][name] = theirs["linux"][name].clone();
+            }
+        }
+        None => {}
+    }
+    Ok(features)
+}
+
+/// The runtime that the options, or else the settings, ask for.
+fn named<'a>(choice: &'a Choice, options: &'a Options) -> Option<&'a str> {
+    match (options.binary_name.as_str(), choice) {
+        ("", Choice::Runtime(name)) => Some(name),
+        ("", Choice::Auto | Choice::Native) => None,
+        (name, _) => Some(name),
+    }
+}
+
+fn installed() -> Option<PathBuf> {
+    RUNTIMES.into_iter().find_map(|name| locate(name).ok())
+}
+
+/// A name is looked up on `PATH`, and a path must be absolute.
+fn locate(name: &str) -> Result<PathBuf, Fault> {
+    let is_program = |path: &PathBuf| {
+        path.is_absolute()
+            && path
+                .metadata()
+                .is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
+    };
+    let found = if name.contains('/') {
+        Some(Path::new(name).to_owned()).filter(is_program)
+    } else {
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .map(|dir| dir.join(name))
+            .find(is_program)
+    };
+    found.ok_or_else(|| {
+        let advice = "install it on containerd's PATH, or give its absolute path";
+        Kind::InvalidArgument
+            .because(format_args!("the OCI runtime {name:?} is not installed; {advice}"))
+    })
+}
