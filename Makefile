@@ -11,7 +11,7 @@ PREFIX ?= /usr/local
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test bench lint install
+.PHONY: build demo test test-delegate test-guest test-guest-core bench lint install
 
 build:
 	@integration/setup.sh build
@@ -24,6 +24,22 @@ demo:
 test:
 	@integration/setup.sh test
 	$(CARGO) test --locked --workspace
+
+test-delegate:
+	@integration/setup.sh test
+	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e
+
+test-guest:
+	@integration/setup.sh guest
+	integration/guest.sh BERTH_TEST_DRIVER=cgroupfs BERTH_TEST_DRIVER=systemd
+
+# What only the guest can show, and what differs most there. Names are matched in part.
+GUEST_CORE := an_exec_follows_init io_huge_page limits_reach an_oom_kill_is_announced \
+	a_device_that neighbours_leave init_and_exec_share
+test-guest-core:
+	@integration/setup.sh guest
+	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE)' \
+		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces'
 
 bench:
 	@integration/setup.sh bench

@@ -127,6 +127,10 @@ impl Placeholder {
             properties.push(("OOMPolicy", Value::Text("kill".to_owned())));
         }
         if cgroup.layout().version() == Version::V1 {
+            // systemd removes the scope's directory from each hierarchy in which it has no business.
+            let accounts =
+                ["BlockIOAccounting", "CPUAccounting", "MemoryAccounting", "TasksAccounting"];
+            properties.extend(accounts.map(|name| (name, Value::Bool(true))));
             properties.extend(device_properties(devices));
         }
         let (lifeline, theirs) = Channel::pair()?;

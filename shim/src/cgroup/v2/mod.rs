@@ -76,17 +76,19 @@ impl Controls for V2 {
         let deadline = Instant::now() + FREEZE_TIMEOUT;
         let mut buffer = [0; 256];
         // Thawing takes effect at once, unless an ancestor is frozen, which no wait would change.
-        while frozen {
+        if !frozen {
+            return Ok(());
+        }
+        loop {
             let count = rustix::io::pread(&events, &mut buffer, 0)?;
             if String::from_utf8_lossy(&buffer[..count]).contains("frozen 1") {
-                break;
+                return Ok(());
             }
             if !ready::block_on(&events, PollFlags::PRI, deadline)? {
                 self.set_frozen(false)?;
                 bail!("cgroup {:?} did not freeze within {FREEZE_TIMEOUT:?}", self.dir);
             }
         }
-        Ok(())
     }
 
     fn is_frozen(&self) -> Result<bool> {
