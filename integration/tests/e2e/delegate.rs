@@ -126,6 +126,8 @@ fn a_native_container_says_how_to_get_a_checkpoint() -> Result<()> {
 #[ignore = "needs the guest: CRIU"]
 fn a_checkpoint_is_restored_with_its_memory_on_a_reserved_cpu() -> Result<()> {
     let bed = Bed::with(Options { engine: "runc", ..Options::default() })?;
+    // CRIU writes the restored namespaces' sysctls through these.
+    bed.sh("umount /proc/sys/kernel /proc/sys/fs")?;
     let script = "word=first; trap 'word=second; echo set' USR1; trap 'echo $word' USR2; echo ready; while :; do sleep 600 & wait; done";
     let mut spec = reserving(&bed, script)?;
     // CRIU would otherwise need iptables, to hold the network still.

@@ -21,7 +21,7 @@ awk '{ printf $5 FS $6; for (i = 7; $i != "-"; i++) printf FS substr($i, 1, 6); 
 stat -c '%n %a' /tmp; head -c 1 /proc/timer_list | wc -c; ls /sys/firmware | wc -l
 cd /proc/sys; cat net/ipv4/ip_default_ttl net/ipv4/ip_unprivileged_port_start kernel/domainname /sys/class/net/lo/flags
 cd /sys/fs/cgroup; cat devices/devices.list 2>&- | sort; cat pids/pids.max pids.max 2>&-
-mknod /dev/probe$$ c 1 11 2>&- && { (: >/dev/probe$$) 2>&- && echo kmsg opens; rm /dev/probe$$; }
+mknod /dev/probe$$ c 1 11 2>&- && { (: >/dev/probe$$) 2>&- && echo kmsg opens; rm -f /dev/probe$$; }
 true"#;
 
 #[track_caller]
@@ -111,6 +111,10 @@ fn namespaces() -> Result<()> {
         drop_namespace(spec, "network");
     })?;
     compare(&bed, "a user namespace", with_user_namespace)?;
+    compare(&bed, "a user namespace with writable cgroups", |spec| {
+        with_user_namespace(spec);
+        with_cgroups(spec, "rw");
+    })?;
     compare(&bed, "cgroup and time, names and sysctls", |spec| {
         with_cgroups(spec, "ro");
         push(&mut spec["linux"]["namespaces"], json!({"type": "time"}));

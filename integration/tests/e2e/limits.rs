@@ -123,7 +123,7 @@ fn an_oom_kill_is_announced_before_the_exit_and_also_without_one() -> Result<()>
 }
 
 #[test]
-fn a_container_starts_and_takes_an_exec_within_one_mebibyte() -> Result<()> {
+fn a_container_starts_within_one_mebibyte_or_one_pid() -> Result<()> {
     let bed = Bed::native()?;
     let mut spec = bed.spec(IDLE)?;
     spec["linux"]["resources"]["memory"] = json!({"limit": MIB, "swap": MIB});
@@ -132,6 +132,9 @@ fn a_container_starts_and_takes_an_exec_within_one_mebibyte() -> Result<()> {
         assert_eq!(task.exec("echo fits")?, "fits");
         task.remove()?;
     }
+    let mut single = bed.spec("echo alone")?;
+    single["linux"]["resources"]["pids"] = json!({"limit": 1});
+    assert_eq!(bed.run_spec(BERTH, &single)?.ok()?, "alone");
     spec["linux"]["resources"]["memory"] = json!({"limit": 8192, "swap": 8192});
     assert!(bed.run_spec(BERTH, &spec).is_err());
     bed.assert_clean()

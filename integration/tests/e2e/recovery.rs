@@ -113,7 +113,8 @@ fn a_claim_whose_container_died_unobserved_is_taken_back() -> Result<()> {
 #[test]
 fn a_create_is_undone_when_containerd_or_the_shim_dies_in_the_middle() -> Result<()> {
     for victim in ["containerd", "shim"] {
-        let bed = Bed::new()?;
+        // A hook that runc started outlives runc, as it does under the stock shim.
+        let bed = if victim == "shim" { Bed::native()? } else { Bed::new()? };
         let mut spec = reserving(&bed, IDLE)?;
         spec["root"] = json!({"path": berth_integration::ROOTFS, "readonly": true});
         spec["hooks"] = json!({"createRuntime": [{"path": "/bin/sh", "args": ["sh", "-c", "touch /run/tmp/hung; exec sleep 600"]}]});

@@ -17,6 +17,7 @@ use berth_hooks::files;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::Value;
 
+use super::hooks::Stage;
 use super::validate::sections;
 use super::{Checkpoint, Engine, Init, Parked, Subject};
 use crate::channel::Channel;
@@ -91,7 +92,14 @@ impl Engine for Delegate {
         run.finish()
     }
 
-    fn deleted(&self, subject: &Subject) -> Result<()> {
+    fn deleted(&self, subject: &Subject, had_cgroup: bool) -> Result<()> {
+        if !had_cgroup {
+            // The runtime would kill whatever is in there now.
+            let forgotten = std::fs::remove_dir_all(state_root(subject).join(&subject.record.id));
+            return Stage::Poststop
+                .run(subject, None)
+                .and(forgotten.context("remove the runtime's state"));
+        }
         let mut run = Run::new(self, subject, "delete")?;
         run.command.arg("--force");
         run.finish()
@@ -123,9 +131,7 @@ impl<'a> Run<'a> {
         sys::set_affinity(&CpuSet::every()).context("reset the CPU affinity")?;
         let log = scratch_file()?;
         let mut command = Command::new(runtime);
-        command
-            .arg("--root")
-            .arg(subject.record.state_dir.join("runtime").join(&subject.record.namespace));
+        command.arg("--root").arg(state_root(subject));
         command.args(["--log-format", "json", "--log", &path_of(&log)]);
         command.args(subject.cgroup.scope().map(|_| "--systemd-cgroup")).arg(verb);
         // runc would take it for the container's own.
@@ -186,6 +192,11 @@ impl<'a> Run<'a> {
         }
         Ok(())
     }
+}
+
+/// Where the runtime keeps a directory for each container.
+fn state_root(subject: &Subject) -> PathBuf {
+    subject.record.state_dir.join("runtime").join(&subject.record.namespace)
 }
 
 /// The runtime has exited, so its message is waiting or will never come.

@@ -77,8 +77,9 @@ pub trait Engine {
 
     fn checkpoint(&self, subject: &Subject, checkpoint: &Checkpoint) -> Result<()>;
 
-    /// Does what follows the removal of the container's processes and cgroup.
-    fn deleted(&self, subject: &Subject) -> Result<()>;
+    /// Does what follows the removal of the container's processes. `had_cgroup` is false if its
+    /// cgroup has since passed to another container.
+    fn deleted(&self, subject: &Subject, had_cgroup: bool) -> Result<()>;
 }
 
 /// The engine of a container.

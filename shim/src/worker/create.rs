@@ -78,8 +78,14 @@ pub fn create(bundle: Bundle, request: Create, streams: ChildEnds) -> Result<(Cr
     }
     bundle.write_spec(&raw)?;
     let spec = spec::reread(&raw)?;
+    let (mut limits, mut last_limits) =
+        (resources(&spec).cloned().unwrap_or_default(), LinuxResources::default());
+    if placeholder.is_some() {
+        // It would take one of the container's pids.
+        last_limits.set_pids(limits.pids_mut().take());
+    }
     if is_native {
-        resources(&spec).map_or(Ok(()), |resources| controls.apply(resources))?;
+        controls.apply(&limits)?;
         controls.restrict_devices(&devices)?;
     }
 
@@ -96,6 +102,7 @@ pub fn create(bundle: Bundle, request: Create, streams: ChildEnds) -> Result<(Cr
         result => result,
     }?;
     drop(placeholder);
+    controls.apply(&last_limits)?;
     let Subject { bundle, record, .. } = &subject;
     if !is_native {
         // The runtime has written the cpuset of the spec, which a reservation may have outdated.

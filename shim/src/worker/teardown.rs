@@ -11,29 +11,30 @@ use crate::{cgroup, engine};
 
 /// Empties the cgroup and gives its CPUs back. The cgroup stays, for its final statistics.
 pub fn release(bundle: &Bundle) -> Result<()> {
-    bundle.read_record()?.map_or(Ok(()), |record| vacate(bundle, &record, false))
+    bundle.read_record()?.map_or(Ok(()), |record| vacate(bundle, &record, false).map(drop))
 }
 
 /// Removes everything, carrying on past a failure. The record goes last, and only after success.
 pub fn delete(bundle: &Bundle) -> Result<()> {
     let Some(record) = bundle.read_record()? else { return Ok(()) };
     let vacated = vacate(bundle, &record, true);
-    if vacated.is_ok() {
-        let finished =
-            jobs::subject(bundle.clone()).and_then(|subject| engine::of(&record).deleted(&subject));
+    if let Ok(had_cgroup) = vacated {
+        let finished = jobs::subject(bundle.clone())
+            .and_then(|subject| engine::of(&record).deleted(&subject, had_cgroup));
         if let Err(error) = finished {
             log::warn!("{}: {error:#}", record.id);
         }
     }
     let unmounted = if record.mounts_rootfs { snapshot::unmount(&bundle.rootfs()) } else { Ok(()) };
-    match (vacated, unmounted) {
+    match (vacated.map(drop), unmounted) {
         (Ok(()), Ok(())) => bundle.remove_record(),
         (Err(first), Err(second)) => Err(second).context(format!("{first:#}; also")),
         (Err(error), Ok(())) | (Ok(()), Err(error)) => Err(error),
     }
 }
 
-fn vacate(bundle: &Bundle, record: &Record, remove: bool) -> Result<()> {
+/// Returns whether the cgroup was still this container's.
+fn vacate(bundle: &Bundle, record: &Record, remove: bool) -> Result<bool> {
     let layout = Layout::detect()?;
     let cgroup = record.cgroup_in(&layout);
     let mut node = Node::lock(&record.state_dir, &layout)?;
@@ -50,5 +51,5 @@ fn vacate(bundle: &Bundle, record: &Record, remove: bool) -> Result<()> {
     if is_ours && remove {
         cgroup.remove()?;
     }
-    Ok(())
+    Ok(is_ours)
 }

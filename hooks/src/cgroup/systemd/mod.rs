@@ -42,8 +42,10 @@ impl<'a> Scope<'a> {
         if properties.is_empty() {
             return Ok(());
         }
-        let arguments = [self.name(), Value::Bool(true), Value::Properties(properties.to_vec())];
-        unless_gone(Bus::connect()?.call("SetUnitProperties", &arguments).map(drop))
+        let mut bus = Bus::connect()?;
+        unless_gone(as_far_as_known(properties.to_vec(), |properties| {
+            bus.call("SetUnitProperties", &[self.name(), Value::Bool(true), properties]).map(drop)
+        }))
     }
 
     /// Returns when the cgroup exists, with the process in it.
@@ -59,17 +61,19 @@ impl<'a> Scope<'a> {
             ("CollectMode", Value::Text("inactive-or-failed".to_owned())),
         ];
         properties.extend(opening.properties.iter().cloned().chain(cpus));
-        let arguments = [self.name(), replace(), Value::Properties(properties), Value::NoUnits];
         let mut bus = Bus::connect()?;
-        for _ in 0..NAME_ATTEMPTS {
-            match bus.run_job("StartTransientUnit", &arguments) {
-                Err(error) if error.is(UNIT_EXISTS) => {
-                    std::thread::sleep(Duration::from_millis(10))
+        as_far_as_known(properties, |properties| {
+            let arguments = [self.name(), replace(), properties, Value::NoUnits];
+            for _ in 0..NAME_ATTEMPTS {
+                match bus.run_job("StartTransientUnit", &arguments) {
+                    Err(error) if error.is(UNIT_EXISTS) => {
+                        std::thread::sleep(Duration::from_millis(10))
+                    }
+                    result => return result,
                 }
-                result => return result,
             }
-        }
-        bus.run_job("StartTransientUnit", &arguments)
+            bus.run_job("StartTransientUnit", &arguments)
+        })
     }
 
     /// Returns when systemd is done with it.
@@ -82,6 +86,28 @@ impl<'a> Scope<'a> {
     }
 }
 
+/// Sends `properties`, and if that is refused, sends them without those that came with systemd 252
+/// and 253. The cgroup's files have their values all the same.
+fn as_far_as_known(
+    properties: Vec<Property>,
+    mut send: impl FnMut(Value) -> Result<(), BusError>,
+) -> Result<(), BusError> {
+    let is_recent = |property: &Property| {
+        matches!(property, ("OOMPolicy" | "MemoryZSwapMax", _) | ("CPUWeight", Value::Number(0)))
+    };
+    let (recent, old): (Vec<_>, Vec<_>) = properties.iter().cloned().partition(is_recent);
+    match send(Value::Properties(properties)) {
+        Err(error @ BusError::Refused { .. })
+            if !recent.is_empty() && !error.is(UNIT_EXISTS) && !error.is(NO_SUCH_UNIT) =>
+        {
+            send(Value::Properties(old))?;
+            log::warn!("this systemd does not take {recent:?}, so a reload may undo that");
+            Ok(())
+        }
+        result => result,
+    }
+}
+
 /// The mode in which a job displaces those that conflict with it.
 fn replace() -> Value {
     Value::Text("replace".to_owned())
@@ -89,4 +115,31 @@ fn replace() -> Value {
 
 fn unless_gone(result: Result<(), BusError>) -> Result<(), BusError> {
     result.or_else(|error| if error.is(NO_SUCH_UNIT) { Ok(()) } else { Err(error) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_older_systemd_gets_the_properties_that_it_knows() {
+        let limit = ("MemoryMax", Value::Number(1));
+        let mut accepted = None;
+        let result = as_far_as_known(
+            vec![("OOMPolicy", Value::Text("kill".into())), limit.clone()],
+            |sent| {
+                if format!("{sent:?}").contains("OOMPolicy") {
+                    return Err(BusError::Refused {
+                        method: "",
+                        name: "Unknown".into(),
+                        reason: String::new(),
+                    });
+                }
+                accepted = Some(sent);
+                Ok(())
+            },
+        );
+        assert!(result.is_ok());
+        assert_eq!(accepted, Some(Value::Properties(vec![limit])));
+    }
 }

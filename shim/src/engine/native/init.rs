@@ -24,7 +24,7 @@ use super::rootfs::{self, MountOptions, Rootfs};
 use super::{identity, sections};
 use crate::channel::Channel;
 use crate::engine::hooks::Stage;
-use crate::engine::{Parked, Subject, host_uid};
+use crate::engine::{Parked, Subject, host_id, host_uid};
 use crate::stdio::ChildEnds;
 use crate::sys::{self, Side};
 
@@ -95,10 +95,12 @@ fn delegate_cgroup(subject: &Subject, namespaces: &Namespaces) -> Result<()> {
         && namespaces.creates(LinuxNamespaceType::Cgroup)
         && subject.spec.mounts().iter().flatten().any(is_writable_cgroup);
     let Some(dir) = cgroup.unified_dir().filter(|_| is_meant) else { return Ok(()) };
-    let owner = host_uid(&subject.spec, sections(&subject.spec)?.0);
+    let (process, linux) = sections(&subject.spec)?;
+    // Entering the cgroup from inside a user namespace needs both of a file's ids mapped there.
+    let (owner, group) = (host_uid(&subject.spec, process), host_id(linux.gid_mappings(), 0));
     let names = files::read(Path::new("/sys/kernel/cgroup/delegate"))?;
     for path in names.lines().chain(["."]).map(|name| dir.join(name)) {
-        unless_gone(chown(&path, Some(owner), None).map_err(FileError::at("give away", &path)))?;
+        unless_gone(chown(&path, Some(owner), group).map_err(FileError::at("give away", &path)))?;
     }
     Ok(())
 }

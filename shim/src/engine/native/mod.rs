@@ -57,7 +57,7 @@ impl Engine for Native {
         Err(Kind::Unimplemented.because(advice).into())
     }
 
-    fn deleted(&self, subject: &Subject) -> Result<()> {
+    fn deleted(&self, subject: &Subject, _: bool) -> Result<()> {
         Stage::Poststop.run(subject, None)
     }
 }
