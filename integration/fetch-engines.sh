@@ -21,6 +21,7 @@ shift
 # $DEBIAN_MIRROR, else this machine's own, else (on Ubuntu) debootstrap's default.
 mirror() {
     [ -z "${DEBIAN_MIRROR:-}" ] || { echo "$DEBIAN_MIRROR" && return; }
+    [ -n "$(apt-get indextargets)" ] || apt-get -qq update >&2 || true
     # shellcheck disable=SC2016 # apt expands the placeholder
     apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p | grep . && return
     (cd "$dir/apt" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download debootstrap >&2 &&

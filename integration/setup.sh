@@ -25,7 +25,8 @@ apt_install() {
     [ ${#missing[@]} -gt 0 ] || return 0
     need_root "apt must install ${missing[*]}."
     echo "Installing with apt: ${missing[*]}"
-    apt-get -qq update
+    # One broken source need not matter; the install says so if it does.
+    apt-get -qq update || true
     DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
