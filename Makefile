@@ -23,6 +23,7 @@ demo:
 
 test:
 	@integration/setup.sh test
+	$(CARGO) build --release --locked
 	$(CARGO) test --locked --workspace
 
 test-delegate:
