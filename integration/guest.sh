@@ -38,6 +38,8 @@ stty -F /dev/ttyS1 -onlcr
 export BERTH_ENGINES=/payload/engines BERTH_SHIM=/payload/shim/containerd-shim-berth-v2
 export BERTH_PATIENCE=180 RUST_BACKTRACE=0
 modprobe -a overlay fuse
+echo '127.0.0.1 localhost' >/etc/hosts
+touch /etc/resolv.conf /etc/hostname
 verdict=passed
 while read -ra words; do
     echo "guest: ${words[*]}"
