@@ -29,6 +29,7 @@ test:
 test-delegate:
 	@integration/setup.sh test
 	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e
+	[ -e /sys/fs/cgroup/cgroup.controllers ] || $(CARGO) test --locked --workspace --test e2e -- --ignored crun_gets
 
 test-guest:
 	@integration/setup.sh guest

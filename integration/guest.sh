@@ -48,7 +48,7 @@ while read -ra words; do
         variables+=("${words[0]}")
         words=("${words[@]:1}")
     done
-    env "${variables[@]}" /payload/e2e --include-ignored --test-threads=1 --color=never "${words[@]}" </dev/null || verdict=failed
+    env "${variables[@]}" /payload/e2e --include-ignored --skip crun_gets --test-threads=1 --color=never "${words[@]}" </dev/null || verdict=failed
 done </payload/runs
 echo "guest: $verdict"
 END

@@ -178,7 +178,8 @@ impl Sandbox {
     /// Starts a program whose output goes to `/var/log/NAME.log`.
     pub fn daemon(&self, name: &str, arguments: &[&str]) -> Result<Daemon> {
         // A signal that was ignored when the tests began would otherwise reach runc's containers.
-        let script = format!(r#"echo $$; exec env --default-signal "$@" >>/var/log/{name}.log 2>&1"#);
+        let script =
+            format!(r#"echo $$; exec env --default-signal "$@" >>/var/log/{name}.log 2>&1"#);
         let mut command = self.command([&["sh", "-c", &script, "sh"], arguments].concat());
         let mut launcher = command.stdout(Stdio::piped()).spawn()?;
         let mut line = String::new();
