@@ -56,17 +56,27 @@ chmod +x "$payload/run"
 printf '%s\n' "$@" >"$payload/runs"
 mke2fs -q -t ext4 -O ^has_journal -d "$payload" "$work/payload.img" 3G >/dev/null
 
-timeout "${BERTH_GUEST_TIMEOUT:-3h}" qemu-system-x86_64 \
-    -accel tcg,thread=multi -cpu Nehalem -m 4G -nic none -display none -monitor none -no-reboot \
-    -smp 8,sockets=2,cores=2,threads=2 \
-    -object memory-backend-ram,id=m0,size=2G -numa node,memdev=m0,cpus=0-3 \
-    -object memory-backend-ram,id=m1,size=2G -numa node,memdev=m1,cpus=4-7 \
-    -drive "file=$engines/guest/root.img,format=raw,if=virtio,snapshot=on" \
-    -drive "file=$work/payload.img,format=raw,if=virtio,readonly=on" \
-    -kernel "$engines/guest/vmlinuz" -initrd "$engines/guest/initrd.img" \
-    -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
-        systemd.run=/payload/run systemd.run_success_action=poweroff-force systemd.run_failure_action=poweroff-force" \
-    -serial "file:$work/console" -serial stdio </dev/null | tee "$work/output"
+boot() {
+    timeout "${BERTH_GUEST_TIMEOUT:-3h}" qemu-system-x86_64 \
+        -accel tcg,thread=multi -cpu Nehalem -m 4G -nic none -display none -monitor none -no-reboot \
+        -smp 8,sockets=2,cores=2,threads=2 \
+        -object memory-backend-ram,id=m0,size=2G -numa node,memdev=m0,cpus=0-3 \
+        -object memory-backend-ram,id=m1,size=2G -numa node,memdev=m1,cpus=4-7 \
+        -drive "file=$engines/guest/root.img,format=raw,if=virtio,snapshot=on" \
+        -drive "file=$work/payload.img,format=raw,if=virtio,readonly=on" \
+        -kernel "$engines/guest/vmlinuz" -initrd "$engines/guest/initrd.img" \
+        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
+            systemd.run=/payload/run systemd.run_success_action=poweroff-force systemd.run_failure_action=poweroff-force" \
+        -serial "file:$work/console" -serial stdio </dev/null | tee "$work/output"
+}
+
+# A guest that dies before its first test has said nothing about berth, and gets another boot.
+for _ in 1 2 3; do
+    boot || true
+    ! grep -q '^guest: ' "$work/output" || break
+    echo "guest.sh: the guest did not reach the tests; its console ends:" >&2
+    tail -n 40 "$work/console" >&2 || true
+done
 
 grep -qx 'guest: passed' "$work/output" && exit
 grep -qx 'guest: failed' "$work/output" || tail -n 40 "$work/console"
