@@ -39,8 +39,8 @@ fn pid_namespace() -> Result<u64, FileError> {
     Ok(path.metadata().map_err(FileError::at("inspect", path))?.ino())
 }
 
-/// `None` if the process is gone or a zombie.
-fn start_time(pid: u32) -> Result<Option<u64>, FileError> {
+/// When a process started, in clock ticks since boot. `None` if it is gone or a zombie.
+pub fn start_time(pid: u32) -> Result<Option<u64>, FileError> {
     let path = format!("/proc/{pid}/stat");
     let stat = match unless_gone(files::read(Path::new(&path))) {
         // The pid has gone to a process whose name is not even text.

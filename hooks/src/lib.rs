@@ -16,6 +16,7 @@ mod spec;
 mod topology;
 
 pub use admission::{Admitted, Applicant, Plan, admit, plan, repin};
+pub use creator::start_time;
 pub use error::Error;
 pub use node::Node;
 pub use parent::{Location, ParentError};

@@ -31,6 +31,7 @@ messages! {
         checkpoint: Option<Vec<u8>> = (bytes = "vec", optional, tag = "8"),
         options: Option<Any> = (message, optional, tag = "9"),
     }
+    CheckpointTask { id: String = (string, tag = "1"), options: Option<Any> = (message, optional, tag = "3") }
     Checkpointed { descriptors: Vec<Vec<u8>> = (bytes = "vec", repeated, tag = "1") }
     RuncOptions { systemd_cgroup: bool = (bool, tag = "9") }
     Created { pid: u32 = (uint32, tag = "2") }

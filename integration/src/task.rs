@@ -259,6 +259,15 @@ impl<'a> Task<'a> {
         written.descriptors.into_iter().next().context("no checkpoint was written")
     }
 
+    /// Writes a checkpoint, with which the task ends.
+    pub fn checkpoint_and_exit(&self) -> Result<()> {
+        // Field 1 of the options is `exit`.
+        let options =
+            Any { type_url: "containerd.runc.v1.CheckpointOptions".into(), value: vec![8, 1] };
+        let request = api::CheckpointTask { id: self.id.clone(), options: Some(options) };
+        self.call::<api::Checkpointed>("Checkpoint", &request).map(drop)
+    }
+
     /// Kills and deletes it.
     pub fn remove(self) -> Result<()> {
         self.kill(SIGKILL)?;

@@ -46,6 +46,12 @@ pub struct Record {
     pub no_new_keyring: bool,
     #[serde(default)]
     pub no_pivot_root: bool,
+    /// Whether the settings forbid any use of an OCI runtime.
+    #[serde(default)]
+    pub native_only: bool,
+    /// The inodes of init's standard streams, which a restore replaces.
+    #[serde(default)]
+    pub pipes: [Option<u64>; 3],
 }
 
 impl Record {

@@ -1,5 +1,7 @@
 //! When berth hands a container to runc or crun. `BERTH_TEST_ENGINE` runs the other tests that way.
 
+use std::os::unix::net::UnixListener;
+
 use anyhow::Result;
 use berth_integration::{BERTH, Bed, Code, IMAGE, Io, Options, Status, eventually};
 use serde_json::{Value, json};
@@ -118,37 +120,83 @@ fn idmapped_volumes_and_snapshots_show_the_containers_owners() -> Result<()> {
 }
 
 #[test]
-fn a_native_container_says_how_to_get_a_checkpoint() -> Result<()> {
-    let bed = Bed::native()?;
-    let status = Status::of(bed.launch("c", &bed.spec(IDLE)?)?.checkpoint())?;
-    assert_eq!(status.code, Code::UNIMPLEMENTED);
-    assert_contains(&status.message, r#"engine = "runc""#);
+fn a_seccomp_listener_and_a_network_device_are_delegated() -> Result<()> {
+    let bed = auto(&["runc-1.4"])?;
+    let agent = UnixListener::bind(bed.path("/run/agent"))?;
+    let mut spec = reserving(&bed, MASK)?;
+    spec["linux"]["seccomp"] = json!({
+        "defaultAction": "SCMP_ACT_ALLOW",
+        "listenerPath": "/run/agent",
+        "listenerMetadata": "for the agent",
+        "syscalls": [{"names": ["acct"], "action": "SCMP_ACT_NOTIFY"}],
+    });
+    assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "1");
+    agent.set_nonblocking(true)?;
+    assert_contains(&std::io::read_to_string(agent.accept()?.0)?, "for the agent");
+
+    bed.sh("ip link add given type veth peer name kept")?;
+    let mut spec = bed.spec("ls -d /sys/class/net/renamed")?;
+    spec["linux"]["netDevices"] = json!({"given": {"name": "renamed"}});
+    assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "/sys/class/net/renamed");
+    bed.assert_clean()
+}
+
+#[test]
+fn a_checkpoint_that_cannot_be_delegated_says_why() -> Result<()> {
+    let wrapper = &["sh", "-c", WITHOUT_SYSTEM_PATH, "sh"];
+    for (engine, reason) in [("native", "forbids delegating"), ("auto", "need runc")] {
+        let bed = Bed::with(Options { engine, engines: &[], wrapper, ..Options::default() })?;
+        let status = Status::of(bed.launch("c", &bed.spec(IDLE)?)?.checkpoint())?;
+        assert_eq!(status.code, Code::UNIMPLEMENTED);
+        assert_contains(&status.message, reason);
+    }
     Ok(())
 }
 
 #[test]
 #[ignore = "needs the guest: CRIU"]
 fn a_checkpoint_is_restored_with_its_memory_on_a_reserved_cpu() -> Result<()> {
-    let bed = Bed::with(Options { engine: "runc", ..Options::default() })?;
+    let bed = auto(&["runc-1.4"])?;
     // CRIU writes the restored namespaces' sysctls through these.
-    bed.sh("umount /proc/sys/kernel /proc/sys/fs")?;
-    let script = "word=first; trap 'word=second; echo set' USR1; trap 'echo $word' USR2; echo ready; while :; do sleep 600 & wait; done";
+    bed.sh("umount /proc/sys/kernel /proc/sys/fs; mkdir /run/volume; echo kept >/run/volume/file")?;
+    let script = "word=first; trap 'word=second; echo set' USR1; trap 'echo $word $(cat /tmp/file)' USR2; echo ready; while :; do sleep 600 & wait; done";
     let mut spec = reserving(&bed, script)?;
+    push(&mut spec["mounts"], crate::bind("/run/volume", "/tmp", &["rbind", "ro"]));
     // CRIU would otherwise need iptables, to hold the network still.
     crate::drop_namespace(&mut spec, "network");
-    let original = bed.launch("original", &spec)?;
-    original.await_output("ready")?;
-    original.kill(libc::SIGUSR1 as u32)?;
-    original.await_output("set")?;
-    let checkpoint = Some(original.checkpoint()?);
-    original.remove()?;
+    let mut task = bed.launch("native", &spec)?;
+    task.await_output("ready")?;
+    task.kill(libc::SIGUSR1 as u32)?;
+    task.await_output("set")?;
 
-    bed.write("/run/berth.toml", "[cores]\nsystem = '0'")?;
-    let restored = bed.create_with(BERTH, "restored", &spec, Io { checkpoint, ..Io::to_file() })?;
-    restored.start()?;
-    restored.kill(libc::SIGUSR2 as u32)?;
-    restored.await_output("second")?;
-    assert_eq!(bed.mask(restored.pid)?, "1");
-    restored.remove()?;
+    // The first checkpoint is of a native container, and the second of a delegated one.
+    for id in ["restored", "restored-again"] {
+        let checkpoint = Some(task.checkpoint()?);
+        task.remove()?;
+        task = bed.create_with(BERTH, id, &spec, Io { checkpoint, ..Io::to_file() })?;
+        task.start()?;
+        task.kill(libc::SIGUSR2 as u32)?;
+        task.await_output("second kept")?;
+        assert_eq!(bed.mask(task.pid)?, "1");
+    }
+    task.remove()?;
+    assert_contains(&bed.log(), "runc: the native engine lacks checkpoints");
+    assert_eq!(bed.list("/run/berth/runtime/default"), [""; 0]);
+    bed.assert_clean()
+}
+
+#[test]
+#[ignore = "needs the guest: CRIU"]
+fn a_checkpoint_that_ends_a_native_task_frees_its_cpu() -> Result<()> {
+    let bed = auto(&["runc-1.4"])?;
+    let mut spec = reserving(&bed, IDLE)?;
+    crate::drop_namespace(&mut spec, "network");
+    let task = bed.launch("c", &spec)?;
+    task.checkpoint_and_exit()?;
+    assert_eq!(task.wait()?, 137);
+    assert_eq!(bed.ledger("reserved"), [""; 0]);
+    task.delete()?;
+    // Under systemd, the scope's name must be free again.
+    bed.launch("c", &spec)?.remove()?;
     bed.assert_clean()
 }

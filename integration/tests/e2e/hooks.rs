@@ -84,3 +84,34 @@ fn a_hook_that_fails_or_hangs_fails_the_task_with_its_reason() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_bad_hook_stops_the_same_stages_as_under_runc() -> Result<()> {
+    let bed = Bed::native()?;
+    let stages = ["prestart", "createRuntime", "createContainer", "startContainer", "poststop"];
+    let outcome = |runtime, bad: &str, script: &str| {
+        bed.write("/run/hooks/log", "")?;
+        let mut spec = bed.spec("echo program >>/run/hooks/log")?;
+        push(&mut spec["mounts"], crate::bind("/run/hooks", "/run/hooks", &["bind"]));
+        for stage in stages {
+            let rest = if stage == bad { script } else { "true" };
+            spec["hooks"][stage] = hook(&format!("echo {stage} >>/run/hooks/log; {rest}"));
+        }
+        spec["hooks"][bad][0]["timeout"] = 2.into();
+        let succeeded = bed.run_spec(runtime, &spec).is_ok_and(|ran| ran.status == 0);
+        anyhow::Ok((succeeded, bed.read("/run/hooks/log")?))
+    };
+    let failures = stages[..4].iter().map(|&stage| (stage, "exit 3"));
+    for (stage, script) in failures.chain([("createRuntime", "exec /bin/sleep 600")]) {
+        assert_eq!(
+            outcome(BERTH, stage, script)?,
+            outcome(RUNC, stage, script)?,
+            "{stage}: {script}"
+        );
+    }
+    // A difference that the manual lists.
+    let (succeeded, log) = outcome(BERTH, "poststop", "exit 3")?;
+    assert!(succeeded);
+    assert_eq!(outcome(RUNC, "poststop", "exit 3")?, (false, log));
+    Ok(())
+}

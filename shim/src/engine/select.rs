@@ -94,7 +94,7 @@ fn installed() -> Option<PathBuf> {
 }
 
 /// A name is looked up on `PATH`, and a path must be absolute.
-fn locate(name: &str) -> Result<PathBuf, Fault> {
+pub(super) fn locate(name: &str) -> Result<PathBuf, Fault> {
     let is_program = |path: &PathBuf| {
         path.is_absolute()
             && path

@@ -4,7 +4,7 @@
 //! container deleted, which needs only the bundle's record.
 
 use anyhow::{Context, Result};
-use berth_config::Settings;
+use berth_config::{Engine, Settings};
 use berth_hooks::cgroup::{Driver, Layout};
 use berth_hooks::placement::Class;
 use berth_hooks::{Applicant, Node};
@@ -49,6 +49,8 @@ pub fn create(bundle: Bundle, request: Create, streams: ChildEnds) -> Result<(Cr
         exec_oom: plan.request.exec_oom,
         no_new_keyring: options.no_new_keyring,
         no_pivot_root: options.no_pivot_root,
+        native_only: settings.engine == Engine::Native,
+        pipes: streams.each_ref().map(|pipe| Some(rustix::fs::fstat(pipe.as_ref()?).ok()?.st_ino)),
     };
     let layout = Layout::detect()?;
     let cgroup = record.cgroup_in(&layout);

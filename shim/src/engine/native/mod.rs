@@ -22,8 +22,7 @@ use serde_json::Value;
 pub use self::support::{features, kernel_is_too_old, lacks, validate};
 use super::hooks::Stage;
 use super::validate::sections;
-use super::{Checkpoint, Engine, Init, Parked, Subject};
-use crate::fault::Kind;
+use super::{Checkpoint, Engine, Init, Parked, Subject, delegate};
 use crate::spec;
 use crate::stdio::ChildEnds;
 
@@ -52,9 +51,8 @@ impl Engine for Native {
         Stage::Poststart.run(subject, Some(pid))
     }
 
-    fn checkpoint(&self, _: &Subject, _: &Checkpoint) -> Result<()> {
-        let advice = "only a container that runc or crun created can be checkpointed; start it with engine = \"runc\"";
-        Err(Kind::Unimplemented.because(advice).into())
+    fn checkpoint(&self, subject: &Subject, checkpoint: &Checkpoint) -> Result<()> {
+        delegate::checkpoint_native(subject, checkpoint)
     }
 
     fn deleted(&self, subject: &Subject, _: bool) -> Result<()> {

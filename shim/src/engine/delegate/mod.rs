@@ -1,0 +1,118 @@
+//! The delegate engine: runc, crun, or any runtime with their command line.
+//!
+//! The runtime gets the injected spec and the server's pipes. It builds the cgroup, launches and
+//! runs the hooks. Signals, pauses, updates and statistics go straight to the kernel, as with the
+//! native engine, so they cost no execution of the runtime.
+
+mod loan;
+mod run;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use berth_config::{CpuSet, ExecCpus};
+use berth_hooks::files;
+use serde_json::Value;
+
+pub use self::loan::checkpoint_native;
+use self::run::{Run, path_of, scratch_file, state_root};
+use super::hooks::Stage;
+use super::validate::sections;
+use super::{Checkpoint, Engine, Init, Parked, Subject};
+use crate::stdio::ChildEnds;
+use crate::sys;
+
+/// The runtime's path.
+pub struct Delegate(pub PathBuf);
+
+impl Engine for Delegate {
+    fn create(&self, subject: &Subject, stdio: ChildEnds, restore: &str) -> Result<Parked> {
+        let mut run =
+            Run::new(self, subject, if restore.is_empty() { "create" } else { "restore" })?;
+        run.command.arg("--bundle").arg(subject.bundle.dir());
+        run.command.args(subject.record.no_pivot_root.then_some("--no-pivot"));
+        if restore.is_empty() {
+            run.command.args(subject.record.no_new_keyring.then_some("--no-new-keyring"));
+        } else {
+            run.command.args(["--detach", "--image-path", restore]);
+        }
+        let parked = run.launch(stdio, sections(&subject.spec)?.0.terminal() == Some(true))?;
+        if let Some(reserved) = &subject.record.reserved {
+            let got = sys::affinity(parked.pid)?;
+            ensure!(got == *reserved, "the runtime gave CPUs {got}, not the reserved {reserved}");
+        }
+        Ok(parked)
+    }
+
+    fn exec(
+        &self,
+        subject: &Subject,
+        init: Init,
+        process: &Value,
+        stdio: ChildEnds,
+    ) -> Result<Parked> {
+        let mut process = process.clone();
+        if subject.record.exec_cpus == ExecCpus::First {
+            let first = sys::affinity(init.pid)?.iter().take(1).collect::<CpuSet>().to_string();
+            process["execCPUAffinity"] = serde_json::json!({"initial": first, "final": first});
+        }
+        // runc gives an exec the container's score if the spec has one, and otherwise its own.
+        let set_score = |pid: &str| {
+            let score = process["oomScoreAdj"].as_i64();
+            score.map_or(Ok(()), |score| {
+                files::write(Path::new(&format!("/proc/{pid}/oom_score_adj")), score)
+            })
+        };
+        set_score("self")?;
+        // In memory, for its environment may hold secrets.
+        let mut definition = scratch_file()?;
+        definition.write_all(process.to_string().as_bytes())?;
+        let mut run = Run::new(self, subject, "exec")?;
+        run.command.args(["--detach", "--process", &path_of(&definition)]);
+        let parked = run.launch(stdio, process["terminal"] == true)?;
+        // It may have exited already.
+        let _ = set_score(&parked.pid.to_string());
+        Ok(parked)
+    }
+
+    fn needs_start(&self, _: &Subject) -> bool {
+        true
+    }
+
+    fn start(&self, subject: &Subject, _: u32) -> Result<()> {
+        Run::new(self, subject, "start")?.finish()
+    }
+
+    fn checkpoint(&self, subject: &Subject, checkpoint: &Checkpoint) -> Result<()> {
+        let mut run = Run::new(self, subject, "checkpoint")?;
+        run.command.args(["--image-path", &checkpoint.path]).args(&checkpoint.flags);
+        run.command.args((!checkpoint.exit).then_some("--leave-running"));
+        run.finish()
+    }
+
+    fn deleted(&self, subject: &Subject, had_cgroup: bool) -> Result<()> {
+        if !had_cgroup {
+            // The runtime would kill whatever is in there now.
+            let forgotten = std::fs::remove_dir_all(state_root(subject).join(&subject.record.id));
+            return Stage::Poststop
+                .run(subject, None)
+                .and(forgotten.context("remove the runtime's state"));
+        }
+        let mut run = Run::new(self, subject, "delete")?;
+        run.command.arg("--force");
+        run.finish()
+    }
+}
+
+/// What a runtime says that it can do.
+pub fn features(runtime: &Path) -> Result<Value> {
+    let context = || format!("{} features", runtime.display());
+    let output = Command::new(runtime)
+        .arg("features")
+        .stderr(Stdio::null())
+        .output()
+        .with_context(context)?;
+    serde_json::from_slice(&output.stdout).with_context(context)
+}
