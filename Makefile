@@ -29,23 +29,24 @@ test:
 test-delegate:
 	@integration/setup.sh test
 	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e
-	[ -e /sys/fs/cgroup/cgroup.controllers ] || $(CARGO) test --locked --workspace --test e2e -- --ignored crun_gets
+	[ -e /sys/fs/cgroup/cgroup.controllers ] || $(CARGO) test --locked --workspace --test e2e -- --ignored crun_
 
 test-guest:
 	@integration/setup.sh guest
-	integration/guest.sh BERTH_TEST_DRIVER=cgroupfs BERTH_TEST_DRIVER=systemd
+	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs --skip isolcpus' 'BERTH_TEST_DRIVER=systemd --skip isolcpus'
+	BERTH_GUEST_KERNEL=isolcpus=6-7 integration/guest.sh 'BERTH_TEST_DRIVER=systemd isolcpus'
 
 # What only the guest can show, and what differs most there. Names are matched in part.
 GUEST_CORE := an_exec_follows_init io_huge_page limits_reach an_oom_kill_is_announced \
 	a_device_that neighbours_leave init_and_exec_share
 test-guest-core:
 	@integration/setup.sh guest
-	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE)' \
-		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces'
+	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE) whole_cores_fill partitions_hold' \
+		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound'
 
 bench:
 	@integration/setup.sh bench
-	$(CARGO) run --locked --quiet -p berth-integration --bin berth-bench
+	$(CARGO) run --release --locked --quiet -p berth-integration --bin berth-bench -- $(PARTS)
 
 lint:
 	@integration/setup.sh lint
@@ -55,4 +56,4 @@ lint:
 	shellcheck .ci/run integration/*.sh
 
 install: build
-	install -D -t $(DESTDIR)$(PREFIX)/bin target/release/containerd-shim-berth-v2
+	install -D -t $(DESTDIR)$(PREFIX)/bin target/release/containerd-shim-berth-v2 target/release/berth-hook

@@ -5,6 +5,7 @@
 # usage: guest.sh RUN...
 # Each RUN is one run of the test program: variables, then its arguments, such as
 #   guest.sh 'placement limits' 'BERTH_TEST_DRIVER=systemd limits'
+# $BERTH_GUEST_KERNEL adds to the kernel's command line.
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -21,12 +22,15 @@ built() {
 
 payload=$work/payload
 mkdir -p "$payload/shim" "$payload/engines"
-cp "${BERTH_SHIM:-$(built containerd-shim-berth-v2 build --release)}" "$payload/shim"
+shim=${BERTH_SHIM:-$(built containerd-shim-berth-v2 build --release)}
+cp "$shim" "$(dirname "$shim")/berth-hook" "$payload/shim"
 cp "$(built e2e test --no-run --workspace --test e2e)" "$payload/e2e"
 cp "$(built berth-probe build --workspace --bin berth-probe)" "$payload"
 for engine in "$engines"/*; do
     case ${engine##*/} in
     conda | guest | keys-*) ;;
+    # conda-forge builds it without what cgroup v2 and systemd take.
+    crun) mkdir -p "$payload/engines/crun/bin" && ln -s /usr/bin/crun "$payload/engines/crun/bin" ;;
     *) cp -al "$engine/." "$payload/engines/${engine##*/}" ;;
     esac
 done
@@ -36,7 +40,7 @@ cat >"$payload/run" <<'END'
 exec >/dev/ttyS1 2>&1
 stty -F /dev/ttyS1 -onlcr
 export BERTH_ENGINES=/payload/engines BERTH_SHIM=/payload/shim/containerd-shim-berth-v2
-export BERTH_PATIENCE=180 RUST_BACKTRACE=0
+export BERTH_GUEST=1 BERTH_PATIENCE=180 RUST_BACKTRACE=0
 modprobe -a overlay fuse
 echo '127.0.0.1 localhost' >/etc/hosts
 touch /etc/resolv.conf /etc/hostname
@@ -48,7 +52,7 @@ while read -ra words; do
         variables+=("${words[0]}")
         words=("${words[@]:1}")
     done
-    env "${variables[@]}" /payload/e2e --include-ignored --skip crun_gets --test-threads=1 --color=never "${words[@]}" </dev/null || verdict=failed
+    env "${variables[@]}" /payload/e2e --include-ignored --test-threads=1 --color=never "${words[@]}" </dev/null || verdict=failed
 done </payload/runs
 echo "guest: $verdict"
 END
@@ -65,7 +69,7 @@ boot() {
         -drive "file=$engines/guest/root.img,format=raw,if=virtio,snapshot=on" \
         -drive "file=$work/payload.img,format=raw,if=virtio,readonly=on" \
         -kernel "$engines/guest/vmlinuz" -initrd "$engines/guest/initrd.img" \
-        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
+        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests ${BERTH_GUEST_KERNEL:-} \
             systemd.run=/payload/run systemd.run_success_action=poweroff-force systemd.run_failure_action=poweroff-force" \
         -serial "file:$work/console" -serial stdio </dev/null | tee "$work/output"
 }

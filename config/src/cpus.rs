@@ -1,6 +1,7 @@
 //! Sets of logical CPUs, written as the kernel writes them: `2-3,8`.
 
 use std::fmt;
+use std::iter::Sum;
 use std::ops::{BitAnd, BitOr, Sub};
 use std::str::FromStr;
 
@@ -71,7 +72,19 @@ impl CpuSet {
 
     /// The members in ascending order.
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
-        (0..self.words.len() as u32 * 64).filter(|&cpu| self.contains(cpu))
+        self.words.iter().zip((0..).step_by(64)).flat_map(|(&word, base): (&u64, u32)| {
+            let mut rest = word;
+            std::iter::from_fn(move || {
+                let bit = (rest != 0).then(|| rest.trailing_zeros())?;
+                rest &= rest - 1;
+                Some(base + bit)
+            })
+        })
+    }
+
+    /// Whether some member is also in `other`.
+    pub fn intersects(&self, other: &Self) -> bool {
+        self.words.iter().zip(&other.words).any(|(ours, theirs)| ours & theirs != 0)
     }
 
     fn word(&self, at: usize) -> u64 {
@@ -115,6 +128,13 @@ impl Sub for &CpuSet {
 
     fn sub(self, other: Self) -> CpuSet {
         self.combine(other, |a, b| a & !b)
+    }
+}
+
+impl<'a> Sum<&'a CpuSet> for CpuSet {
+    /// The union.
+    fn sum<I: Iterator<Item = &'a CpuSet>>(sets: I) -> Self {
+        sets.fold(Self::default(), |all, set| &all | set)
     }
 }
 
@@ -237,6 +257,8 @@ mod tests {
             assert_eq!(&set(&a) & &set(&b), set(&(&a & &b)));
             assert_eq!(&set(&a) - &set(&b), set(&(&a - &b)));
             assert_eq!(set(&a).is_subset(&set(&b)), a.is_subset(&b));
+            assert_eq!(set(&a).intersects(&set(&b)), !a.is_disjoint(&b));
+            assert!(set(&a).iter().eq(a.iter().copied()));
             assert_eq!(set(&a).len(), a.len());
             assert_eq!(set(&a).to_string().parse(), Ok(set(&a)));
         }

@@ -5,6 +5,7 @@ mod cgroup_path;
 mod cpus;
 mod request;
 mod settings;
+mod shape;
 mod size;
 mod text;
 
@@ -12,5 +13,6 @@ pub use cgroup_path::{CgroupPath, CgroupPathError};
 pub use cpus::{CpuListError, CpuSet};
 pub use request::{ExecCpus, ExecOom, Request, RequestError, Reservation, Scope};
 pub use settings::{Cgroups, Cores, Engine, Settings, SettingsError, Source};
+pub use shape::{Isolation, Numa, Smt};
 pub use size::{Size, SizeError};
 pub use text::Quoted;

@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{Quoted, nearest};
-use crate::{CgroupPath, CpuSet};
+use crate::text::{Quoted, nearest, one_of, only};
+use crate::{CgroupPath, CpuSet, Isolation, Numa, Smt};
 
 const PREFIX: &str = "berth.";
 const MAX_VALUE_BYTES: usize = 32 << 10;
@@ -29,6 +29,12 @@ pub struct Request {
     pub reservation: Option<Reservation>,
     /// Whether the reservation came from a `KEY/CONTAINER` annotation.
     pub reservation_is_targeted: bool,
+    /// `berth.smt`.
+    pub smt: Smt,
+    /// `berth.numa`.
+    pub numa: Numa,
+    /// `berth.isolation`.
+    pub isolation: Isolation,
     /// `berth.cgroup-parent`.
     pub cgroup_parent: Option<CgroupPath>,
     /// `berth.exec-cpus`.
@@ -89,6 +95,8 @@ pub enum RequestError {
     BadValue { key: Quoted, value: Quoted, problem: String },
     #[error("annotations berth.cores and berth.cpuset are both set; give one of them")]
     BothReservations,
+    #[error("annotation {0} applies to reserved CPUs; add berth.cores or berth.cpuset")]
+    NoReservation(&'static str),
 }
 
 impl Reservation {
@@ -142,6 +150,16 @@ impl Request {
         Ok(request)
     }
 
+    /// A key that has been given a value which means something only for reserved CPUs.
+    pub fn key_that_needs_a_reservation(&self) -> Option<&'static str> {
+        let keys = [
+            ("berth.smt", self.smt != Smt::default()),
+            ("berth.numa", self.numa != Numa::default()),
+            ("berth.isolation", self.isolation != Isolation::default()),
+        ];
+        keys.into_iter().find(|&(_, is_given)| is_given).map(|(key, _)| key)
+    }
+
     fn set(&mut self, key: &str, value: &str) -> Result<(), RequestError> {
         let bad = |problem| bad_value(key, value, problem);
         if value.len() > MAX_VALUE_BYTES {
@@ -162,9 +180,9 @@ impl Request {
                 let words = [("first", ExecOom::First), ("equal", ExecOom::Equal)];
                 self.exec_oom = one_of(text, &words).map_err(bad)?;
             }
-            "berth.smt" => only(text, "pack").map_err(bad)?,
-            "berth.numa" => only(text, "prefer").map_err(bad)?,
-            "berth.isolation" => only(text, "containers").map_err(bad)?,
+            "berth.smt" => self.smt = Smt::parse(text).map_err(bad)?,
+            "berth.numa" => self.numa = Numa::parse(text).map_err(bad)?,
+            "berth.isolation" => self.isolation = Isolation::parse(text).map_err(bad)?,
             "berth.log" => only(text, "engine").map_err(bad)?,
             "berth.log-full" => only(text, "block").map_err(bad)?,
             name => {
@@ -205,21 +223,6 @@ fn exact(text: &str) -> Result<Reservation, String> {
     }
 }
 
-fn one_of<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
-    let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
-    found.map(|&(_, value)| value).ok_or_else(|| {
-        format!("the nearest valid value is {}", nearest(text, words.iter().map(|(word, _)| *word)))
-    })
-}
-
-/// Checks a key for which berth implements the default value alone.
-fn only(text: &str, default: &str) -> Result<(), String> {
-    if text.eq_ignore_ascii_case(default) {
-        return Ok(());
-    }
-    Err(format!("this version of berth supports only the value {default}"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -246,6 +249,19 @@ mod tests {
     }
 
     #[test]
+    fn shapes_are_read_as_typed() {
+        let typed = [("berth.smt", "OFF\r\n"), ("berth.numa", " 1"), ("berth.isolation", "Host")];
+        let Request { smt, numa, isolation, .. } = parse(&typed, Scope::Alone).unwrap();
+        assert_eq!((smt, numa, isolation), (Smt::Off, Numa::Node(1), Isolation::Host));
+    }
+
+    #[test]
+    fn a_huge_value_is_refused_in_a_short_message() {
+        let error = parse(&[("berth.cpuset", &"1,".repeat(1 << 20))], Scope::Alone).unwrap_err();
+        assert!(error.contains("longer than 32768 bytes") && error.len() < 300, "{error}");
+    }
+
+    #[test]
     fn mistakes_name_the_key_the_value_and_the_fix() {
         for (key, value, fix) in [
             ("berth.core", "2", "nearest valid key is berth.cores"),
@@ -258,7 +274,12 @@ mod tests {
             ("berth.cpuset", "3-1", "write 1-3"),
             ("berth.cgroup-parent", "/a/../b", "must not contain .."),
             ("berth.exec-oom", "equl", "nearest valid value is equal"),
-            ("berth.isolation", "host", "supports only the value containers"),
+            ("berth.isolation", "hots", "nearest valid value is host"),
+            ("berth.smt", "of", "nearest valid value is off"),
+            ("berth.numa", "required", "nearest valid value is require"),
+            ("berth.numa", "0,1", "the number of one node"),
+            ("berth.numa", "4294967295", "from 0 to 1023"),
+            ("berth.cpuset", "0-4294967295", "above the highest possible"),
             ("berth.cores/app", "1", "only in a pod"),
         ] {
             let error = parse(&[(key, value)], Scope::Alone).unwrap_err();

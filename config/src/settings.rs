@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::de::{Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
+use crate::text::{one_of, only};
 use crate::{CgroupPath, CpuSet, Size};
 
 const DEFAULT_FILE: &str = "/etc/berth/config.toml";
@@ -112,27 +113,22 @@ struct Document {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Logs {
-    to: Option<String>,
-    when_full: Option<String>,
-    nomad_alloc_dir: Option<PathBuf>,
+    #[serde(rename = "to", deserialize_with = "only_engine")]
+    _to: (),
+    #[serde(rename = "when_full", deserialize_with = "only_block")]
+    _when_full: (),
+    #[serde(rename = "nomad_alloc_dir", deserialize_with = "only_unset")]
+    _nomad_alloc_dir: (),
     #[serde(rename = "dir", deserialize_with = "absolute")]
     _dir: Option<PathBuf>,
-    #[serde(rename = "format")]
-    _format: Option<LogFormat>,
+    #[serde(rename = "format", deserialize_with = "log_format")]
+    _format: (),
     #[serde(rename = "max_size")]
     _max_size: Option<Size>,
     #[serde(rename = "max_files")]
     _max_files: Option<u32>,
     #[serde(rename = "spool")]
     _spool: Option<Size>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum LogFormat {
-    Cri,
-    Json,
-    Raw,
 }
 
 impl Settings {
@@ -183,13 +179,12 @@ impl Document {
         if bytes.len() > MAX_BYTES {
             return Err(invalid(format!("larger than {MAX_BYTES} bytes")));
         }
-        let text = str::from_utf8(bytes).map_err(|error| invalid(format!("not UTF-8: {error}")))?;
+        let text = str::from_utf8(bytes).map_err(|error| {
+            let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+            invalid(format!("line {line} is not UTF-8; save the file in that encoding"))
+        })?;
         let text = text.trim_start_matches('\u{feff}');
-        let document: Self = toml::from_str(text).map_err(|error| invalid(locate(text, &error)))?;
-        match document.logs.as_ref().and_then(Logs::unsupported) {
-            Some(what) => Err(invalid(format!("this version of berth supports only {what}"))),
-            None => Ok(document),
-        }
+        toml::from_str(text).map_err(|error| invalid(locate(text, &error)))
     }
 
     fn is_blank(&self) -> bool {
@@ -198,18 +193,6 @@ impl Document {
             && self.cores.is_none()
             && self.cgroups.is_none()
             && self.logs.is_none()
-    }
-}
-
-impl Logs {
-    fn unsupported(&self) -> Option<&'static str> {
-        if self.to.as_deref().is_some_and(|to| to != "engine") {
-            Some(r#"logs.to = "engine""#)
-        } else if self.when_full.as_deref().is_some_and(|when| when != "block") {
-            Some(r#"logs.when_full = "block""#)
-        } else {
-            self.nomad_alloc_dir.as_ref().map(|_| "leaving logs.nomad_alloc_dir unset")
-        }
     }
 }
 
@@ -224,8 +207,25 @@ fn locate(text: &str, error: &toml::de::Error) -> String {
     format!("line {}, {line}: {reason}", index + 1)
 }
 
+fn only_engine<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
+    only(&String::deserialize(input)?, "engine").map_err(D::Error::custom)
+}
+
+fn only_block<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
+    only(&String::deserialize(input)?, "block").map_err(D::Error::custom)
+}
+
+fn only_unset<'de, D: Deserializer<'de>>(_: D) -> Result<(), D::Error> {
+    Err(D::Error::custom("this version of berth does not support it"))
+}
+
+fn log_format<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
+    let words = ["cri", "json", "raw"].map(|word| (word, ()));
+    one_of(&String::deserialize(input)?, &words).map_err(D::Error::custom)
+}
+
 fn absolute<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
-    let path = PathBuf::deserialize(input)?;
+    let path = PathBuf::from(String::deserialize(input)?.trim());
     if path.is_relative() {
         return Err(D::Error::custom("the path must be absolute"));
     }
@@ -243,10 +243,13 @@ impl From<Document> for Settings {
     fn from(document: Document) -> Self {
         Self {
             state_dir: document.state_dir.unwrap_or_else(|| "/run/berth".into()),
-            engine: match document.engine.as_deref().map(str::trim) {
-                None | Some("" | "auto") => Engine::Auto,
-                Some("native") => Engine::Native,
-                Some(runtime) => Engine::Runtime(runtime.to_owned()),
+            engine: match document.engine.as_deref().unwrap_or_default().trim() {
+                name if name.is_empty() || name.eq_ignore_ascii_case("auto") => Engine::Auto,
+                name if name.eq_ignore_ascii_case("native") => Engine::Native,
+                name if ["runc", "crun"].iter().any(|known| name.eq_ignore_ascii_case(known)) => {
+                    Engine::Runtime(name.to_ascii_lowercase())
+                }
+                runtime => Engine::Runtime(runtime.to_owned()),
             },
             cores: document.cores.unwrap_or_default(),
             cgroups: document.cgroups.unwrap_or_default(),
@@ -302,6 +305,23 @@ mod tests {
     }
 
     #[test]
+    fn values_may_have_spaces_and_capitals_and_numbers_need_no_quotes() {
+        let typed = "engine = ' RunC '\nstate_dir = ' /a '\n[cores]\nsystem = 3\n\
+                     [logs]\nformat = 'JSON'\nmax_size = 4096\nspool = '64 Mi'";
+        let clean = "engine = 'runc'\nstate_dir = '/a'\n[cores]\nsystem = '3'";
+        assert_eq!(parse(typed).unwrap(), parse(clean).unwrap());
+        for blank in ["", "\u{feff}", " \r\n", "engine = 'Auto'"] {
+            assert_eq!(parse(blank), Ok(Settings::default()));
+        }
+    }
+
+    #[test]
+    fn another_encoding_is_refused_at_its_line() {
+        let error = Document::parse(b"\n# caf\xe9", "here").err().unwrap();
+        assert!(error.to_string().contains("line 2 is not UTF-8"), "{error}");
+    }
+
+    #[test]
     fn an_empty_parent_keeps_the_engines() {
         let cgroups = parse("[cgroups]\nshared_parent = ''").unwrap().cgroups;
         assert_eq!(cgroups.shared_parent, None);
@@ -316,7 +336,10 @@ mod tests {
             ("state_dir = 'run'", "line 1, \"state_dir = 'run'\": the path must be absolute"),
             ("[cores\n", "line 1"),
             ("[logs]\nspool = 'lots'", "line 2, \"spool = 'lots'\": \"lots\" is not a size"),
-            ("[logs]\nto = 'file'", "supports only logs.to = \"engine\""),
+            ("[logs]\nto = 'file'", "line 2, \"to = 'file'\": this version of berth supports only"),
+            ("[Cores]", "line 1, \"[Cores]\": unknown field `Cores`"),
+            ("[cores]\nsystem = '0-4294967295'", "line 2"),
+            ("[cores]\nmax_reserved = -1", "line 2, \"max_reserved = -1\""),
         ] {
             let error = parse(text).unwrap_err();
             assert!(error.contains(expected), "{error}");

@@ -31,12 +31,50 @@ pub(crate) fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a 
     candidates.into_iter().min_by_key(distance).unwrap_or_default()
 }
 
-/// Implements `Deserialize` as "a string, then `FromStr`".
+/// The value of the word that `text` spells, in any letter case.
+pub(crate) fn one_of<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
+    let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
+    found.map(|&(_, value)| value).ok_or_else(|| {
+        format!("the nearest valid value is {}", nearest(text, words.iter().map(|(word, _)| *word)))
+    })
+}
+
+/// Checks a key for which berth implements the default value alone.
+pub(crate) fn only(text: &str, default: &str) -> Result<(), String> {
+    one_of(text, &[(default, ())])
+        .map_err(|_| format!("this version of berth supports only the value {default}"))
+}
+
+/// Takes a string, or a whole number as if it had been quoted.
+pub(crate) struct TextVisitor;
+
+impl serde::de::Visitor<'_> for TextVisitor {
+    type Value = String;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<String, E> {
+        Ok(text.to_owned())
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+}
+
+/// Implements `Deserialize` as "text, then `FromStr`".
 macro_rules! deserialize_from_str {
     ($type:ty) => {
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-                String::deserialize(input)?.parse().map_err(serde::de::Error::custom)
+                let text = input.deserialize_any($crate::text::TextVisitor)?;
+                text.parse().map_err(serde::de::Error::custom)
             }
         }
     };

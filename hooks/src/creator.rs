@@ -1,5 +1,6 @@
 //! The process that made a claim, identified well enough to survive pid reuse.
 
+use std::cell::Cell;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -18,11 +19,23 @@ pub struct Creator {
 }
 
 impl Creator {
+    /// Stands for a process that no reader can see. A release that knows nothing of expiry keeps
+    /// such a record for as long as its cgroup exists.
+    pub(crate) const UNSEEN: Self = Self { pid: 0, start_time: 0, pid_namespace: 0 };
+
     /// The calling process.
     pub fn current() -> Result<Self, FileError> {
-        let pid = std::process::id();
+        Self::of(std::process::id())
+    }
+
+    /// A process in the caller's PID namespace.
+    pub(crate) fn of(pid: u32) -> Result<Self, FileError> {
         let start_time = start_time(pid)?.unwrap_or_default();
         Ok(Self { pid, start_time, pid_namespace: pid_namespace()? })
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.pid
     }
 
     /// Whether it still runs; `None` when it is in another PID namespace, out of sight.
@@ -35,8 +48,13 @@ impl Creator {
 }
 
 fn pid_namespace() -> Result<u64, FileError> {
-    let path = Path::new("/proc/self/ns/pid");
-    Ok(path.metadata().map_err(FileError::at("inspect", path))?.ino())
+    // A fork can be in another, and has another pid there.
+    thread_local!(static KNOWN: Cell<(u32, u64)> = const { Cell::new((0, 0)) });
+    let (pid, path) = (std::process::id(), Path::new("/proc/self/ns/pid"));
+    if KNOWN.get().0 != pid {
+        KNOWN.set((pid, path.metadata().map_err(FileError::at("inspect", path))?.ino()));
+    }
+    Ok(KNOWN.get().1)
 }
 
 /// When a process started, in clock ticks since boot. `None` if it is gone or a zombie.

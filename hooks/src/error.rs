@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use berth_config::{CgroupPath, RequestError};
 
 use crate::files::FileError;
+use crate::ledger::Corrupt;
 use crate::parent::ParentError;
 use crate::placement::Refusal;
 
@@ -32,4 +33,14 @@ pub enum Error {
     CorruptRecord { path: PathBuf, problem: String },
     #[error("the cpuset controller is not available in cgroup {0}")]
     NoCpuset(CgroupPath),
+    #[error("annotation berth.isolation = \"host\" needs the setting cores.allow_host_isolation")]
+    HostIsolationForbidden,
+    #[error("cannot take the CPUs from the host for berth.isolation=host: {0}")]
+    NoPartition(String),
+}
+
+impl From<Corrupt> for Error {
+    fn from(Corrupt { path, problem }: Corrupt) -> Self {
+        Self::CorruptRecord { path, problem }
+    }
 }

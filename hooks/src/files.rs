@@ -78,9 +78,7 @@ pub fn write(path: &Path, value: impl Display) -> Result<(), FileError> {
 /// Replaces `path` by renaming, so that a reader sees the old content or the new, never a part.
 /// The caller ensures that there is one writer at a time.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<(), FileError> {
-    let mut name = std::ffi::OsString::from(".");
-    name.push(path.file_name().unwrap_or_default());
-    let draft = path.with_file_name(name);
+    let draft = draft_of(path);
     OpenOptions::new()
         .write(true)
         .create(true)
@@ -91,6 +89,17 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> Result<(), FileError> 
         .and_then(|()| fs::rename(&draft, path))
         .inspect_err(|_| drop(fs::remove_file(&draft)))
         .map_err(FileError::at("write", path))
+}
+
+/// Removes what [`replace`] wrote, or had begun to write when it was killed.
+pub(crate) fn remove_replaced(path: &Path) -> Result<(), FileError> {
+    remove(&draft_of(path)).and_then(|()| remove(path))
+}
+
+fn draft_of(path: &Path) -> PathBuf {
+    let mut name = std::ffi::OsString::from(".");
+    name.push(path.file_name().unwrap_or_default());
+    path.with_file_name(name)
 }
 
 /// Removes a file if it exists.

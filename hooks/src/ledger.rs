@@ -3,6 +3,7 @@
 //! Reservations have a folder of their own, so that starting an unreserved container reads only
 //! them, however many containers the node has.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::cgroup::Driver;
+pub use crate::claim::{Claim, Lease, Terms};
 pub use crate::creator::Creator;
 use crate::files::{self, FileError, unless_gone};
 use crate::placement::{Class, Placement, Tenant};
@@ -92,49 +94,52 @@ impl Ledger {
     }
 
     /// Everything on a shelf, in the order of the file names.
-    pub fn list(&self, shelf: Shelf) -> Result<Vec<Result<Record, Corrupt>>, FileError> {
-        let dir = self.shelf(shelf);
-        let listing = fs::read_dir(&dir).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let entries =
-            unless_gone(listing.map_err(FileError::at("list", &dir)))?.unwrap_or_default();
-        let (drafts, mut paths): (Vec<_>, Vec<_>) =
-            entries.iter().map(fs::DirEntry::path).partition(|path| is_draft(path));
-        // Only a writer that died leaves a draft, for writers hold the lock.
-        drafts.iter().try_for_each(|draft| files::remove(draft))?;
-        paths.sort();
-        paths.iter().map(|path| read(path)).collect()
+    pub fn claims(&self, shelf: Shelf) -> Result<Vec<Result<Claim, Corrupt>>, FileError> {
+        list_files(&self.shelf(shelf))?.iter().map(|path| read(path)).collect()
     }
 
-    /// The record of `cgroup`, on either shelf.
-    pub fn find(&self, cgroup: &CgroupPath) -> Result<Option<Result<Record, Corrupt>>, FileError> {
+    /// The claim of `cgroup`, on either shelf.
+    pub fn claim(&self, cgroup: &CgroupPath) -> Result<Option<Result<Claim, Corrupt>>, FileError> {
         match unless_gone(read(&self.path(Shelf::Reserved, cgroup)))? {
             None => unless_gone(read(&self.path(Shelf::Pooled, cgroup))),
             found => Ok(found),
         }
     }
 
-    /// Stores a record, whole or not at all.
+    /// Stores a claim, whole or not at all.
+    pub fn store(&self, claim: &Claim) -> Result<(), FileError> {
+        write_file(&self.path(claim.placement.class.into(), &claim.cgroup), claim)
+    }
+
+    /// [`claims`](Self::claims), without their terms.
+    pub fn list(&self, shelf: Shelf) -> Result<Vec<Result<Record, Corrupt>>, FileError> {
+        Ok(self.claims(shelf)?.into_iter().map(|entry| Ok(entry?.record)).collect())
+    }
+
+    /// [`claim`](Self::claim), without its terms.
+    pub fn find(&self, cgroup: &CgroupPath) -> Result<Option<Result<Record, Corrupt>>, FileError> {
+        Ok(self.claim(cgroup)?.map(|entry| Ok(entry?.record)))
+    }
+
+    /// [`store`](Self::store), for a claim without terms.
     pub fn put(&self, record: &Record) -> Result<(), FileError> {
-        let shelf = record.placement.class.into();
-        let path = self.path(shelf, &record.cgroup);
-        let json = serde_json::to_vec(record).map_err(FileError::at("encode", &path))?;
-        files::private_dir(&self.shelf(shelf))?;
-        files::replace(&path, &json, 0o600)
+        self.store(&record.clone().into())
     }
 
     /// Removes the record of `cgroup`, readable or not.
     pub fn remove(&self, cgroup: &CgroupPath) -> Result<(), FileError> {
-        files::remove(&self.path(Shelf::Reserved, cgroup))?;
-        files::remove(&self.path(Shelf::Pooled, cgroup))
+        files::remove_replaced(&self.path(Shelf::Reserved, cgroup))?;
+        files::remove_replaced(&self.path(Shelf::Pooled, cgroup))
     }
 
     /// Where the record of `cgroup` would be on `shelf`: its leaf for people, a hash for safety.
     pub fn path(&self, shelf: Shelf, cgroup: &CgroupPath) -> PathBuf {
-        let plain = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
-        let leaf: String = cgroup.leaf().chars().take(160).map(plain).collect();
-        let hash = Sha256::digest(cgroup.to_string());
-        let hash: String = hash[..12].iter().map(|byte| format!("{byte:02x}")).collect();
-        self.shelf(shelf).join(format!("{leaf}.{hash}.json"))
+        self.shelf(shelf).join(file_name(cgroup.leaf(), cgroup.to_string().as_bytes()))
+    }
+
+    /// The folder in which berth's own processes are listed.
+    pub(crate) fn shims(&self) -> PathBuf {
+        self.dir.join("shims")
     }
 
     fn shelf(&self, shelf: Shelf) -> PathBuf {
@@ -145,15 +150,38 @@ impl Ledger {
     }
 }
 
-fn is_draft(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+/// A name that people can read and that no two keys share.
+pub(crate) fn file_name(label: &str, key: &[u8]) -> String {
+    let plain = |c: char| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' };
+    let label: String = label.chars().take(160).map(plain).collect();
+    let hash: String = Sha256::digest(key)[..12].iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("{label}.{hash}.json")
 }
 
-fn read(path: &Path) -> Result<Result<Record, Corrupt>, FileError> {
+/// The files in one of the ledger's folders, sorted.
+pub(crate) fn list_files(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
+    let listing = fs::read_dir(dir).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let entries = unless_gone(listing.map_err(FileError::at("list", dir)))?.unwrap_or_default();
+    let is_draft = |name: &OsString| name.as_encoded_bytes().starts_with(b".");
+    let (drafts, mut names): (Vec<_>, Vec<_>) =
+        entries.iter().map(fs::DirEntry::file_name).partition(is_draft);
+    // Only a writer that died leaves a draft, for writers hold the lock.
+    drafts.iter().try_for_each(|draft| files::remove(&dir.join(draft)))?;
+    names.sort();
+    Ok(names.iter().map(|name| dir.join(name)).collect())
+}
+
+pub(crate) fn write_file(path: &Path, value: &impl Serialize) -> Result<(), FileError> {
+    let json = serde_json::to_vec(value).map_err(FileError::at("encode", path))?;
+    path.parent().map_or(Ok(()), files::private_dir)?;
+    files::replace(path, &json, 0o600)
+}
+
+fn read(path: &Path) -> Result<Result<Claim, Corrupt>, FileError> {
     let bytes = fs::read(path).map_err(FileError::at("read", path))?;
-    let problem = match serde_json::from_slice::<Record>(&bytes) {
-        Ok(record) if record.version == VERSION => return Ok(Ok(record)),
-        Ok(record) => format!("format {} is unknown to this release", record.version),
+    let problem = match serde_json::from_slice::<Claim>(&bytes) {
+        Ok(claim) if claim.version == VERSION => return Ok(Ok(claim)),
+        Ok(claim) => format!("format {} is unknown to this release", claim.version),
         Err(error) => error.to_string(),
     };
     Ok(Err(Corrupt { path: path.to_owned(), problem }))
@@ -184,6 +212,18 @@ mod tests {
 
         ledger.remove(&record.cgroup).unwrap();
         assert_eq!(ledger.find(&record.cgroup).unwrap(), None);
+    }
+
+    #[test]
+    fn terms_are_read_and_a_reader_that_knows_none_still_sees_every_held_cpu() {
+        let terms = r#""terms":{"idle":"3","node":0,"partition":true,"adopted":"0","bound":"1-4",
+            "in_pod":true,"lease":{"from":1,"until":2},"of_a_later_release":1},"class""#;
+        let claim: Claim = serde_json::from_str(&FORMAT_1.replace(r#""class""#, terms)).unwrap();
+        assert_eq!((claim.own_cpus().to_string(), claim.terms.node), ("2".to_owned(), Some(0)));
+        let written = serde_json::to_string(&claim).unwrap();
+        assert_eq!(serde_json::from_str::<Claim>(&written).unwrap(), claim);
+        let plain: Record = serde_json::from_str(&written).unwrap();
+        assert_eq!(plain, serde_json::from_str(FORMAT_1).unwrap());
     }
 
     #[test]

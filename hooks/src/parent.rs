@@ -63,11 +63,10 @@ pub(crate) fn choose(settings: &Cgroups, facts: Facts<'_>) -> Result<Location, P
     let Facts { namespace, id, engine_path, .. } = facts;
     // containerd allows no two separators in a row in a namespace or an id.
     let leaf = format!("{namespace}--{id}");
-    if let [slice, prefix, name] = engine_path.split(':').collect::<Vec<_>>()[..]
-        && !engine_path.contains('/')
-    {
+    if let Some([slice, prefix, name]) = unit_parts(engine_path) {
         let slice = if slice.is_empty() { DEFAULT_SLICE } else { slice };
-        return match replacement(settings, facts, slice == DEFAULT_SLICE)? {
+        let is_default = slice == DEFAULT_SLICE || (slice, prefix) == ("machine.slice", "libpod");
+        return match replacement(settings, facts, is_default)? {
             Some(parent) => scope(&slice_of(parent), prefix, &leaf),
             None => scope(slice, prefix, name),
         };
@@ -80,10 +79,27 @@ pub(crate) fn choose(settings: &Cgroups, facts: Facts<'_>) -> Result<Location, P
     if engine == root {
         return Err(ParentError::Root);
     }
-    let is_default = engine == engine_default || engine == root.join("docker")?.join(id)?;
+    let others = [format!("docker/{id}"), format!("libpod_parent/libpod-{id}")];
+    let is_default = engine == engine_default
+        || others.iter().any(|path| root.join(path).as_ref() == Ok(&engine));
     let path = replacement(settings, facts, is_default)?
         .map_or(Ok(engine), |parent| parent.join(&leaf))?;
     Ok(Location { in_spec: path.to_string(), path, driver: Driver::Cgroupfs })
+}
+
+/// The slice, the prefix and the name, if a `cgroupsPath` is for the systemd driver.
+pub(crate) fn unit_parts(engine_path: &str) -> Option<[&str; 3]> {
+    let parts: Vec<_> = engine_path.split(':').collect();
+    parts.try_into().ok().filter(|_| !engine_path.contains('/'))
+}
+
+/// kubelet puts a Guaranteed pod directly under `kubepods`, and the others under their class.
+pub(crate) fn is_in_guaranteed_pod(engine_path: &str) -> bool {
+    let above_pod = match unit_parts(engine_path) {
+        Some([slice, ..]) => slice.rsplit('-').nth(1),
+        None => engine_path.rsplit('/').nth(2),
+    };
+    above_pod == Some("kubepods")
 }
 
 /// The parent that takes the place of the engine's, if one does.
@@ -174,7 +190,7 @@ mod tests {
     #[test]
     fn an_engines_default_parent_is_replaced() {
         let settings = Cgroups::default();
-        for engine_path in ["/ns/c", "/docker/c", ""] {
+        for engine_path in ["/ns/c", "/docker/c", "/libpod_parent/libpod-c", ""] {
             let facts = Facts { engine_path, ..PLAIN };
             assert_eq!(outcome(&settings, facts), "/berth/shared/ns--c");
             assert_eq!(

@@ -4,10 +4,12 @@ use berth_config::{CpuSet, Scope};
 use serde_json::{Map, Value};
 
 use crate::Error;
-use crate::parent::Origin;
+use crate::parent::{self, Origin};
 
 const CPU: [&str; 3] = ["linux", "resources", "cpu"];
 const DEFAULT_PERIOD_US: u64 = 100_000;
+/// kubelet gives a container this many for each CPU that it requests.
+const SHARES_PER_CPU: u64 = 1024;
 
 /// A `config.json`.
 #[derive(Debug, Clone, PartialEq)]
@@ -40,10 +42,17 @@ impl RawSpec {
 
     pub(crate) fn scope(&self) -> Scope<'_> {
         let annotation = |key: &str| self.0["annotations"][key].as_str();
-        match annotation("io.kubernetes.cri.container-type") {
+        let containerds = annotation("io.kubernetes.cri.container-type")
+            .map(|kind| (kind, annotation("io.kubernetes.cri.container-name").unwrap_or("")));
+        // Podman sets CRI-O's type too, on containers that have no name in Kubernetes.
+        let crios = || match annotation("io.kubernetes.cri-o.ContainerType")? {
+            "sandbox" => Some(("sandbox", "")),
+            kind => Some((kind, annotation("io.kubernetes.container.name")?)),
+        };
+        match containerds.or_else(crios) {
             None => Scope::Alone,
-            Some("sandbox") => Scope::Pause,
-            Some(_) => Scope::InPod(annotation("io.kubernetes.cri.container-name").unwrap_or("")),
+            Some(("sandbox", _)) => Scope::Pause,
+            Some((_, name)) => Scope::InPod(name),
         }
     }
 
@@ -59,21 +68,46 @@ impl RawSpec {
         }
     }
 
+    pub(crate) fn is_podmans(&self) -> bool {
+        self.0["annotations"]["io.container.manager"] == "libpod"
+    }
+
+    /// What stands for containerd's namespace when a hook places the container.
+    pub(crate) fn hook_namespace(&self) -> &'static str {
+        if self.is_podmans() { "podman" } else { "oci" }
+    }
+
     pub(crate) fn cgroups_path(&self) -> &str {
         self.0["linux"]["cgroupsPath"].as_str().unwrap_or_default()
     }
 
     /// `None` if the spec has no cpuset.
     pub(crate) fn cpuset(&self) -> Result<Option<CpuSet>, Error> {
-        match self.cpu("cpus").as_str().unwrap_or_default().parse::<CpuSet>() {
-            Ok(cpus) => Ok(Some(cpus).filter(|cpus| !cpus.is_empty())),
-            Err(error) => Err(Error::Spec(format!("linux.resources.cpu.cpus: {error}"))),
+        self.list("cpus")
+    }
+
+    /// `None` if the spec names no memory nodes.
+    pub(crate) fn mems(&self) -> Result<Option<CpuSet>, Error> {
+        self.list("mems")
+    }
+
+    /// Whether Nomad, or kubelet's static policy, has given the container `cpus` as its own.
+    pub(crate) fn is_exclusive(&self, cpus: &CpuSet) -> bool {
+        match (self.scope(), self.origin()) {
+            (Scope::InPod(_), _) => {
+                self.cpu("shares").as_u64() == Some(cpus.len() as u64 * SHARES_PER_CPU)
+                    && parent::is_in_guaranteed_pod(self.cgroups_path())
+            }
+            (_, Origin::Nomad { .. }) => {
+                self.env("NOMAD_CPU_CORES").is_some_and(|list| list.parse().as_ref() == Ok(cpus))
+            }
+            _ => false,
         }
     }
 
-    /// Whole CPUs that a pod's container requests: kubelet gives 1024 shares for each.
+    /// Whole CPUs that a pod's container requests.
     pub(crate) fn requested_cpus(&self) -> usize {
-        (self.cpu("shares").as_u64().unwrap_or(0) / 1024).try_into().unwrap_or(usize::MAX)
+        (self.cpu("shares").as_u64().unwrap_or(0) / SHARES_PER_CPU).try_into().unwrap_or(usize::MAX)
     }
 
     pub(crate) fn set_placement(&mut self, cgroup: &str, cpus: &CpuSet) -> Result<(), Error> {
@@ -84,11 +118,30 @@ impl RawSpec {
 
     /// Tells the container which CPUs are its own, and lifts a quota that could only throttle it.
     pub(crate) fn set_reserved(&mut self, cpus: &CpuSet) -> Result<(), Error> {
-        if quota_is_redundant(self.cpu("quota").as_i64(), self.cpu("period").as_u64(), cpus) {
+        if self.has_redundant_quota(cpus) {
             self.object(&CPU)?.insert("quota".into(), (-1).into());
         }
         export_cpus(self.object(&["process"])?.entry("env").or_insert(Value::Null), cpus);
         Ok(())
+    }
+
+    pub(crate) fn has_redundant_quota(&self, cpus: &CpuSet) -> bool {
+        quota_is_redundant(self.cpu("quota").as_i64(), self.cpu("period").as_u64(), cpus)
+    }
+
+    pub(crate) fn bind_memory(&mut self, node: u32) -> Result<(), Error> {
+        self.object(&CPU)?.insert("mems".into(), node.to_string().into());
+        Ok(())
+    }
+
+    fn list(&self, field: &str) -> Result<Option<CpuSet>, Error> {
+        let invalid = |problem| Error::Spec(format!("linux.resources.cpu.{field}: {problem}"));
+        let text = match self.cpu(field) {
+            Value::Null => "",
+            value => value.as_str().ok_or_else(|| invalid("not a string".to_owned()))?,
+        };
+        let set: CpuSet = text.parse().map_err(|error| invalid(format!("{error}")))?;
+        Ok(Some(set).filter(|set| !set.is_empty()))
     }
 
     fn cpu(&self, field: &str) -> &Value {
@@ -167,6 +220,30 @@ mod tests {
         let error = place(r#"{"linux": {"resources": 3}}"#).unwrap_err().to_string();
         assert_eq!(error, "config.json: linux.resources.cpu is not an object");
         assert!(place("[]").is_err());
+    }
+
+    #[test]
+    fn only_what_an_engine_has_made_exclusive_is_adopted() {
+        let cpus = "2-3".parse().unwrap();
+        let nomad = |env| RawSpec(json!({"process": {"env": env}})).is_exclusive(&cpus);
+        assert!(nomad(json!(["NOMAD_ALLOC_ID=a", "NOMAD_CPU_CORES=2,3"])));
+        assert!(!nomad(json!(["NOMAD_ALLOC_ID=a", "NOMAD_CPU_CORES=2"])));
+        assert!(!nomad(json!(["NOMAD_ALLOC_ID=a", "NOMAD_CPU_CORES= "])));
+        assert!(!nomad(json!(["NOMAD_CPU_CORES=2,3"])));
+
+        let pod = |kind, path, shares| {
+            let linux = json!({"cgroupsPath": path, "resources": {"cpu": {"shares": shares}}});
+            let annotations = json!({"io.kubernetes.cri.container-type": kind});
+            RawSpec(json!({"annotations": annotations, "linux": linux})).is_exclusive(&cpus)
+        };
+        for path in ["/kubepods/pod1/c", "/root/kubepods/pod1/c", "kubepods-pod1.slice:cri:c"] {
+            assert!(pod("container", path, 2048), "{path}");
+            assert!(!pod("container", path, 2560) && !pod("sandbox", path, 2048), "{path}");
+        }
+        assert!(pod("container", "root-kubepods-pod1.slice:cri:c", 2048));
+        for path in ["/kubepods/burstable/pod1/c", "kubepods-burstable-pod1.slice:cri:c", ""] {
+            assert!(!pod("container", path, 2048), "{path}");
+        }
     }
 
     #[test]

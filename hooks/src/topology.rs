@@ -6,7 +6,7 @@ use berth_config::CpuSet;
 
 use crate::files::{self, FileError, unless_gone};
 
-const SYSFS: &str = "/sys/devices/system/cpu";
+pub(crate) const SYSFS: &str = "/sys/devices/system/cpu";
 
 /// Which CPUs exist and how they relate.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -22,7 +22,13 @@ pub struct Topology {
 impl Topology {
     /// Reads this machine's.
     pub fn read() -> Result<Self, FileError> {
-        Self::read_from(Path::new(SYSFS))
+        Self::read_from(Path::new(SYSFS), usize::MAX)
+    }
+
+    /// This machine's with only its first two cores, which is all that placing an unreserved
+    /// container takes. The others would cost a file each.
+    pub(crate) fn read_outline() -> Result<Self, FileError> {
+        Self::read_from(Path::new(SYSFS), 2)
     }
 
     /// This machine's online CPUs alone.
@@ -30,13 +36,13 @@ impl Topology {
         files::parse(&Path::new(SYSFS).join("online"))
     }
 
-    fn read_from(sysfs: &Path) -> Result<Self, FileError> {
+    fn read_from(sysfs: &Path, max_cores: usize) -> Result<Self, FileError> {
         let online: CpuSet = files::parse(&sysfs.join("online"))?;
         let isolated = unless_gone(files::parse(&sysfs.join("isolated")))?.unwrap_or_default();
         let mut cores = Vec::new();
         let mut unseen = online.clone();
         for cpu in online.iter() {
-            if unseen.contains(cpu) {
+            if unseen.contains(cpu) && cores.len() < max_cores {
                 let list = sysfs.join(format!("cpu{cpu}/topology/thread_siblings_list"));
                 let siblings: CpuSet = unless_gone(files::parse(&list))?.unwrap_or_default();
                 let core = &(&siblings & &unseen) | &CpuSet::from_iter([cpu]);
@@ -69,7 +75,7 @@ mod tests {
             std::fs::create_dir_all(&dir).unwrap();
             std::fs::write(dir.join("thread_siblings_list"), list).unwrap();
         }
-        Topology::read_from(sysfs.path()).unwrap()
+        Topology::read_from(sysfs.path(), usize::MAX).unwrap()
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! A box with containerd in it.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::sync::LazyLock;
 
@@ -8,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::grpc::Connection;
 use crate::sandbox::{Daemon, Ran, Resident};
-use crate::{Sandbox, eventually, image, tools};
+use crate::{Sandbox, eventually, image, is_guest, tools};
 
 /// berth's runtime type.
 pub const BERTH: &str = "io.containerd.berth.v2";
@@ -21,7 +22,8 @@ pub const CONTAINERDS: [&str; 3] = ["containerd-1.6", "containerd-1.7", "contain
 
 pub(crate) const SOCKET: &str = "/run/containerd/containerd.sock";
 const BUNDLES: &str = "/run/containerd/io.containerd.runtime.v2.task";
-const SETTINGS: &str = "/run/berth.toml";
+/// berth's settings file, in the box.
+pub const SETTINGS: &str = "/run/berth.toml";
 
 /// What a bed is made of.
 #[derive(Debug, Clone, Copy)]
@@ -34,6 +36,8 @@ pub struct Options<'a> {
     pub engine: &'a str,
     /// Whether the engines use the systemd cgroup driver: by default, if `$BERTH_TEST_DRIVER` says so.
     pub systemd: bool,
+    /// The CPUs of the box.
+    pub cpus: &'a str,
     /// Whether containerd serves CRI.
     pub cri: bool,
     /// A command, such as `taskset`, through which containerd is started.
@@ -52,6 +56,7 @@ impl Default for Options<'_> {
             systemd: std::env::var("BERTH_TEST_DRIVER").is_ok_and(|driver| driver == "systemd"),
             containerd: "containerd-2.1",
             engines: &["runc-1.4"],
+            cpus: "0-1",
             cri: false,
             wrapper: &[],
             debug: false,
@@ -59,7 +64,7 @@ impl Default for Options<'_> {
     }
 }
 
-/// containerd, berth and the stock shim on two CPUs: 0 is the system's, and 1 can be reserved.
+/// containerd, berth and the stock shim. CPU 0 is the system's, which by default leaves 1 to reserve.
 pub struct Bed {
     sandbox: Sandbox,
     /// Whether the engines use the systemd cgroup driver.
@@ -88,6 +93,12 @@ impl Bed {
         Self::with(Options { engine: "native", ..Options::default() })
     }
 
+    /// A bed on all eight CPUs of the guest: cores 0-1 and 2-3 on node 0, 4-5 and 6-7 on node 1.
+    pub fn whole_guest() -> Result<Self> {
+        ensure!(is_guest(), "this test changes the whole machine, and runs only in the guest");
+        Self::with(Options { cpus: "0-7", ..Options::default() })
+    }
+
     /// A bed as described.
     pub fn with(options: Options<'_>) -> Result<Self> {
         let shim = tools::shim_binary()?;
@@ -100,8 +111,8 @@ impl Bed {
         for engine in [options.containerd].iter().chain(options.engines).chain(&delegate) {
             dirs.push(tools::engine_dir(engine)?);
         }
-        let sandbox = Sandbox::start("0-1", &dirs, options.systemd)?;
-        if options.engine == "crun" {
+        let sandbox = Sandbox::start(options.cpus, &dirs, options.systemd)?;
+        if options.engine == "crun" || options.engines.contains(&"crun") {
             // crun refuses a hybrid host, which makes this the bed with pure cgroup v1.
             sandbox.sh("[ ! -d /sys/fs/cgroup/unified ] || { umount /sys/fs/cgroup/unified; rmdir /sys/fs/cgroup/unified; }")?;
         }
@@ -188,7 +199,21 @@ impl Bed {
         self.processes().into_iter().filter(is_server).collect()
     }
 
-    /// The file names of the ledger's records on a shelf: `reserved` or `pooled`.
+    /// The distinct masks of those servers.
+    pub fn shim_masks(&self) -> Result<Vec<String>> {
+        let masks = self.shims().into_iter().map(|shim| self.mask(shim.pid));
+        Ok(masks.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
+    }
+
+    /// Waits until the log holds `text`.
+    pub fn await_log(&self, text: &str) -> Result<()> {
+        eventually(|| {
+            ensure!(self.log().contains(text), "{text:?} was not logged");
+            Ok(())
+        })
+    }
+
+    /// The file names of the ledger's records in a folder: `reserved`, `pooled` or `shims`.
     pub fn ledger(&self, shelf: &str) -> Vec<String> {
         self.list(format!("/run/berth/ledger/{shelf}"))
     }
@@ -209,7 +234,9 @@ impl Bed {
             left.extend(
                 self.list("/run/containerd/s").into_iter().map(|name| format!("socket {name}")),
             );
-            left.extend(["reserved", "pooled"].iter().flat_map(|shelf| self.ledger(shelf)));
+            left.extend(
+                ["reserved", "pooled", "shims"].iter().flat_map(|shelf| self.ledger(shelf)),
+            );
             let cgroups = self.sh(
                 "find /sys/fs/cgroup/ -type d -regex '.*/berth\\(/[a-z]*\\|-[a-z]*.slice\\)/.*'",
             )?;

@@ -234,6 +234,11 @@ impl Sandbox {
         self.status(pid, "Cpus_allowed_list")
     }
 
+    /// Lets partitions in the box take `cpus` from the host, as the top of a hierarchy does.
+    pub fn allow_partitions(&self, cpus: &str) -> Result<()> {
+        Ok(fs::write(format!("{CGROUPS}/{}/cpuset.cpus.exclusive", self.name), cpus)?)
+    }
+
     /// Whether the controllers have the cgroup v2 interface.
     pub fn is_cgroup_v2(&self) -> bool {
         Path::new(CGROUPS).join("cgroup.controllers").exists()

@@ -17,7 +17,12 @@ pub fn engine_dir(name: &str) -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// The shim: `$BERTH_SHIM`, or else a release build, brought up to date first.
+/// Whether this is the emulated machine of `guest.sh`, which is slow and may be changed at will.
+pub fn is_guest() -> bool {
+    std::env::var_os("BERTH_GUEST").is_some()
+}
+
+/// The shim, with `berth-hook` beside it: `$BERTH_SHIM`, or else a release build, brought up to date first.
 pub fn shim_binary() -> Result<PathBuf> {
     static BUILT: OnceLock<Result<PathBuf, String>> = OnceLock::new();
     if let Some(path) = std::env::var_os("BERTH_SHIM") {

@@ -41,6 +41,12 @@ pub struct Record {
     pub mounts_rootfs: bool,
     /// The container's own CPUs, once it has them.
     pub reserved: Option<CpuSet>,
+    /// Whether they are kept from the whole host.
+    #[serde(default)]
+    pub has_partition: bool,
+    /// The CFS quota that the engine last gave, which a reservation may have lifted.
+    #[serde(default)]
+    pub quota: Option<i64>,
     pub exec_cpus: ExecCpus,
     pub exec_oom: ExecOom,
     pub no_new_keyring: bool,

@@ -52,6 +52,8 @@ fn kind_of(cause: &(dyn std::error::Error + 'static)) -> Option<Kind> {
         Some(Placement::Request(_) | Placement::Parent(_) | Placement::Spec(_)) => {
             Some(Kind::InvalidArgument)
         }
+        Some(Placement::HostIsolationForbidden) => Some(Kind::InvalidArgument),
+        Some(Placement::NoPartition(_)) => Some(Kind::FailedPrecondition),
         Some(Placement::Refused(_)) => Some(Kind::ResourceExhausted),
         _ => cause.is::<berth_config::SettingsError>().then_some(Kind::InvalidArgument),
     }

@@ -1,6 +1,8 @@
 //! A container's cgroup on v1, hybrid and v2 hosts: its directories, its processes, its cpuset.
 
+mod cpuset;
 mod layout;
+mod partition;
 pub mod systemd;
 mod v1;
 mod v2;
@@ -19,8 +21,8 @@ use self::systemd::{Opening, Scope};
 use crate::Error;
 use crate::files::{self, FileError, unless_gone};
 
-/// The kernel can hold a v1 cgroup for a moment after its last process has left the list, and gives
-/// no sign when it lets go.
+/// The kernel can hold a cgroup for a moment after its last process has left the list, and its CPUs
+/// after it has been removed. It gives no sign when it lets go.
 const REMOVAL_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// One path, in every hierarchy of the host. The directories need not exist.
@@ -89,22 +91,6 @@ impl Cgroup {
         self.cpuset_dir().exists()
     }
 
-    /// The CPUs that the nearest existing ancestor can pass down.
-    pub fn cpus_of_parent(&self) -> Result<CpuSet, Error> {
-        let file = match self.layout.version() {
-            Version::V1 => "cpuset.cpus",
-            Version::V2 => "cpuset.cpus.effective",
-        };
-        let dir = self.cpuset_dir();
-        for ancestor in dir.ancestors().skip(1).take(self.path.components().count()) {
-            match unless_gone(files::parse::<CpuSet>(&ancestor.join(file)))? {
-                Some(cpus) if !cpus.is_empty() => return Ok(cpus),
-                _ => {}
-            }
-        }
-        Err(Error::NoCpuset(CgroupPath::root()))
-    }
-
     /// Creates it, and any missing parents, with `cpus` as its cpuset. A scope needs an `opening`;
     /// without one, creating it is left to whoever launches the container.
     pub fn create(&self, cpus: &CpuSet, opening: Option<&Opening>) -> Result<(), Error> {
@@ -121,26 +107,6 @@ impl Cgroup {
             Version::V1 => Ok(v1::prepare(self, cpus)?),
             Version::V2 => v2::prepare(self, cpus),
         }
-    }
-
-    /// Moves every process in it, and in its children, onto `cpus` before returning. A cgroup that
-    /// does not exist has none to move.
-    pub fn set_cpus(&self, cpus: &CpuSet) -> Result<(), Error> {
-        let dir = self.cpuset_dir();
-        let file = dir.join("cpuset.cpus");
-        let Some(old) = unless_gone(files::parse::<CpuSet>(&file))?.filter(|old| old != cpus)
-        else {
-            return Ok(());
-        };
-        if let Some((scope, property)) = self.scope().zip(self.allowed_cpus(cpus)) {
-            scope.set(&[property])?;
-        }
-        unless_gone(match self.layout.version() {
-            Version::V1 => v1::set_cpus(&dir, old, cpus),
-            // The kernel narrows the children by itself.
-            Version::V2 => files::write(&file, cpus),
-        })?;
-        Ok(())
     }
 
     /// Whether it or a child has a process.
@@ -177,7 +143,7 @@ impl Cgroup {
         Ok(pids)
     }
 
-    /// Its path, and those of the cgroups below it.
+    /// Its path, and those of the cgroups below it, parents first.
     pub fn subtree(&self) -> Result<Vec<CgroupPath>, FileError> {
         let mount = &self.layout.cpuset().mount;
         let path =
@@ -194,13 +160,14 @@ impl Cgroup {
         Ok(stopped?)
     }
 
-    /// systemd has no part in v1 cpusets.
-    fn allowed_cpus(&self, cpus: &CpuSet) -> Option<systemd::Property> {
-        (self.layout.version() == Version::V2).then(|| ("AllowedCPUs", cpus.into()))
-    }
-
     fn cpuset_dir(&self) -> PathBuf {
         self.dir_in(self.layout.cpuset())
+    }
+
+    /// The directories above it, from its parent's to the mount point.
+    fn dirs_above(&self) -> Vec<PathBuf> {
+        let dir = self.cpuset_dir();
+        dir.ancestors().skip(1).take(self.path.components().count()).map(Path::to_owned).collect()
     }
 }
 

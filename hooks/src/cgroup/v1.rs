@@ -36,7 +36,15 @@ fn inherit(parent: &Path, dir: &Path, file: &str) -> Result<(), FileError> {
 
 /// Grows parents first and shrinks leaves first. A child that had all of its parent's CPUs follows
 /// it; a narrower one keeps what it can, or follows too if that is nothing.
-pub(super) fn set_cpus(dir: &Path, old: CpuSet, cpus: &CpuSet) -> Result<(), FileError> {
+///
+/// A child that lacks nothing but `returning` follows as well. It may be one that a change did not
+/// reach, or had already narrowed, when that change was cut short.
+pub(super) fn set_cpus(
+    dir: &Path,
+    old: CpuSet,
+    cpus: &CpuSet,
+    returning: &CpuSet,
+) -> Result<(), FileError> {
     // Sorted by path, which puts each parent before its children.
     let mut moves = BTreeMap::from([(dir.to_owned(), (old, cpus.clone()))]);
     for child in subtree(dir)?.into_iter().skip(1) {
@@ -44,7 +52,8 @@ pub(super) fn set_cpus(dir: &Path, old: CpuSet, cpus: &CpuSet) -> Result<(), Fil
         let parent = child.parent().and_then(|parent| moves.get(parent));
         if let Some((parent_from, parent_to)) = parent.filter(|_| !from.is_empty()) {
             let kept = &from & parent_to;
-            let to = if from == *parent_from || kept.is_empty() { parent_to.clone() } else { kept };
+            let follows = (parent_from - returning).is_subset(&from) || kept.is_empty();
+            let to = if follows { parent_to.clone() } else { kept };
             moves.insert(child, (from, to));
         }
     }

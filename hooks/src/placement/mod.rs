@@ -1,14 +1,21 @@
 //! Which CPUs a container gets: a pure function of the machine, its tenants and the request.
 
+mod fit;
+mod floor;
+#[cfg(test)]
+mod properties;
 mod refusal;
+mod reserve;
+mod search;
 #[cfg(test)]
 mod tests;
 
-use berth_config::{Cores, CpuSet, Reservation};
+use berth_config::{Cores, CpuSet, Numa, Reservation, Smt};
 use serde::{Deserialize, Serialize};
 
 pub use self::refusal::{Reason, Refusal};
-use crate::Topology;
+use self::reserve::Reserver;
+use crate::{Locality, Topology};
 
 /// How a container relates to the CPUs it runs on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,12 +34,13 @@ pub enum Class {
 pub struct Placement {
     /// The kind of claim.
     pub class: Class,
-    /// A reserved container's CPUs; for the others, those they would have if none were reserved.
+    /// What a reserved container holds, idle siblings included. For the others, the CPUs that they
+    /// would have if none were reserved.
     pub cpus: CpuSet,
 }
 
 impl Placement {
-    /// The CPUs that the container runs on while `reserved` are taken.
+    /// The CPUs that the container has while `reserved` are taken.
     pub fn current(&self, reserved: &CpuSet) -> CpuSet {
         match self.class {
             Class::Reserved => self.cpus.clone(),
@@ -61,125 +69,98 @@ pub struct Demand {
     pub within: CpuSet,
 }
 
+/// What bears on a demand besides its CPUs.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Conditions {
+    /// `berth.smt`.
+    pub smt: Smt,
+    /// `berth.numa`.
+    pub numa: Numa,
+    /// The nodes whose memory the container may use; `None` for all.
+    pub mems: Option<CpuSet>,
+    /// In a pod, the CPUs that the container requests, which is the most that it may hold.
+    pub requested: Option<usize>,
+    /// The engine has chosen the reservation. It yields to nothing but another reservation.
+    pub is_adopted: bool,
+    /// A shared container is placed even though nothing is left of the pool.
+    pub may_fall_back: bool,
+}
+
+/// What a container is given.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Grant {
+    /// Its claim.
+    pub placement: Placement,
+    /// The CPUs of a reservation on which nothing runs.
+    pub idle: CpuSet,
+    /// The node to which its memory is bound.
+    pub node: Option<u32>,
+}
+
 /// Every CPU that some tenant has reserved.
 pub fn reserved(tenants: &[Tenant]) -> CpuSet {
     let owners = tenants.iter().filter(|tenant| tenant.placement.class == Class::Reserved);
-    owners.fold(CpuSet::default(), |all, owner| &all | &owner.placement.cpus)
+    owners.map(|owner| &owner.placement.cpus).sum()
 }
 
-/// Places a container. `tenants` must hold every reserved container and, if `demand` has a
-/// reservation, all the others too.
+/// [`grant`] with the default conditions, on a machine with one node and one cache.
 pub fn place(
     topology: &Topology,
     policy: &Cores,
     tenants: &[Tenant],
     demand: &Demand,
 ) -> Result<Placement, Refusal> {
+    let (locality, conditions) = Default::default();
+    grant(topology, &locality, policy, tenants, demand, &conditions).map(|grant| grant.placement)
+}
+
+/// Places a container. `tenants` must hold every reserved container and, if `demand` has a
+/// reservation, all the others too.
+pub fn grant(
+    topology: &Topology,
+    locality: &Locality,
+    policy: &Cores,
+    tenants: &[Tenant],
+    demand: &Demand,
+    conditions: &Conditions,
+) -> Result<Grant, Refusal> {
     let taken = reserved(tenants);
-    let system = policy.system.clone().unwrap_or_else(|| topology.default_system());
+    let system = system(topology, policy);
     let usable = &topology.online & &demand.within;
     let bound = demand.pinned.as_ref().map_or_else(|| usable.clone(), |pinned| pinned & &usable);
-    let free = &(&bound - &system) - &taken;
-    let refuse = |reason| Refusal::new(reason, &free, &system, tenants);
+    let open = if conditions.is_adopted { &usable - &taken } else { &(&usable - &system) - &taken };
+    let free = &open & &bound;
+    let refuse = |reason| Refusal::new(reason, &free, &system, tenants, &topology.online);
 
     if let Some(pinned) = &demand.pinned
         && !pinned.is_subset(&usable)
     {
         return Err(refuse(Reason::Unusable { cpus: pinned - &usable, usable }));
     }
-    let Some(reservation) = &demand.reservation else {
-        let placement = match &demand.pinned {
-            Some(pinned) => Placement { class: Class::Pinned, cpus: pinned.clone() },
-            None => {
-                let pool = &usable - &topology.isolated;
-                let cpus = if policy.share_system { pool } else { &pool - &system };
-                Placement { class: Class::Shared, cpus }
-            }
-        };
-        if placement.current(&taken).is_empty() {
-            return Err(refuse(Reason::NothingLeft { of: placement.cpus }));
-        }
-        return Ok(placement);
-    };
-
-    check_limits(policy, reservation.count(), taken.len()).map_err(refuse)?;
-    let neighbours = Neighbours::new(tenants, &taken, &topology.online);
-    let cpus = match reservation {
-        Reservation::Exact(cpus) if !cpus.is_subset(&bound) => {
-            return Err(refuse(Reason::Unusable { cpus: cpus - &bound, usable: bound }));
-        }
-        Reservation::Exact(cpus) if !cpus.is_subset(&free) => {
-            return Err(refuse(Reason::NotFree { cpus: cpus - &free }));
-        }
-        Reservation::Exact(cpus) => match neighbours.starved_by(cpus) {
-            Some(name) => return Err(refuse(Reason::WouldStarve { name: name.to_owned() })),
-            None => cpus.clone(),
-        },
-        Reservation::Count(_) => {
-            choose(topology, &free, reservation.count(), &neighbours).map_err(refuse)?
+    if let Some(reservation) = &demand.reservation {
+        let (taken, bound, open) = (&taken, &bound, &open);
+        let reserver =
+            Reserver { topology, locality, policy, tenants, conditions, taken, bound, open };
+        return reserver.reserve(reservation).map_err(refuse);
+    }
+    let placement = match &demand.pinned {
+        Some(pinned) => Placement { class: Class::Pinned, cpus: pinned.clone() },
+        None => {
+            let pool = &usable - &topology.isolated;
+            let cpus = if policy.share_system { pool } else { &pool - &system };
+            Placement { class: Class::Shared, cpus }
         }
     };
-    Ok(Placement { class: Class::Reserved, cpus })
+    let falls_back = conditions.may_fall_back && placement.class == Class::Shared;
+    if placement.current(&taken).is_empty() && (!falls_back || placement.cpus.is_empty()) {
+        return Err(refuse(Reason::NothingLeft { of: placement.cpus }));
+    }
+    Ok(Grant { placement, idle: CpuSet::default(), node: None })
 }
 
-fn check_limits(policy: &Cores, wanted: usize, taken: usize) -> Result<(), Reason> {
-    match (policy.max_per_container, policy.max_reserved) {
-        (Some(max), _) if wanted > max => Err(Reason::AboveContainerLimit { wanted, max }),
-        (_, Some(max)) if wanted + taken > max => {
-            Err(Reason::AboveNodeLimit { wanted, taken, max })
-        }
-        _ => Ok(()),
-    }
-}
-
-/// Takes whole free cores while they fit, then threads of cores that are already in use, and only
-/// then splits another core.
-fn choose(
-    topology: &Topology,
-    free: &CpuSet,
-    wanted: usize,
-    neighbours: &Neighbours<'_>,
-) -> Result<CpuSet, Reason> {
-    if free.len() < wanted {
-        return Err(Reason::TooFew { wanted });
-    }
-    let (whole, partial): (Vec<_>, Vec<_>) =
-        topology.cores.iter().partition(|core| core.is_subset(free));
-    let threads = partial.iter().chain(&whole).flat_map(|core| core.iter());
-    let threads = threads.filter(|&cpu| free.contains(cpu)).map(|cpu| CpuSet::from_iter([cpu]));
-
-    let mut chosen = CpuSet::default();
-    let mut spared = "";
-    for unit in whole.iter().copied().cloned().chain(threads) {
-        let grown = &chosen | &unit;
-        if grown.len() > wanted {
-            continue;
-        }
-        match neighbours.starved_by(&grown) {
-            Some(name) => spared = name,
-            None if grown.len() == wanted => return Ok(grown),
-            None => chosen = grown,
-        }
-    }
-    Err(Reason::WouldStarve { name: spared.to_owned() })
-}
-
-/// The distinct CPU sets that unreserved containers run on now, each with one of their names.
-struct Neighbours<'a>(Vec<(&'a str, CpuSet)>);
-
-impl<'a> Neighbours<'a> {
-    fn new(tenants: &'a [Tenant], taken: &CpuSet, online: &CpuSet) -> Self {
-        let mut sets: Vec<(&str, CpuSet)> = Vec::new();
-        for tenant in tenants.iter().filter(|tenant| tenant.placement.class != Class::Reserved) {
-            let cpus = &tenant.placement.current(taken) & online;
-            if !cpus.is_empty() && sets.iter().all(|(_, known)| *known != cpus) {
-                sets.push((&tenant.name, cpus));
-            }
-        }
-        Self(sets)
-    }
-
-    fn starved_by(&self, reservation: &CpuSet) -> Option<&'a str> {
-        self.0.iter().find(|(_, cpus)| cpus.is_subset(reservation)).map(|&(name, _)| name)
-    }
+/// The CPUs that berth never chooses for a reservation.
+pub fn system(topology: &Topology, policy: &Cores) -> CpuSet {
+    policy.system.clone().unwrap_or_else(|| topology.default_system())
 }

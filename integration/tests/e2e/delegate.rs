@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixListener;
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Code, IMAGE, Io, Options, Status, eventually};
+use berth_integration::{BERTH, Bed, Code, IMAGE, Io, Options, Status};
 use serde_json::{Value, json};
 
 use crate::{IDLE, MASK, assert_contains, push, reserving};
@@ -32,13 +32,7 @@ fn features(bed: &Bed) -> Result<Value> {
 fn auto_delegates_what_the_native_engine_lacks_and_says_why() -> Result<()> {
     let bed = auto(&["runc-1.4"])?;
     assert_eq!(bed.run_spec(BERTH, &beyond_native(&bed)?)?.ok()?, "1\nroot");
-    eventually(|| {
-        anyhow::ensure!(
-            bed.log().contains("runc: the native engine lacks the mount option tmpcopyup"),
-            "not logged"
-        );
-        Ok(())
-    })?;
+    bed.await_log("runc: the native engine lacks the mount option tmpcopyup")?;
     assert_eq!(features(&bed)?["mountExtensions"]["idmap"]["enabled"], true);
     assert_eq!(bed.list("/run/berth/runtime/default"), [""; 0]);
     bed.assert_clean()
@@ -70,19 +64,14 @@ fn runc_gets_the_same_placement_streams_and_execs() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs cgroup v1: conda-forge builds crun without the eBPF that v2 takes"]
+#[ignore = "needs cgroup v1 or the guest: conda-forge builds crun without the eBPF that v2 takes"]
 fn crun_gets_the_same_placement_streams_and_execs() -> Result<()> {
     delegated_to("crun")
 }
 
 fn delegated_to(engine: &str) -> Result<()> {
-    // conda-forge builds crun without systemd.
-    let bed = Bed::with(Options {
-        engine,
-        systemd: false,
-        wrapper: &["taskset", "-c", "0"],
-        ..Options::default()
-    })?;
+    let bed =
+        Bed::with(Options { engine, wrapper: &["taskset", "-c", "0"], ..Options::default() })?;
     let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
     let owner = bed.launch("owner", &reserving(&bed, &format!("{MASK}; {IDLE}"))?)?;
     assert!(bed.list("/run/berth/runtime/default").contains(&"owner".to_owned()), "{engine}");

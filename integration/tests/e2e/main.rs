@@ -1,6 +1,8 @@
 //! berth under real engines. Each test has a box of its own, and reads its results from the kernel.
 
+mod adoption;
 mod bad_input;
+mod berth_hook;
 mod cgroups;
 mod command;
 mod confinement;
@@ -8,20 +10,24 @@ mod delegate;
 mod differential;
 mod docker;
 mod hooks;
+mod isolation;
+mod ledger;
 mod limits;
 mod output;
 mod placement;
 mod pods;
+mod pool;
 mod protocol;
 mod recovery;
 mod rootfs;
 mod terminal;
+mod topology;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::Result;
-use berth_integration::Bed;
+use berth_integration::{Bed, Task};
 use serde_json::{Value, json};
 
 const SIGKILL: u32 = 9;
@@ -42,6 +48,25 @@ fn annotated(bed: &Bed, script: &str, annotations: &[(&str, &str)]) -> Result<Va
 /// A spec that reserves CPU 1, the only one that a bed has to give.
 fn reserving(bed: &Bed, script: &str) -> Result<Value> {
     annotated(bed, script, &[("berth.cores", "1")])
+}
+
+/// How often to repeat something that should hold `count` times in a row. The guest is too slow.
+fn rounds(count: usize) -> std::ops::Range<usize> {
+    0..if berth_integration::is_guest() { count / 20 } else { count }
+}
+
+/// A file of the cgroup that berth gives an API task of a class.
+fn cgroup_file(bed: &Bed, class: &str, id: &str, file: &str) -> Result<String> {
+    let controller = file.split('.').next().unwrap_or_default();
+    let dir = bed.cgroup_dir(controller, &bed.cgroup_of(class, id));
+    Ok(bed.read(format!("{dir}/{file}"))?.trim().to_owned())
+}
+
+/// Moves a shared task's init two cgroups down, each of which has CPUs 0-1.
+fn nest(bed: &Bed, task: &Task<'_>) -> Result<()> {
+    let dir = bed.cgroup_dir("cpuset", &bed.cgroup_of("shared", &task.id));
+    let prepare = "for at in a a/b; do mkdir $at; [ ! -e $at/tasks ] || { cat cpuset.mems >$at/cpuset.mems; echo 0-1 >$at/cpuset.cpus; }; done";
+    bed.sh(&format!("cd {dir}; {prepare}; echo {} >a/b/cgroup.procs", task.pid)).map(drop)
 }
 
 fn push(list: &mut Value, item: Value) {

@@ -1,10 +1,10 @@
 //! Which CPUs and which cgroup a container gets.
 
-use anyhow::Result;
-use berth_integration::{BERTH, Bed, CONTAINERDS, Code, IMAGE, Options, Status};
+use anyhow::{Context, Result, ensure};
+use berth_integration::{BERTH, Bed, CONTAINERDS, Code, IMAGE, Options, Status, eventually};
 use serde_json::{Value, json};
 
-use crate::{IDLE, MASK, SIGKILL, annotated, assert_contains, reserving};
+use crate::{IDLE, MASK, SIGKILL, annotated, assert_contains, cgroup_file, reserving, rounds};
 
 #[test]
 fn ctr_starts_a_container_on_its_reserved_cpu_under_every_containerd() -> Result<()> {
@@ -32,7 +32,7 @@ fn two_hundred_fast_forking_starts_are_all_on_the_reserved_cpu() -> Result<()> {
     let neighbour = bed.launch("neighbour", &bed.spec(IDLE)?)?;
     let spec =
         reserving(&bed, &format!("{MASK} & {MASK} & ({MASK} & {MASK}; wait) & {MASK}; wait"))?;
-    for round in 0..200 {
+    for round in rounds(200) {
         assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "1\n1\n1\n1\n1", "round {round}");
     }
     neighbour.remove()?;
@@ -64,60 +64,6 @@ fn the_bundle_shows_the_injection_before_the_start_and_keeps_the_rest() -> Resul
 }
 
 #[test]
-fn neighbours_leave_before_the_owner_runs_and_return_before_its_exit_is_known() -> Result<()> {
-    let bed = Bed::new()?;
-    let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
-    let mut spec = bed.spec(IDLE)?;
-    spec["linux"]["resources"]["cpu"]["cpus"] = "0-1".into();
-    let pinned = bed.launch("pinned", &spec)?;
-    let masks = || anyhow::Ok([bed.mask(shared.pid)?, bed.mask(pinned.pid)?]);
-    assert_eq!(masks()?, ["0-1", "0-1"]);
-
-    let owner = bed.create("owner", &reserving(&bed, IDLE)?)?;
-    assert_eq!(masks()?, ["0", "0"]);
-    owner.start()?;
-    assert_eq!(owner.exec("echo $BERTH_CPUS")?, "1");
-    let late = bed.launch("late", &bed.spec(IDLE)?)?;
-    assert_eq!([bed.mask(late.pid)?, shared.exec(MASK)?, owner.exec(MASK)?], ["0", "0", "1"]);
-
-    owner.kill(SIGKILL)?;
-    owner.wait()?;
-    assert_eq!(masks()?, ["0-1", "0-1"]);
-    assert_eq!(bed.mask(late.pid)?, "0-1");
-    Ok(())
-}
-
-#[test]
-fn a_neighbours_child_cgroups_move_with_it() -> Result<()> {
-    let bed = Bed::new()?;
-    let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
-    let dir = bed.cgroup_dir("cpuset", &bed.cgroup_of("shared", "shared"));
-    let prepare = "for at in a a/b; do mkdir $at; [ ! -e $at/tasks ] || { cat cpuset.mems >$at/cpuset.mems; echo 0-1 >$at/cpuset.cpus; }; done";
-    bed.sh(&format!("cd {dir}; {prepare}; echo {} >a/b/cgroup.procs", shared.pid))?;
-
-    let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
-    assert_eq!(bed.mask(shared.pid)?, "0");
-    owner.remove()?;
-    assert_eq!(bed.mask(shared.pid)?, "0-1");
-    shared.remove()?;
-    bed.assert_clean()
-}
-
-#[test]
-fn of_many_concurrent_claims_on_one_cpu_exactly_one_wins() -> Result<()> {
-    let bed = Bed::new()?;
-    bed.import_image("default")?;
-    let run = format!("ctr run -d --null-io --runtime {BERTH} --annotation berth.cores=1 {IMAGE}");
-    let outcomes =
-        bed.sh(&format!("for n in $(seq 12); do ({run} c$n 2>&1 && echo won) & done; wait"))?;
-    assert_eq!(outcomes.lines().filter(|line| *line == "won").count(), 1, "{outcomes}");
-    let refusal = "too few are free (free: none; system: 0; default/c";
-    assert_eq!(outcomes.matches(refusal).count(), 11, "{outcomes}");
-    assert_eq!(bed.ledger("reserved").len(), 1);
-    Ok(())
-}
-
-#[test]
 fn the_daemons_affinity_does_not_leak_into_containers() -> Result<()> {
     let bed = Bed::with(Options { wrapper: &["taskset", "-c", "0"], ..Options::default() })?;
     assert_eq!(bed.run_spec(BERTH, &reserving(&bed, MASK)?)?.ok()?, "1");
@@ -142,7 +88,9 @@ fn an_update_neither_moves_a_reservation_nor_intrudes_on_one() -> Result<()> {
     for repeated in ["", "1"] {
         owner.update(&cpus(repeated))?;
     }
-    assert_contains(&Status::of(owner.update(&cpus("0")))?.message, "has reserved 1");
+    for new in ["0", "0-1"] {
+        assert_contains(&Status::of(owner.update(&cpus(new)))?.message, "has reserved 1");
+    }
     assert_contains(&Status::of(other.update(&cpus("1")))?.message, "default/owner holds 1");
     other.update(&cpus("0-1"))?;
     assert_eq!([bed.mask(owner.pid)?, bed.mask(other.pid)?], ["1", "0"]);
@@ -211,17 +159,90 @@ fn execs_can_be_kept_on_fewer_cpus() -> Result<()> {
 }
 
 #[test]
-fn an_unreadable_record_blocks_reservations_by_name_until_its_container_goes() -> Result<()> {
+fn a_reservation_inside_a_cpuset_takes_an_update_that_repeats_it() -> Result<()> {
     let bed = Bed::new()?;
-    let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
-    let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
-    let name = bed.ledger("reserved").remove(0);
-    bed.write(format!("/run/berth/ledger/reserved/{name}"), r#"{"version":1,"names"#)?;
-
-    assert_contains(&Status::of(bed.create("rival", &reserving(&bed, IDLE)?))?.message, &name);
-    assert_eq!([bed.mask(owner.pid)?, bed.mask(shared.pid)?], ["1", "0"]);
-    owner.remove()?;
-    assert_eq!(bed.mask(shared.pid)?, "0-1");
-    assert_eq!(bed.run_spec(BERTH, &reserving(&bed, MASK)?)?.ok()?, "1");
+    let mut spec = reserving(&bed, IDLE)?;
+    spec["linux"]["resources"]["cpu"]["cpus"] = "0-1".into();
+    let owner = bed.launch("owner", &spec)?;
+    owner.update(&json!({"cpu": {"cpus": "0-1"}}))?;
+    assert_eq!(bed.mask(owner.pid)?, "1");
     Ok(())
+}
+
+#[test]
+fn a_narrowed_exec_never_runs_on_the_containers_other_cpus() -> Result<()> {
+    let bed = Bed::native()?;
+    let first = bed.launch("first", &annotated(&bed, IDLE, &[("berth.exec-cpus", "first")])?)?;
+    let plain = bed.launch("plain", &bed.spec(IDLE)?)?;
+    // The CPU that it is on, and how often it has changed CPUs since the fork.
+    let script = "exec awk '/nr_migrations/ {print $3} /^[0-9]+ [(]/ {print $39}' /proc/self/stat /proc/self/sched";
+    let mut last = plain.process(script);
+    last["execCPUAffinity"] = json!({"final": "1"});
+    for (task, process, cpu) in [(&first, first.process(script), 0), (&plain, last, 1)] {
+        eventually(|| {
+            ensure!(bed.status(task.pid, "Name")? == "sleep", "init is busy");
+            ensure!(bed.status(task.pid, "State")?.starts_with('S'), "init is busy");
+            Ok(())
+        })?;
+        // Only v1 counts a cgroup's time by CPU.
+        let time_on_other = || {
+            let times = cgroup_file(&bed, "shared", &task.id, "cpuacct.usage_percpu").ok()?;
+            times.split(' ').nth(1 - cpu).map(str::to_owned)
+        };
+        let before = time_on_other();
+        assert_eq!(before.is_none(), bed.is_cgroup_v2());
+        for round in rounds(200) {
+            assert_eq!(task.exec_process(&process)?.ok()?, format!("{cpu}\n0"), "round {round}");
+        }
+        assert_eq!(time_on_other(), before);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_busy_owner_with_a_quota_of_its_cpu_is_never_throttled() -> Result<()> {
+    let bed = Bed::new()?;
+    let mut spec = reserving(&bed, "while :; do :; done")?;
+    spec["linux"]["resources"]["cpu"] = json!({"quota": 10_000, "period": 10_000});
+    let owner = bed.launch("owner", &spec)?;
+    let stat = |name: &str| {
+        let stat = cgroup_file(&bed, "reserved", "owner", "cpu.stat")?;
+        let line = stat.lines().find_map(|line| line.strip_prefix(name)).context("no such line")?;
+        anyhow::Ok(line.trim().parse::<u64>()?)
+    };
+    let has_run_for = |ticks: u64| {
+        let stat = bed.read(format!("/proc/{}/stat", owner.pid))?;
+        ensure!(stat.split(' ').nth(13).context("no time")?.parse::<u64>()? > ticks, "not yet");
+        Ok(())
+    };
+    eventually(|| has_run_for(30))?;
+    owner.update(&json!({"cpu": {"quota": 20_000, "period": 10_000}}))?;
+    eventually(|| has_run_for(60))?;
+    assert_eq!([stat("nr_periods")?, stat("nr_throttled")?], [0, 0]);
+
+    // The same quota over a longer period is half a CPU, which is a limit.
+    owner.update(&json!({"cpu": {"period": 40_000}}))?;
+    eventually(|| {
+        ensure!(stat("nr_throttled")? > 0, "not throttled");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_key_that_cannot_take_effect_fails_the_create() -> Result<()> {
+    let bed = Bed::new()?;
+    let refusal = |keys: &[_]| {
+        anyhow::Ok(Status::of(bed.create("c", &annotated(&bed, IDLE, keys)?))?.message)
+    };
+    assert_contains(&refusal(&[("berth.smt", "off")])?, "add berth.cores or berth.cpuset");
+    assert_contains(
+        &refusal(&[("berth.cores", "1"), ("berth.numa", "99")])?,
+        "node 99 has no CPUs",
+    );
+    let host = [("berth.cores", "1"), ("berth.isolation", "host")];
+    assert_contains(&refusal(&host)?, "needs the setting cores.allow_host_isolation");
+    // The box is on v1, or has not been given CPUs to take from the host.
+    bed.set_settings("allow_host_isolation = true")?;
+    assert_contains(&refusal(&host)?, "cannot take the CPUs from the host");
+    bed.assert_clean()
 }

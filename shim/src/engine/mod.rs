@@ -10,6 +10,7 @@ mod validate;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
+use berth_config::{CpuSet, ExecCpus};
 use berth_hooks::cgroup::Cgroup;
 use oci_spec::runtime::{LinuxIdMapping, Process, Spec};
 use rustix::fs::{Uid, fchown};
@@ -95,6 +96,25 @@ pub fn give_pipes(pipes: &ChildEnds, spec: &Spec, process: &Process) -> Result<(
     let owner = Uid::from_raw_unchecked(host_uid(spec, process));
     let mut pipes = pipes.iter().flatten().filter(|_| !owner.is_root());
     pipes.try_for_each(|pipe| fchown(pipe, Some(owner), None)).context("give away a pipe")
+}
+
+/// The CPUs to which an exec in `cgroup` is narrowed in the end, if it is.
+fn exec_cpus(subject: &Subject, cgroup: &Cgroup, process: &Process) -> Result<Option<CpuSet>> {
+    let containers = || subject.spec.process().as_ref()?.exec_cpu_affinity().as_ref();
+    let affinity = process.exec_cpu_affinity().as_ref().or_else(containers);
+    let last = cpu_list(affinity.and_then(|affinity| affinity.cpu_affinity_final().as_deref()))?;
+    if subject.record.exec_cpus == ExecCpus::All {
+        return Ok(last);
+    }
+    let cpus = cgroup.effective_cpus()?;
+    let first = cpus.iter().find(|&cpu| last.as_ref().is_none_or(|last| last.contains(cpu)));
+    // A list that has none of the container's CPUs is left for the kernel to refuse.
+    Ok(first.map(|cpu| CpuSet::from_iter([cpu])).or(last))
+}
+
+fn cpu_list(list: Option<&str>) -> Result<Option<CpuSet>> {
+    let cpus: CpuSet = list.unwrap_or_default().parse().context("process.execCPUAffinity")?;
+    Ok(Some(cpus).filter(|cpus| !cpus.is_empty()))
 }
 
 /// Who a process is on the host.

@@ -4,27 +4,7 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use berth_config::CpuSet;
-
 use super::check;
-
-/// Asks to run on `cpus`. The mask is as long as it needs to be; libc's stops at 1,024 CPUs.
-pub fn set_affinity(cpus: &CpuSet) -> io::Result<()> {
-    let mask = cpus.words();
-    // SAFETY: the kernel reads at most the given number of bytes, which is the slice's size.
-    let result =
-        unsafe { libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(mask), mask.as_ptr()) };
-    check(result).map(drop)
-}
-
-/// The CPUs that process `pid` can run on; 0 is the caller.
-pub fn affinity(pid: u32) -> io::Result<CpuSet> {
-    let mut mask = vec![0_u64; CpuSet::LIMIT as usize / 64];
-    let size = size_of_val(mask.as_slice());
-    // SAFETY: the kernel writes at most `size` bytes, which is the vector's length.
-    check(unsafe { libc::syscall(libc::SYS_sched_getaffinity, pid, size, mask.as_mut_ptr()) })?;
-    Ok(CpuSet::from_words(mask))
-}
 
 /// The kernel's `struct sched_attr`, in its first size.
 #[repr(C)]

@@ -1,4 +1,4 @@
-//! The system calls that no dependency wraps safely. This is all of berth's `unsafe` code.
+//! The system calls that no dependency wraps safely. This is all of the shim's `unsafe` code.
 
 mod bpf;
 mod confine;
@@ -12,11 +12,11 @@ use tokio::io::unix::AsyncFd;
 
 pub use self::bpf::{Instruction, attach_device_filter};
 pub use self::confine::{
-    MountAttr, Schedule, affinity, join_keyring, load_seccomp, new_core_schedule, set_affinity,
-    set_mount_attr, set_schedule,
+    MountAttr, Schedule, join_keyring, load_seccomp, new_core_schedule, set_mount_attr,
+    set_schedule,
 };
 pub use self::process::{
-    Side, clone_sibling, close_all_but, exit_now, fork, kill, reset_signals, tie_to_parent,
+    Side, clone_sibling, close_all_but, exit_now, fork, kill, reset_signals, tie_to_parent, unpin,
 };
 
 /// Registers `fd` with the event loop until the result is dropped.

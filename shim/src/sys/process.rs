@@ -8,6 +8,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use berth_config::CpuSet;
+use berth_hooks::affinity;
 use nix::sched::CloneFlags;
 use nix::sys::signal::SigSet;
 use rustix::process::Signal;
@@ -63,6 +65,13 @@ pub fn tie_to_parent(command: &mut Command) {
     let tie = || Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?);
     // SAFETY: between fork and exec, this makes one system call and neither allocates nor locks.
     unsafe { command.pre_exec(tie) };
+}
+
+/// Has the program that `command` starts ask for every CPU. The caller keeps its own mask.
+pub fn unpin(command: &mut Command) {
+    let every = CpuSet::every();
+    // SAFETY: between fork and exec, this makes one system call and neither allocates nor locks.
+    unsafe { command.pre_exec(move || affinity::set(0, &every)) };
 }
 
 /// Sends any signal, the real-time ones included, to one process.

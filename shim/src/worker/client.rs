@@ -7,6 +7,8 @@ use std::process::Command;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
+use berth_config::CpuSet;
+use berth_hooks::affinity;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::Interest;
 
@@ -25,6 +27,7 @@ pub struct Workers {
     /// `None` where each worker needs a copy instead, which is too large to keep.
     executable: Option<OwnedFd>,
     open_files: Option<u64>,
+    mask: CpuSet,
 }
 
 /// A process that a worker has parked.
@@ -45,7 +48,8 @@ impl Workers {
         // limit from workers, which go back to the old one.
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-        Self { reaper, executable: executable.ok(), open_files: limit.current }
+        let mask = affinity::get(0).unwrap_or_else(|_| CpuSet::every());
+        Self { reaper, executable: executable.ok(), open_files: limit.current, mask }
     }
 
     /// Runs a job that launches nothing.
@@ -85,6 +89,7 @@ impl Workers {
             bundle: bundle.clone(),
             debug: logger::is_debug(),
             open_files: self.open_files,
+            mask: self.mask.clone(),
             job,
             streams: streams.each_ref().map(Option::is_some),
         };

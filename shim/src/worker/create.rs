@@ -4,7 +4,7 @@
 //! container deleted, which needs only the bundle's record.
 
 use anyhow::{Context, Result};
-use berth_config::{Engine, Settings};
+use berth_config::{CpuSet, Engine, Isolation, Settings};
 use berth_hooks::cgroup::{Driver, Layout};
 use berth_hooks::placement::Class;
 use berth_hooks::{Applicant, Node};
@@ -18,7 +18,13 @@ use crate::fault::Kind;
 use crate::spec;
 use crate::stdio::ChildEnds;
 
-pub fn create(bundle: Bundle, request: Create, streams: ChildEnds) -> Result<(Created, Parked)> {
+/// `mask` is the CPU affinity that the server was started with.
+pub fn create(
+    bundle: Bundle,
+    request: Create,
+    streams: ChildEnds,
+    mask: &CpuSet,
+) -> Result<(Created, Parked)> {
     let Create { namespace, id, rootfs, terminal, options, restore } = request;
 
     // The request. Nothing changes until all of it has been checked.
@@ -45,6 +51,8 @@ pub fn create(bundle: Bundle, request: Create, streams: ChildEnds) -> Result<(Cr
         runtime,
         mounts_rootfs: !rootfs.is_empty(),
         reserved: None,
+        has_partition: plan.request.isolation == Isolation::Host,
+        quota: resources(&checked).and_then(|resources| resources.cpu().as_ref()?.quota()),
         exec_cpus: plan.request.exec_cpus,
         exec_oom: plan.request.exec_oom,
         no_new_keyring: options.no_new_keyring,
@@ -70,6 +78,7 @@ pub fn create(bundle: Bundle, request: Create, streams: ChildEnds) -> Result<(Cr
     // The record licenses a later delete to kill whatever is in the cgroup, so this comes first.
     node.check_vacant(&cgroup)?;
     bundle.write_record(&record)?;
+    node.enlist_shim(bundle.dir(), std::os::unix::process::parent_id(), mask)?;
     let admitted =
         berth_hooks::admit(&mut node, &settings, applicant, &plan, &cgroup, opening, &mut raw)?;
     drop(node);

@@ -3,26 +3,23 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
-use berth_config::{CpuSet, ExecOom};
-use berth_hooks::Node;
+use berth_config::ExecOom;
 use berth_hooks::cgroup::Layout;
 use nix::sys::signal::SigSet;
-use oci_spec::runtime::{LinuxResources, Process};
+use oci_spec::runtime::Process;
 use rustix::event::PollFlags;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
-use super::{Done, Job, Order, Size, create, teardown};
+use super::{Done, Job, Order, Size, create, teardown, update};
 use crate::bundle::Bundle;
 use crate::cgroup::{self, controls};
 use crate::channel::Channel;
 use crate::engine::{self, Init, Parked, Subject};
-use crate::fault::{Fault, Kind, unsupported};
+use crate::fault::{Fault, Kind};
 use crate::ready::peek;
 use crate::stdio::ChildEnds;
 use crate::{logger, spec};
-
-const UPDATE: &str = "the update";
 
 /// The whole life of a worker.
 pub fn serve() -> Result<()> {
@@ -56,12 +53,12 @@ pub fn serve() -> Result<()> {
 }
 
 fn work(order: Order, fds: Vec<OwnedFd>) -> Result<(Done, Option<Parked>)> {
-    let Order { bundle, job, streams, .. } = order;
+    let Order { bundle, job, streams, mask, .. } = order;
     let mut fds = fds.into_iter();
     let streams: ChildEnds = streams.map(|present| present.then(|| fds.next()).flatten());
     match job {
         Job::Create(request) => {
-            let (created, parked) = create::create(bundle, request, streams)?;
+            let (created, parked) = create::create(bundle, request, streams, &mask)?;
             return Ok((Done { created: Some(created), ..Done::default() }, Some(parked)));
         }
         Job::Exec { init, process, terminal, size } => {
@@ -81,9 +78,7 @@ fn work(order: Order, fds: Vec<OwnedFd>) -> Result<(Done, Option<Parked>)> {
         }
         Job::Signal(signal) => cgroup::signal_all(&subject(bundle)?.cgroup, signal)?,
         Job::SetFrozen(frozen) => controls(&subject(bundle)?.cgroup).set_frozen(frozen)?,
-        Job::Update(resources) => {
-            update(&subject(bundle)?, spec::part(&spec::parse(&resources, UPDATE)?, UPDATE)?)?
-        }
+        Job::Update(resources) => update::update(subject(bundle)?, &resources)?,
         Job::Release => teardown::release(&bundle)?,
         Job::Delete => teardown::delete(&bundle)?,
     }
@@ -128,32 +123,4 @@ fn exec_process(
         ExecOom::Equal => {}
     }
     Ok(process)
-}
-
-/// Engines resend whole blocks, so whatever repeats the present state changes nothing.
-fn update(subject: &Subject, mut resources: LinuxResources) -> Result<()> {
-    let controls = controls(&subject.cgroup);
-    controls.check(&resources)?;
-    let created_with = subject.spec.linux().as_ref().and_then(|linux| linux.resources().as_ref());
-    let devices = resources.devices().as_ref().filter(|rules| !rules.is_empty());
-    if devices.is_some() && devices != created_with.and_then(|old| old.devices().as_ref()) {
-        return Err(unsupported("changing a running container's device rules").into());
-    }
-    if let Some(cpu) = resources.cpu_mut() {
-        let cpus = cpu.cpus().as_deref().unwrap_or_default().parse::<CpuSet>();
-        let cpus =
-            cpus.map_err(|error| Kind::InvalidArgument.because(format_args!("cpu.cpus: {error}")))?;
-        if !cpus.is_empty() {
-            let node = Node::lock(&subject.record.state_dir, subject.cgroup.layout())?;
-            berth_hooks::repin(&node, &subject.cgroup, subject.bundle.dir(), cpus)?;
-        }
-        let period = cpu.period().filter(|&period| period > 0);
-        let period = period.or_else(|| controls.cpu_period());
-        if let Some(own) = &subject.record.reserved
-            && berth_hooks::quota_is_redundant(cpu.quota(), period, own)
-        {
-            cpu.set_quota(Some(-1));
-        }
-    }
-    controls.apply(&resources)
 }

@@ -11,8 +11,9 @@ mod jobs;
 mod seal;
 mod snapshot;
 mod teardown;
+mod update;
 
-use berth_config::CgroupPath;
+use berth_config::{CgroupPath, CpuSet};
 use serde::{Deserialize, Serialize};
 
 pub use self::client::{Launched, Workers};
@@ -31,6 +32,8 @@ struct Order {
     debug: bool,
     /// The soft limit on descriptors that the server was started with.
     open_files: Option<u64>,
+    /// The CPU affinity that the server was started with.
+    mask: CpuSet,
     job: Job,
     /// Which standard streams come as descriptors. A pidfd of init follows them, for an exec.
     streams: [bool; 3],

@@ -48,6 +48,9 @@ fn vacate(bundle: &Bundle, record: &Record, remove: bool) -> Result<bool> {
         node = Node::lock(&record.state_dir, &layout)?;
     }
     node.leave(&record.cgroup, bundle.dir())?;
+    if remove {
+        node.discharge_shim(bundle.dir())?;
+    }
     if is_ours && remove {
         cgroup.remove()?;
     }

@@ -28,6 +28,10 @@ pub struct Opening {
     pub properties: Vec<Property>,
 }
 
+/// One connection for many calls, made at the first.
+#[derive(Default)]
+pub(crate) struct Manager(Option<Bus>);
+
 /// The scope whose directory is a given cgroup.
 #[derive(Debug, Clone, Copy)]
 pub struct Scope<'a>(&'a CgroupPath);
@@ -39,13 +43,24 @@ impl<'a> Scope<'a> {
 
     /// Sets properties until the scope ends. One that has ended needs none.
     pub fn set(self, properties: &[Property]) -> Result<(), BusError> {
+        self.set_through(&mut Manager::default(), properties)
+    }
+
+    pub(super) fn set_through(
+        self,
+        manager: &mut Manager,
+        properties: &[Property],
+    ) -> Result<(), BusError> {
         if properties.is_empty() {
             return Ok(());
         }
-        let mut bus = Bus::connect()?;
+        let mut bus = manager.0.take().map_or_else(Bus::connect, Ok)?;
         unless_gone(as_far_as_known(properties.to_vec(), |properties| {
             bus.call("SetUnitProperties", &[self.name(), Value::Bool(true), properties]).map(drop)
-        }))
+        }))?;
+        // After a failure, an answer may still be on its way.
+        manager.0 = Some(bus);
+        Ok(())
     }
 
     /// Returns when the cgroup exists, with the process in it.

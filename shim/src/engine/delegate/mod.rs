@@ -12,17 +12,17 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use berth_config::{CpuSet, ExecCpus};
-use berth_hooks::files;
+use berth_config::ExecCpus;
+use berth_hooks::{affinity, files};
 use serde_json::Value;
 
 pub use self::loan::checkpoint_native;
 use self::run::{Run, path_of, scratch_file, state_root};
 use super::hooks::Stage;
 use super::validate::sections;
-use super::{Checkpoint, Engine, Init, Parked, Subject};
+use super::{Checkpoint, Engine, Init, Parked, Subject, exec_cpus};
+use crate::spec;
 use crate::stdio::ChildEnds;
-use crate::sys;
 
 /// The runtime's path.
 pub struct Delegate(pub PathBuf);
@@ -39,8 +39,11 @@ impl Engine for Delegate {
             run.command.args(["--detach", "--image-path", restore]);
         }
         let parked = run.launch(stdio, sections(&subject.spec)?.0.terminal() == Some(true))?;
+        if restore.is_empty() {
+            affinity::reset(parked.pid).context("reset the CPU affinity")?;
+        }
         if let Some(reserved) = &subject.record.reserved {
-            let got = sys::affinity(parked.pid)?;
+            let got = affinity::get(parked.pid)?;
             ensure!(got == *reserved, "the runtime gave CPUs {got}, not the reserved {reserved}");
         }
         Ok(parked)
@@ -49,14 +52,17 @@ impl Engine for Delegate {
     fn exec(
         &self,
         subject: &Subject,
-        init: Init,
+        _: Init,
         process: &Value,
         stdio: ChildEnds,
     ) -> Result<Parked> {
         let mut process = process.clone();
         if subject.record.exec_cpus == ExecCpus::First {
-            let first = sys::affinity(init.pid)?.iter().take(1).collect::<CpuSet>().to_string();
-            process["execCPUAffinity"] = serde_json::json!({"initial": first, "final": first});
+            let first = exec_cpus(subject, &subject.cgroup, &spec::part(&process, spec::EXEC)?)?;
+            let first = first.map(|cpu| cpu.to_string());
+            // Outside a partition, no process can have its CPUs.
+            let initial = first.as_ref().filter(|_| !subject.record.has_partition);
+            process["execCPUAffinity"] = serde_json::json!({"initial": initial, "final": first});
         }
         // runc gives an exec the container's score if the spec has one, and otherwise its own.
         let set_score = |pid: &str| {

@@ -8,7 +8,6 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use berth_config::CpuSet;
 use berth_hooks::files;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::Value;
@@ -28,8 +27,6 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     pub fn new(Delegate(runtime): &Delegate, subject: &'a Subject, verb: &str) -> Result<Self> {
-        // Older runtimes pass the mask that they inherit on to the container.
-        sys::set_affinity(&CpuSet::every()).context("reset the CPU affinity")?;
         let log = scratch_file()?;
         let mut command = Command::new(runtime);
         command.arg("--root").arg(state_root(subject));
@@ -42,6 +39,10 @@ impl<'a> Run<'a> {
             .stdout(Stdio::null())
             .stderr(Stdio::null());
         sys::tie_to_parent(&mut command);
+        // Older runtimes pass their mask on, and after these two nothing waits to have it reset.
+        if ["exec", "restore"].contains(&verb) {
+            sys::unpin(&mut command);
+        }
         let name = runtime.file_name().unwrap_or_default().display();
         Ok(Self { command, subject, title: format!("{name} {verb}"), log })
     }

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use berth_config::{CgroupPath, CpuSet, ExecCpus};
+use berth_config::{CgroupPath, CpuSet};
 use berth_hooks::cgroup::{Cgroup, Version};
-use berth_hooks::files;
+use berth_hooks::{affinity, files};
 use oci_spec::runtime::{LinuxNamespaceType, Process};
 use rustix::event::PollFlags;
 
@@ -17,10 +17,10 @@ use super::namespaces::Namespaces;
 use super::{identity, init, sections, support};
 use crate::channel::Channel;
 use crate::engine::validate::invalid;
-use crate::engine::{Init, Parked, Subject};
+use crate::engine::{Init, Parked, Subject, cpu_list, exec_cpus};
 use crate::fault::Kind;
+use crate::ready;
 use crate::stdio::ChildEnds;
-use crate::{ready, sys};
 
 /// The worker itself enters the namespaces. It stays outside the PID namespace, so the container
 /// never sees a process that has the host's root.
@@ -33,37 +33,28 @@ pub fn launch(
     let (containers, linux) = sections(&subject.spec)?;
     let process = inherit(process, containers);
     support::validate_process(&process).map_err(invalid)?;
-    let affinity = process.exec_cpu_affinity().as_ref();
-    let initial = cpu_list(affinity.and_then(|affinity| affinity.initial().as_deref()))?;
-    let last = cpu_list(affinity.and_then(|affinity| affinity.cpu_affinity_final().as_deref()))?;
 
     let found = Namespaces::of_process(linux, init.pid).and_then(|namespaces| {
-        Ok((namespaces, Doors::open(&cgroup_for_exec(&subject.cgroup, init.pid)?)?))
+        let cgroup = cgroup_for_exec(&subject.cgroup, init.pid)?;
+        Ok((namespaces, Doors::open(&cgroup)?, cgroup))
     });
     // If init is alive now, the pid was its own throughout.
     if !ready::peek(&init.pidfd, PollFlags::IN)?.is_empty() {
         return Err(Kind::FailedPrecondition.because("the container's init has exited").into());
     }
-    let (namespaces, doors) = found?;
+    let (namespaces, doors, cgroup) = found?;
     let confinement = Confinement::new(subject, &process, Role::Exec)?;
     let (console, masters) = Console::new(stdio, &process)?;
     let (gate, child_end) = Channel::pair()?;
 
-    if let Some(cpus) = &initial {
-        sys::set_affinity(cpus).with_context(|| format!("set execCPUAffinity.initial {cpus}"))?;
-    }
-    // An exec may find fewer CPUs than were reserved: one can go offline, or init's cgroup be narrower.
-    let affinity = match (&initial, &last) {
-        (Some(_), None) => Affinity::Keep,
-        _ => Affinity::Reset { expected: None },
-    };
+    let last = exec_cpus(subject, &cgroup, &process)?;
+    let affinity = prepare_affinity(&cgroup, &process, last.as_ref())?;
     let entry = Entry { doors, namespaces: &namespaces, affinity };
     entry.stage(&process)?;
     let mut host_ends = Some((gate, masters));
     let pid = entry.fork(child_end, |channel| {
         host_ends = None;
         let run = || -> Result<Infallible> {
-            narrow_affinity(last.as_ref(), subject.record.exec_cpus)?;
             if namespaces.has(LinuxNamespaceType::User) {
                 identity::become_root()?;
             }
@@ -119,17 +110,27 @@ fn cgroup_for_exec(cgroup: &Cgroup, init: u32) -> Result<Cgroup> {
     Ok(cgroup.layout().cgroup(path.context("init has left the container's cgroup")?))
 }
 
-fn cpu_list(list: Option<&str>) -> Result<Option<CpuSet>> {
-    let cpus: CpuSet = list.unwrap_or_default().parse().context("process.execCPUAffinity")?;
-    Ok(Some(cpus).filter(|cpus| !cpus.is_empty()))
-}
-
-fn narrow_affinity(last: Option<&CpuSet>, policy: ExecCpus) -> Result<()> {
-    if let Some(cpus) = last {
-        sys::set_affinity(cpus).with_context(|| format!("set execCPUAffinity.final {cpus}"))?;
+/// Gives the worker the mask with which the exec is to be born, so that one that is narrowed never
+/// runs on the container's other CPUs, not even before it is the user's program.
+fn prepare_affinity<'a>(
+    cgroup: &Cgroup,
+    process: &Process,
+    last: Option<&'a CpuSet>,
+) -> Result<Affinity<'a>> {
+    let asked = process.exec_cpu_affinity().as_ref();
+    match (cpu_list(asked.and_then(|asked| asked.initial().as_deref()))?, last) {
+        (Some(initial), _) => {
+            let context = || format!("set execCPUAffinity.initial {initial}");
+            affinity::set(0, &initial).with_context(context)?;
+            Ok(last.map_or(Affinity::Keep, Affinity::Exactly))
+        }
+        (None, Some(last)) => {
+            // The worker cannot have the CPUs of a partition, but can pass the wish for them on. If
+            // it can have none of this, the exec still narrows itself.
+            let _ = affinity::set(0, &(&(&affinity::get(0)? - &cgroup.effective_cpus()?) | last));
+            Ok(Affinity::Exactly(last))
+        }
+        // It may find fewer CPUs than were reserved: one can go offline, or init's cgroup be narrower.
+        (None, None) => Ok(Affinity::Reset { expected: None }),
     }
-    if policy == ExecCpus::First {
-        sys::set_affinity(&sys::affinity(0)?.iter().take(1).collect())?;
-    }
-    Ok(())
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use berth_config::CpuSet;
 use berth_hooks::cgroup::Cgroup;
-use berth_hooks::files;
+use berth_hooks::{affinity, files};
 use oci_spec::runtime::Process;
 use serde::{Deserialize, Serialize};
 
@@ -89,6 +89,7 @@ pub enum Affinity<'a> {
     Reset {
         expected: Option<&'a CpuSet>,
     },
+    Exactly(&'a CpuSet),
     Keep,
 }
 
@@ -136,17 +137,20 @@ impl Entry<'_> {
         for mut tasks in self.doors.tasks {
             tasks.write_all(b"0").context("join the cgroup")?;
         }
-        if let Affinity::Reset { expected } = self.affinity {
-            // The kernel keeps the mask that an ancestor asked for, as with `taskset containerd`,
-            // and narrows every later cpuset by it.
-            sys::set_affinity(&CpuSet::every()).context("reset the CPU affinity")?;
-            if let Some(reserved) = expected {
-                let got = sys::affinity(0)?;
-                ensure!(
-                    got == *reserved,
-                    "the kernel gave CPUs {got}, not the reserved {reserved}"
-                );
+        match self.affinity {
+            Affinity::Reset { expected } => {
+                // The kernel keeps the mask that an ancestor asked for, as with `taskset containerd`,
+                // and narrows every later cpuset by it.
+                affinity::set(0, &CpuSet::every()).context("reset the CPU affinity")?;
+                if let Some(own) = expected {
+                    let got = affinity::get(0)?;
+                    ensure!(got == *own, "the kernel gave CPUs {got}, not the reserved {own}");
+                }
             }
+            Affinity::Exactly(cpus) => {
+                affinity::set(0, cpus).with_context(|| format!("set the CPU affinity {cpus}"))?
+            }
+            Affinity::Keep => {}
         }
         rustix::process::setsid().context("start a session")?;
         self.namespaces.enter_after_fork()

@@ -1,40 +1,17 @@
-//! Measures berth beside the stock shim with runc, in one run, through containerd's API.
+//! What a container and an exec cost.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use berth_integration::{BERTH, Bed, Footprint, Io, RUNC, Task};
+use berth_integration::{BERTH, Bed, Footprint, RUNC, Task};
 use serde_json::Value;
 
-const RUNTIMES: [&str; 2] = [RUNC, BERTH];
-const ROUNDS: usize = 50;
+use crate::measure::{PAUSE, RUNTIMES, launch, medians, milliseconds, time_start};
+
 const RESIDENTS: usize = 30;
-/// Back to back, operations share one wait for the kernel's grace period, which hides it.
-const PAUSE: Duration = Duration::from_millis(60);
 
-/// The median of what `measure` gives for each runtime, taking them in turn.
-fn medians<const N: usize>(
-    mut measure: impl FnMut(usize) -> Result<[f64; N]>,
-) -> Result<[[f64; 2]; N]> {
-    let mut samples = [(); N].map(|()| [Vec::new(), Vec::new()]);
-    for _ in 0..ROUNDS {
-        for runtime in 0..RUNTIMES.len() {
-            sleep(PAUSE);
-            for (figure, value) in samples.iter_mut().zip(measure(runtime)?) {
-                figure[runtime].push(value);
-            }
-        }
-    }
-    Ok(samples.map(|figure| {
-        figure.map(|mut values| {
-            values.sort_by(f64::total_cmp);
-            values[values.len() / 2]
-        })
-    }))
-}
-
-fn main() -> Result<()> {
+pub fn run() -> Result<()> {
     let bed = Bed::new()?;
     let mut spec = bed.spec("")?;
     spec["process"]["args"] = ["sleep", "600"].into();
@@ -42,13 +19,9 @@ fn main() -> Result<()> {
 
     let [start, life] = medians(|runtime| {
         let cpu = cpu_time(&bed)?;
-        let task = bed.create_with(RUNTIMES[runtime], "c", &spec, Io::to_file())?;
-        let began = Instant::now();
-        task.start()?;
-        let start = task.created_in + began.elapsed();
-        task.remove()?;
+        let start = time_start(&bed, RUNTIMES[runtime], &spec)?;
         sleep(PAUSE);
-        Ok([milliseconds(start), milliseconds(cpu_time(&bed)? - cpu)])
+        Ok([start, milliseconds(cpu_time(&bed)? - cpu)])
     })?;
     row("Create + Start, ms", start);
     row("CPU for a whole life, ms", life);
@@ -72,12 +45,6 @@ fn main() -> Result<()> {
     row("Threads per container", idle.map(|sums| sums[1]));
     row("Descriptors per container", idle.map(|sums| sums[2]));
     Ok(())
-}
-
-fn launch<'a>(bed: &'a Bed, runtime: &str, id: &str, spec: &Value) -> Result<Task<'a>> {
-    let task = bed.create_with(runtime, id, spec, Io::to_file())?;
-    task.start()?;
-    Ok(task)
 }
 
 /// PSS, threads and descriptors of the shims, per container.
@@ -112,8 +79,4 @@ fn cpu_time(bed: &Bed) -> Result<Duration> {
 
 fn row(name: &str, [stock, berth]: [f64; 2]) {
     println!("| {name} | {stock:.1} | {berth:.1} | {:.2} |", berth / stock);
-}
-
-fn milliseconds(time: Duration) -> f64 {
-    time.as_secs_f64() * 1e3
 }

@@ -1,0 +1,88 @@
+//! How a reservation is to lie on the machine.
+
+use std::fmt;
+
+use crate::text::{nearest, one_of};
+
+/// Linux has at most this many NUMA nodes.
+const MAX_NODES: u32 = 1024;
+
+/// `berth.smt`: what a reservation does with the threads of a physical core.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Smt {
+    /// It fills cores first, and may share one.
+    #[default]
+    Pack,
+    /// It holds whole cores. A thread beyond its count stays idle.
+    Whole,
+    /// It runs on one thread of each core. The others stay idle.
+    Off,
+}
+
+/// `berth.numa`: which nodes a reservation lies on.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Numa {
+    /// As few as possible. Memory is not bound.
+    #[default]
+    Prefer,
+    /// One, to which its memory is bound.
+    Require,
+    /// All of them, evenly. Memory is not bound.
+    Spread,
+    /// This one, to which its memory is bound.
+    Node(u32),
+}
+
+/// `berth.isolation`: who is kept off a reservation's CPUs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Isolation {
+    /// berth's other containers and its own processes.
+    #[default]
+    Containers,
+    /// Every process on the host.
+    Host,
+}
+
+impl Smt {
+    const WORDS: [(&str, Self); 3] =
+        [("pack", Self::Pack), ("whole", Self::Whole), ("off", Self::Off)];
+
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        one_of(text, &Self::WORDS)
+    }
+}
+
+impl fmt::Display for Smt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(Self::WORDS.iter().find(|(_, smt)| smt == self).map_or("", |(word, _)| word))
+    }
+}
+
+impl Numa {
+    const WORDS: [(&str, Self); 3] =
+        [("prefer", Self::Prefer), ("require", Self::Require), ("spread", Self::Spread)];
+
+    /// Whether the container's memory is confined to the node of its CPUs.
+    pub fn binds_memory(self) -> bool {
+        matches!(self, Self::Require | Self::Node(_))
+    }
+
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(node @ ..MAX_NODES) => Ok(Self::Node(node)),
+            _ if text.contains(|c: char| c.is_ascii_digit()) => {
+                Err(format!("give the number of one node, from 0 to {}", MAX_NODES - 1))
+            }
+            _ => one_of(text, &Self::WORDS).map_err(|_| {
+                let word = nearest(text, Self::WORDS.map(|(word, _)| word));
+                format!("the nearest valid value is {word}; a node's number is valid too")
+            }),
+        }
+    }
+}
+
+impl Isolation {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        one_of(text, &[("containers", Self::Containers), ("host", Self::Host)])
+    }
+}

@@ -1,0 +1,39 @@
+//! The CPU masks of threads. Those of libc and its wrappers stop at 1,024 CPUs.
+
+use std::io;
+
+use berth_config::CpuSet;
+
+/// Asks for thread `tid` to run on `cpus`; 0 is the caller. The kernel narrows the mask by the
+/// thread's cpuset, remembers it for when that changes, and passes it on to children.
+pub fn set(tid: u32, cpus: &CpuSet) -> io::Result<()> {
+    let (mask, size) = (cpus.words().as_ptr(), size_of_val(cpus.words()));
+    // SAFETY: the kernel reads at most `size` bytes, which is the slice's size.
+    check(unsafe { libc::syscall(libc::SYS_sched_setaffinity, tid, size, mask) })
+}
+
+/// The CPUs that thread `tid` can run on; 0 is the caller.
+pub fn get(tid: u32) -> io::Result<CpuSet> {
+    let mut mask = vec![0_u64; CpuSet::LIMIT as usize / 64];
+    let size = size_of_val(mask.as_slice());
+    // SAFETY: the kernel writes at most `size` bytes, which is the vector's length.
+    check(unsafe { libc::syscall(libc::SYS_sched_getaffinity, tid, size, mask.as_mut_ptr()) })?;
+    Ok(CpuSet::from_words(mask))
+}
+
+/// Has every thread of a process ask for every CPU, which leaves it with all of its cpuset. It would
+/// otherwise keep the mask that an ancestor asked for, as with `taskset containerd`.
+pub fn reset(pid: u32) -> io::Result<()> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task"))?;
+    for tid in threads.filter_map(|thread| thread.ok()?.file_name().to_str()?.parse().ok()) {
+        match set(tid, &CpuSet::every()) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+            result => result?,
+        }
+    }
+    Ok(())
+}
+
+fn check(result: libc::c_long) -> io::Result<()> {
+    if result == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

@@ -1,0 +1,145 @@
+//! Taking CPUs from every process on the host, with a remote cpuset partition (Linux 6.7).
+//!
+//! The CPUs are marked exclusive in each cgroup from the top down to the container's, which then
+//! becomes a partition root. A partition runs on all that it takes, so idle siblings go to an empty
+//! one beside it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use berth_config::CpuSet;
+
+use super::{Cgroup, REMOVAL_TIMEOUT, Version, remove_tree};
+use crate::Error;
+use crate::files::{self, FileError, unless_gone};
+
+const EXCLUSIVE: &str = "cpuset.cpus.exclusive";
+const PARTITION: &str = "cpuset.cpus.partition";
+const MEMBER: &str = "member";
+
+impl Cgroup {
+    /// Fails where no partition can be made, if that shows before the cgroup exists.
+    pub(crate) fn check_can_isolate(&self) -> Result<(), Error> {
+        match self.layout.version() {
+            Version::V1 => Err(Error::NoPartition("this host has cgroup v1; it needs v2".into())),
+            Version::V2 => Ok(()),
+        }
+    }
+
+    /// Takes `own` and `idle` from the host. `unbalanced` are the CPUs of `isolcpus`, which the
+    /// kernel admits only to a partition without load balancing. Doing so twice is harmless.
+    pub(crate) fn isolate(
+        &self,
+        own: &CpuSet,
+        idle: &CpuSet,
+        unbalanced: &CpuSet,
+    ) -> Result<(), Error> {
+        let (dir, held) = (self.cpuset_dir(), own | idle);
+        if !dir.join(EXCLUSIVE).exists() {
+            return Err(Error::NoPartition("it needs Linux 6.7 or later".into()));
+        }
+        for above in self.members_above()?.iter().rev() {
+            let before = exclusive(above)?;
+            if !held.is_subset(&before) {
+                patiently(|| Ok(files::write(&above.join(EXCLUSIVE), &before | &held)?))?;
+            }
+        }
+        let kind = |cpus: &CpuSet| if cpus.intersects(unbalanced) { "isolated" } else { "root" };
+        patiently(|| make_root(&dir, own, kind(own)))?;
+        if !idle.is_empty() {
+            let dir = self.idle_dir();
+            fs::create_dir_all(&dir).map_err(FileError::at("create cgroup", &dir))?;
+            files::write(&dir.join("cpuset.cpus"), idle)?;
+            patiently(|| make_root(&dir, idle, kind(idle)))?;
+        }
+        Ok(())
+    }
+
+    /// Gives `held` back to the host, however far [`isolate`](Self::isolate) got.
+    pub(crate) fn rejoin(&self, held: &CpuSet) -> Result<(), FileError> {
+        for dir in [self.cpuset_dir(), self.idle_dir()] {
+            unless_gone(files::write(&dir.join(PARTITION), MEMBER))?;
+            unless_gone(set_exclusive(&dir, &CpuSet::default()))?;
+        }
+        remove_tree(&self.idle_dir())?;
+        for above in self.members_above()? {
+            let before = exclusive(&above)?;
+            if before.intersects(held) {
+                unless_gone(set_exclusive(&above, &(&before - held)))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The CPUs that its partitions have, going by the kernel alone.
+    pub(crate) fn partitioned(&self) -> Result<CpuSet, FileError> {
+        match self.layout.version() {
+            Version::V1 => Ok(CpuSet::default()),
+            Version::V2 => Ok(&exclusive(&self.cpuset_dir())? | &exclusive(&self.idle_dir())?),
+        }
+    }
+
+    /// The ancestors through which the CPUs must pass, from the parent up. They end below the top,
+    /// and below a partition that someone else made, whose CPUs are not berth's to change.
+    fn members_above(&self) -> Result<Vec<PathBuf>, FileError> {
+        let (mut members, mut dirs) = (Vec::new(), self.dirs_above());
+        dirs.pop();
+        for dir in dirs {
+            match unless_gone(files::read(&dir.join(PARTITION)))? {
+                Some(state) if state.trim() == MEMBER => members.push(dir),
+                Some(_) => break,
+                None => {}
+            }
+        }
+        Ok(members)
+    }
+
+    fn idle_dir(&self) -> PathBuf {
+        self.cpuset_dir().with_file_name(format!("{}.idle", self.path.leaf()))
+    }
+}
+
+/// The kernel takes any of these writes, and tells only afterwards whether they came to anything.
+fn make_root(dir: &Path, cpus: &CpuSet, kind: &str) -> Result<(), Error> {
+    let check = || {
+        let state = files::read(&dir.join(PARTITION))?;
+        let got: CpuSet = files::parse(&dir.join("cpuset.cpus.effective"))?;
+        match state.trim() {
+            state if state != kind => Err(Error::NoPartition(format!("the kernel says {state:?}"))),
+            _ if got != *cpus => Err(Error::NoPartition(format!("the kernel gave CPUs {got}"))),
+            _ => Ok(()),
+        }
+    };
+    if check().is_ok() {
+        return Ok(());
+    }
+    files::write(&dir.join(PARTITION), MEMBER)?;
+    set_exclusive(dir, cpus)?;
+    files::write(&dir.join(PARTITION), kind)?;
+    check()
+}
+
+/// The CPUs may still be those of a cgroup that systemd has just removed.
+fn patiently(attempt: impl Fn() -> Result<(), Error>) -> Result<(), Error> {
+    let deadline = Instant::now() + REMOVAL_TIMEOUT;
+    loop {
+        match attempt() {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
+            Err(Error::File(error)) => {
+                let reason = std::error::Error::source(&error).map(ToString::to_string);
+                return Err(Error::NoPartition(format!("{error}: {}", reason.unwrap_or_default())));
+            }
+            result => return result,
+        }
+    }
+}
+
+fn exclusive(dir: &Path) -> Result<CpuSet, FileError> {
+    Ok(unless_gone(files::parse(&dir.join(EXCLUSIVE)))?.unwrap_or_default())
+}
+
+fn set_exclusive(dir: &Path, cpus: &CpuSet) -> Result<(), FileError> {
+    // Without the newline, the empty set would be no write at all.
+    files::write(&dir.join(EXCLUSIVE), format_args!("{cpus}\n"))
+}

@@ -1,0 +1,70 @@
+//! A container that a runtime has already made, as the kernel shows it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use berth_config::{CgroupPath, CpuSet};
+
+use crate::cgroup::systemd::Value;
+use crate::cgroup::{Cgroup, Driver, Layout, Version};
+use crate::files::{self, FileError};
+use crate::{Error, RawSpec, affinity};
+
+pub struct Live {
+    init: u32,
+    /// The one that has its cpuset.
+    pub cgroup: Cgroup,
+    /// The one that has its quota. On v1 a runtime can give it another path in each hierarchy.
+    cpu: Option<Cgroup>,
+}
+
+impl Live {
+    pub fn find(layout: &Layout, init: u32, spec: &RawSpec) -> Result<Self> {
+        let memberships = files::read(Path::new(&format!("/proc/{init}/cgroup")))?;
+        let may_be_systemds = !spec.cgroups_path().contains('/');
+        let is_scope = |path: &CgroupPath| may_be_systemds && path.leaf().ends_with(".scope");
+        let cgroup_for = |controller| {
+            let wanted = if layout.version() == Version::V2 { "" } else { controller };
+            let path: CgroupPath = memberships.lines().find_map(|line| {
+                let (names, path) = line.split_once(':')?.1.split_once(':')?;
+                names.split(',').any(|name| name == wanted).then(|| path.parse().ok())?
+            })?;
+            // crun keeps the processes one level below the scope.
+            let scope = path.parent().filter(|_| path.leaf() == "container").filter(is_scope);
+            let path = scope.unwrap_or(path);
+            let driver = if is_scope(&path) { Driver::Systemd } else { Driver::Cgroupfs };
+            Some(layout.cgroup(path).with_driver(driver))
+        };
+        let cgroup = cgroup_for("cpuset").context("the container's cgroup is out of sight")?;
+        Ok(Self { init, cgroup, cpu: cgroup_for("cpu") })
+    }
+
+    /// Whether the cgroup is the container's alone. Otherwise it is that of whoever ran the runtime.
+    pub fn is_alone(&self) -> Result<bool, FileError> {
+        Ok(*self.cgroup.path() != CgroupPath::root() && self.cgroup.processes()? == [self.init])
+    }
+
+    pub fn lift_quota(&self) -> Result<(), Error> {
+        let Some((cgroup, dir)) = self.cpu.as_ref().and_then(|it| Some((it, it.dir("cpu")?)))
+        else {
+            return Ok(());
+        };
+        if let Some(scope) = cgroup.scope() {
+            scope.set(&[("CPUQuotaPerSecUSec", Value::Number(u64::MAX))])?;
+        }
+        Ok(match cgroup.layout().version() {
+            Version::V1 => files::write(&dir.join("cpu.cfs_quota_us"), -1),
+            Version::V2 => files::write(&dir.join("cpu.max"), "max"),
+        }?)
+    }
+
+    /// Drops the mask that init has inherited from the engine, and checks a reservation.
+    pub fn reset_affinity(&self, reserved: Option<CpuSet>) -> Result<()> {
+        affinity::reset(self.init).context("reset the CPU affinity")?;
+        if let Some(reserved) = reserved {
+            let got = affinity::get(self.init).context("read the CPU affinity")?;
+            ensure!(got == reserved, "the kernel gave CPUs {got}, not the reserved {reserved}");
+        }
+        Ok(())
+    }
+}

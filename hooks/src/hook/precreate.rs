@@ -1,0 +1,57 @@
+//! Podman's stage before the runtime, in which the spec can still be changed.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use berth_config::Settings;
+
+use crate::admission::{decide, inject};
+use crate::cgroup::Layout;
+use crate::ledger::{Creator, Lease};
+use crate::{Applicant, Node, RawSpec, parent, plan, start_time};
+
+/// No process stands for the container until its runtime has one, so the claim has a lease.
+pub fn run(settings: &Settings, mut spec: RawSpec, lease: Duration) -> Result<RawSpec> {
+    let has_no_cgroup = spec.is_podmans() && spec.cgroups_path().is_empty();
+    if !super::check(&spec, has_no_cgroup.then_some("Podman gives it no cgroup"))? {
+        return Ok(spec);
+    }
+    let id = id_of(&spec)?;
+    let applicant = Applicant { namespace: spec.hook_namespace(), id: &id, bundle: Path::new("") };
+    let plan = plan(settings, applicant, &spec)?;
+    let layout = Layout::detect()?;
+    let cgroup = layout.cgroup(plan.location.path.clone()).with_driver(plan.location.driver);
+    let mut node = Node::lock(&settings.state_dir, &layout)?;
+    // An earlier attempt to start this container may have got no further than here.
+    if let Some(earlier) = node.claim_on(cgroup.path())?
+        && earlier.terms.lease.is_some()
+        && !cgroup.is_populated()?
+    {
+        node.leave(cgroup.path(), &earlier.bundle)?;
+    }
+    node.check_vacant(&cgroup)?;
+    let mut claim = decide(&node, settings, applicant, &plan, &cgroup)?;
+    (claim.record.creator, claim.terms.lease) = (Creator::UNSEEN, Some(Lease::starting_now(lease)));
+    let booked = node.book(claim.clone(), |cgroup, cpus| cgroup.create(cpus, None));
+    if let Err(error) = booked.and_then(|cpus| inject(&mut spec, &plan, &claim, &cpus)) {
+        let undone = node.leave(cgroup.path(), &claim.bundle).and_then(|()| cgroup.remove());
+        undone.unwrap_or_else(|error| log::warn!("{error}"));
+        return Err(error.into());
+    }
+    Ok(spec)
+}
+
+/// This stage is told no id, but engines name the cgroup after it.
+fn id_of(spec: &RawSpec) -> Result<String> {
+    let path = spec.cgroups_path();
+    let name = match parent::unit_parts(path) {
+        Some([.., name]) => name,
+        None => path.trim_end_matches('/').rsplit('/').next().unwrap_or_default(),
+    };
+    let pid = std::process::id();
+    Ok(match name.strip_prefix("libpod-").unwrap_or(name) {
+        "" => format!("{pid}-{}", start_time(pid)?.unwrap_or_default()),
+        id => id.to_owned(),
+    })
+}

@@ -1,0 +1,125 @@
+//! Keeping the unreserved containers on what the reservations leave them.
+
+use std::rc::Rc;
+
+use berth_config::{CgroupPath, CpuSet};
+
+use super::Node;
+use crate::cgroup::systemd::Manager;
+use crate::ledger::{Claim, Corrupt, Shelf};
+use crate::placement::{Class, Tenant};
+use crate::{Error, Topology};
+
+/// The pinned and shared containers.
+#[derive(Debug, Default)]
+pub(super) struct Pool {
+    pub live: Vec<Claim>,
+    pub corrupt: Vec<Corrupt>,
+}
+
+impl Pool {
+    /// Whether the record of `cgroup` may be among these.
+    pub fn mentions(&self, cgroup: &CgroupPath) -> bool {
+        !self.corrupt.is_empty() || self.live.iter().any(|claim| claim.cgroup == *cgroup)
+    }
+}
+
+impl Node<'_> {
+    /// Removes the records of the dead on the way.
+    pub(super) fn pool(&self) -> Result<Rc<Pool>, Error> {
+        if let Some(pool) = &*self.pool.borrow() {
+            return Ok(Rc::clone(pool));
+        }
+        let mut pool = Pool::default();
+        for entry in self.ledger.claims(Shelf::Pooled)? {
+            match entry {
+                Ok(claim) if self.is_alive(&claim)? => pool.live.push(claim),
+                Ok(claim) => self.bury(&claim)?,
+                Err(corrupt) => pool.corrupt.push(corrupt),
+            }
+        }
+        Ok(Rc::clone(self.pool.borrow_mut().insert(Rc::new(pool))))
+    }
+
+    /// The pool as placement sees it. One that is displaced counts as pinned to where it is now.
+    pub(super) fn neighbours(&self, pool: &Pool) -> Result<Vec<Tenant>, Error> {
+        let left = &Topology::online()? - &self.reserved();
+        let describe = |claim: &Claim| {
+            let mut tenant = claim.tenant();
+            if !claim.placement.cpus.intersects(&left) {
+                tenant.placement.cpus = self.refuge(claim)?;
+            }
+            Ok(tenant)
+        };
+        pool.live.iter().map(describe).collect()
+    }
+
+    /// The CPUs that a container should be on now.
+    pub(super) fn due(&self, claim: &Claim) -> Result<CpuSet, Error> {
+        match claim.placement.class {
+            Class::Reserved => Ok(claim.own_cpus()),
+            Class::Pinned | Class::Shared => {
+                self.share_of(claim, &(&Topology::online()? - &self.reserved()))
+            }
+        }
+    }
+
+    /// Clears the reserved CPUs, or fails.
+    pub(super) fn shrink_pool(&self) -> Result<(), Error> {
+        self.fit_pool(&CpuSet::default(), Err)
+    }
+
+    /// One container that cannot be moved back must not keep the CPUs from everybody.
+    pub(super) fn regrow_pool(&self, returning: &CpuSet) -> Result<(), Error> {
+        self.fit_pool(returning, |error| {
+            log::warn!("a container did not regain its CPUs: {error}");
+            Ok(())
+        })
+    }
+
+    fn fit_pool(
+        &self,
+        returning: &CpuSet,
+        on_failure: impl Fn(Error) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let reserved = self.reserved();
+        let (left, mut manager) = (&Topology::online()? - &reserved, Manager::default());
+        for claim in &self.pool()?.live {
+            let (cgroup, cpus) = (self.cgroup(claim), self.share_of(claim, &left)?);
+            let mut move_to = |cpus| cgroup.move_to(&cpus, returning, &mut manager);
+            // On v1, a parent that has been narrowed since the create refuses the rest.
+            let moved = move_to(cpus.clone()).or_else(|error| {
+                let possible = &cpus & &cgroup.cpus_of_parent()?;
+                if possible.is_empty() || possible == cpus { Err(error) } else { move_to(possible) }
+            });
+            moved.or_else(&on_failure)?;
+        }
+        self.move_shims(&reserved).or_else(on_failure)
+    }
+
+    /// What an unreserved container gets of the CPUs that are `left`.
+    fn share_of(&self, claim: &Claim, left: &CpuSet) -> Result<CpuSet, Error> {
+        let cpus = &claim.placement.cpus & left;
+        if !cpus.is_empty() {
+            return Ok(cpus);
+        }
+        let (refuge, Tenant { name, placement }) = (self.refuge(claim)?, claim.tenant());
+        log::warn!(
+            "{name} falls back to CPUs {refuge}: {} are reserved or offline",
+            placement.cpus
+        );
+        Ok(refuge)
+    }
+
+    /// Where a container goes that an adoption, or CPUs going offline, has left with nothing: the
+    /// system's CPUs, or else any that nobody holds. If every one is held, it has to intrude.
+    fn refuge(&self, claim: &Claim) -> Result<CpuSet, Error> {
+        let topology = Topology::read_outline()?;
+        let within = &self.cgroup(claim).cpus_of_parent()? & &topology.online;
+        let system: CpuSet =
+            self.owners.iter().filter_map(|owner| owner.terms.adopted.as_ref()).sum();
+        let unheld = &within - &self.reserved();
+        let choices = [&unheld & &system, &unheld - &topology.isolated, unheld, &within & &system];
+        Ok(choices.into_iter().find(|cpus| !cpus.is_empty()).unwrap_or(within))
+    }
+}

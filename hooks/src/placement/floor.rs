@@ -1,0 +1,69 @@
+//! The machine as the allocator walks it: cores in the order of their nodes and caches.
+
+use berth_config::CpuSet;
+
+use crate::{Locality, Topology};
+
+/// A physical core.
+pub struct Core {
+    pub node: u32,
+    pub package: u32,
+    pub cache: u32,
+    pub threads: Vec<u32>,
+}
+
+pub struct Floor {
+    pub cores: Vec<Core>,
+    /// The most threads that a core has.
+    pub width: usize,
+}
+
+impl Floor {
+    pub fn new(topology: &Topology, locality: &Locality) -> Self {
+        let size = topology.online.words().len() * 64;
+        let node = table(size, locality.nodes.iter().map(|(&node, cpus)| (node, cpus)));
+        let package = table(size, (0..).zip(&locality.packages));
+        let cache = table(size, (0..).zip(&locality.caches));
+        let describe = |cpus: &CpuSet| {
+            let threads: Vec<u32> = cpus.iter().collect();
+            let first = *threads.first()? as usize;
+            let (node, package, cache) = (*node.get(first)?, package[first], cache[first]);
+            Some(Core { node, package, cache, threads })
+        };
+        let mut cores: Vec<_> = topology.cores.iter().filter_map(describe).collect();
+        cores.sort_by_key(|core| (core.node, core.cache));
+        Self { width: cores.iter().map(|core| core.threads.len()).max().unwrap_or(1), cores }
+    }
+
+    /// The cores that have a thread in `cpus`.
+    pub fn touched_by<'a>(&'a self, cpus: &'a CpuSet) -> impl Iterator<Item = &'a Core> {
+        self.cores.iter().filter(|core| core.threads_in(cpus).next().is_some())
+    }
+
+    /// The CPUs of the nodes for which `is_wanted` holds.
+    pub fn cpus_of_nodes(&self, is_wanted: impl Fn(u32) -> bool) -> CpuSet {
+        threads(self.cores.iter().filter(|core| is_wanted(core.node)))
+    }
+}
+
+impl Core {
+    pub fn threads_in<'a>(&'a self, cpus: &'a CpuSet) -> impl Iterator<Item = u32> + 'a {
+        self.threads.iter().copied().filter(|&cpu| cpus.contains(cpu))
+    }
+}
+
+/// Every thread of `cores`.
+pub fn threads<'a>(cores: impl IntoIterator<Item = &'a Core>) -> CpuSet {
+    cores.into_iter().flat_map(|core| core.threads.iter().copied()).collect()
+}
+
+/// The number of each CPU's group, or 0.
+fn table<'a>(size: usize, groups: impl Iterator<Item = (u32, &'a CpuSet)>) -> Vec<u32> {
+    let mut table = vec![0; size];
+    for (number, cpus) in groups {
+        for cpu in cpus.iter().map(|cpu| cpu as usize).take_while(|&cpu| cpu < size) {
+            table[cpu] = number;
+        }
+    }
+    table
+}

@@ -1,0 +1,62 @@
+//! Podman with berth's hooks, beside a bed's containerd.
+
+use anyhow::Result;
+
+use crate::{Bed, Ran, SETTINGS, image};
+
+const HOOKS: [(&str, &str); 3] = [
+    ("precreate", include_str!("../../config/examples/hooks.d/berth-precreate.json")),
+    ("create-runtime", include_str!("../../config/examples/hooks.d/berth-create-runtime.json")),
+    ("poststop", include_str!("../../config/examples/hooks.d/berth-poststop.json")),
+];
+
+/// Podman with the busybox image and the hook files as they are shipped.
+pub struct Podman<'a>(&'a Bed);
+
+impl<'a> Podman<'a> {
+    /// The bed must have the engine `podman` and the runtime, by name.
+    pub fn install(bed: &'a Bed, runtime: &str) -> Result<Self> {
+        let manager = if bed.systemd { "systemd" } else { "cgroupfs" };
+        bed.sh(&format!(
+            r#"for dir in /usr/local/bin /dev/shm /var/tmp /var/cache; do mount -t tmpfs tmpfs $dir; done
+            printf '#!/bin/sh\nBERTH_CONFIG={SETTINGS} exec %s "$@"' "$(command -v berth-hook)" >/usr/local/bin/berth-hook
+            chmod +x /usr/local/bin/berth-hook
+            prefix=$(dirname "$(realpath "$(command -v podman)")")/..
+            cat >/run/containers.conf <<END
+[containers]
+netns = "none"
+log_driver = "k8s-file"
+default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
+[engine]
+cgroup_manager = "{manager}"
+events_logger = "file"
+hooks_dir = ["/run/hooks.d"]
+conmon_path = ["$prefix/bin/conmon"]
+helper_binaries_dir = ["$prefix/lib/podman"]
+runtime = "$(command -v {runtime})"
+[network]
+network_config_dir = "/run/networks"
+END"#
+        ))?;
+        let policy = r#"{"default": [{"type": "insecureAcceptAnything"}]}"#;
+        bed.write("/run/tmp/.config/containers/policy.json", policy)?;
+        for (stage, file) in HOOKS {
+            bed.write(format!("/run/hooks.d/{stage}.json"), file)?;
+        }
+        image::archive(bed)?;
+        let podman = Self(bed);
+        podman.run("load -i", &[image::ARCHIVE])?.ok()?;
+        Ok(podman)
+    }
+
+    /// Runs `podman` with `words`, split at spaces, followed by `rest` as it is.
+    pub fn run(&self, words: &str, rest: &[&str]) -> Result<Ran> {
+        let podman = ["env", "CONTAINERS_CONF=/run/containers.conf", "podman"];
+        self.0.run(&[&podman, &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
+    }
+
+    /// The pid of a container's init.
+    pub fn pid(&self, name: &str) -> Result<u32> {
+        Ok(self.run("inspect -f {{.State.Pid}}", &[name])?.ok()?.parse()?)
+    }
+}

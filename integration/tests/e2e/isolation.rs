@@ -1,0 +1,129 @@
+//! `berth.isolation=host`: CPUs that are taken from every process on the machine.
+
+use std::process::{Child, Command};
+
+use anyhow::{Context, Result, ensure};
+use berth_integration::{Bed, Events, Io, RUNC, eventually};
+use serde_json::{Value, json};
+
+use crate::{IDLE, MASK, SIGKILL, annotated};
+
+/// A busy loop outside the box.
+struct HostLoop(Child);
+
+impl HostLoop {
+    fn start_on(cpu: &str) -> Result<Self> {
+        // It is on that CPU when it is allowed all the others again.
+        let script = "taskset -pc 0-7 $$ >/dev/null; while :; do :; done";
+        let busy = Self(Command::new("taskset").args(["-c", cpu, "sh", "-c", script]).spawn()?);
+        busy.await_mask("0-7")?;
+        Ok(busy)
+    }
+
+    fn mask(&self) -> Result<String> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
+        let mask = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+        Ok(mask.context("no mask")?.trim().to_owned())
+    }
+
+    fn await_mask(&self, mask: &str) -> Result<()> {
+        eventually(|| {
+            ensure!(self.mask()? == mask, "the loop has CPUs {}", self.mask()?);
+            Ok(())
+        })
+    }
+
+    fn cpu(&self) -> Result<u32> {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
+        Ok(stat.split(' ').nth(38).context("no processor")?.parse()?)
+    }
+}
+
+impl Drop for HostLoop {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+fn bed() -> Result<Bed> {
+    let bed = Bed::whole_guest()?;
+    bed.set_settings("allow_host_isolation = true")?;
+    bed.allow_partitions("1-7")?;
+    Ok(bed)
+}
+
+fn isolated(bed: &Bed, keys: &[(&str, &str)]) -> Result<Value> {
+    annotated(bed, IDLE, &[keys, &[("berth.isolation", "host")]].concat())
+}
+
+#[track_caller]
+fn assert_no_exclusive_cpus(bed: &Bed) -> Result<()> {
+    let marks =
+        bed.sh("find /sys/fs/cgroup -mindepth 2 -name cpuset.cpus.exclusive -exec cat {} +")?;
+    assert_eq!(marks, "");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the guest: it takes CPUs from the host"]
+fn a_host_loop_and_a_runc_container_are_moved_off_and_come_back() -> Result<()> {
+    let bed = bed()?;
+    let busy = HostLoop::start_on("4")?;
+    let foreign = bed.create_with(RUNC, "foreign", &bed.spec(IDLE)?, Io::to_file())?;
+    foreign.start()?;
+    let masks = || anyhow::Ok([busy.mask()?, bed.mask(foreign.pid)?]);
+    assert_eq!(masks()?, ["0-7", "0-7"]);
+
+    let owner = bed.create("owner", &isolated(&bed, &[("berth.cpuset", "4-5")])?)?;
+    assert_eq!(masks()?, ["0-3,6-7", "0-3,6-7"]);
+    assert!(![4, 5].contains(&busy.cpu()?));
+    owner.start()?;
+    if bed.systemd {
+        bed.sh("systemctl daemon-reload")?;
+    }
+    assert_eq!([bed.mask(owner.pid)?, owner.exec(MASK)?], ["4-5", "4-5"]);
+
+    // Containers that start meanwhile see a smaller machine, and must not remember that.
+    let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
+    let mut spec = bed.spec(IDLE)?;
+    spec["linux"]["resources"]["cpu"] = json!({"cpus": "3-4"});
+    let pinned = bed.launch("pinned", &spec)?;
+    assert_eq!(
+        [bed.mask(shared.pid)?, bed.mask(pinned.pid)?, busy.mask()?],
+        ["0-3,6-7", "3", "0-3,6-7"]
+    );
+
+    owner.kill(SIGKILL)?;
+    owner.wait()?;
+    assert_eq!(masks()?, ["0-7", "0-7"]);
+    assert_eq!([bed.mask(shared.pid)?, bed.mask(pinned.pid)?], ["0-7", "3-4"]);
+    assert_eq!(bed.shim_masks()?, ["0-7"]);
+    assert_no_exclusive_cpus(&bed)
+}
+
+#[test]
+#[ignore = "needs the guest: it takes CPUs from the host"]
+fn partitions_hold_idle_siblings_and_end_one_by_one_even_with_a_killed_shim() -> Result<()> {
+    let bed = bed()?;
+    let busy = HostLoop::start_on("3")?;
+    let keys = [("berth.cores", "2"), ("berth.smt", "off"), ("berth.exec-cpus", "first")];
+    let first = bed.launch("first", &isolated(&bed, &keys)?)?;
+    assert_eq!([bed.mask(first.pid)?, first.exec(MASK)?, busy.mask()?], ["4,6", "4", "0-3"]);
+    let spec = isolated(&bed, &[("berth.cores", "2")])?;
+    let second = bed.launch("second", &spec)?;
+    assert_eq!([bed.mask(second.pid)?, busy.mask()?], ["2-3", "0-1"]);
+
+    let mut events = Events::subscribe(&bed)?;
+    bed.kill("KILL", bed.status(first.pid, "PPid")?.parse()?)?;
+    events.until("exit first")?;
+    assert_eq!([bed.mask(second.pid)?, busy.mask()?], ["2-3", "0-1,4-7"]);
+    second.remove()?;
+    for _ in 0..3 {
+        let again = bed.launch("second", &spec)?;
+        assert_eq!(busy.mask()?, "0-1,4-7");
+        again.remove()?;
+    }
+    assert_eq!(busy.mask()?, "0-7");
+    assert_no_exclusive_cpus(&bed)?;
+    bed.assert_clean()
+}
