@@ -69,16 +69,18 @@ boot() {
         -drive "file=$engines/guest/root.img,format=raw,if=virtio,snapshot=on" \
         -drive "file=$work/payload.img,format=raw,if=virtio,readonly=on" \
         -kernel "$engines/guest/vmlinuz" -initrd "$engines/guest/initrd.img" \
-        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests ${BERTH_GUEST_KERNEL:-} \
+        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests lsm=apparmor ${BERTH_GUEST_KERNEL:-} \
             systemd.run=/payload/run systemd.run_success_action=poweroff-force systemd.run_failure_action=poweroff-force" \
         -serial "file:$work/console" -serial stdio </dev/null | tee "$work/output"
 }
 
-# A guest that dies before its first test has said nothing about berth, and gets another boot.
+# A guest that dies before its first test has said nothing about berth, and gets another boot. So
+# does one whose kernel trips over a breakpoint in code that it has patched: QEMU's threads can run
+# a stale copy. Leaving the BPF security module out, above, spares most of that patching.
 for _ in 1 2 3; do
     boot || true
-    ! grep -q '^guest: ' "$work/output" || break
-    echo "guest.sh: the guest did not reach the tests; its console ends:" >&2
+    if grep -q '^guest: ' "$work/output" && ! grep -q 'Oops: int3' "$work/console"; then break; fi
+    echo "guest.sh: the guest did not get through the tests; its console ends:" >&2
     tail -n 40 "$work/console" >&2 || true
 done
 

@@ -21,17 +21,21 @@ pub fn get(tid: u32) -> io::Result<CpuSet> {
     Ok(CpuSet::from_words(mask))
 }
 
-/// Has every thread of a process ask for every CPU, which leaves it with all of its cpuset. It would
-/// otherwise keep the mask that an ancestor asked for, as with `taskset containerd`.
-pub fn reset(pid: u32) -> io::Result<()> {
+/// [`set`] for every thread of a process, the first one first: threads that start later inherit.
+pub fn set_all(pid: u32, cpus: &CpuSet) -> io::Result<()> {
+    set(pid, cpus)?;
     let threads = std::fs::read_dir(format!("/proc/{pid}/task"))?;
-    for tid in threads.filter_map(|thread| thread.ok()?.file_name().to_str()?.parse().ok()) {
-        match set(tid, &CpuSet::every()) {
-            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-            result => result?,
-        }
-    }
-    Ok(())
+    let threads = threads.filter_map(|thread| thread.ok()?.file_name().to_str()?.parse().ok());
+    threads.filter(|&tid| tid != pid).try_for_each(|tid| match set(tid, cpus) {
+        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
+        result => result,
+    })
+}
+
+/// Has a process ask for every CPU, which leaves it with all of its cpuset. It would otherwise keep
+/// the mask that an ancestor asked for, as with `taskset containerd`.
+pub fn reset(pid: u32) -> io::Result<()> {
+    set_all(pid, &CpuSet::every())
 }
 
 fn check(result: libc::c_long) -> io::Result<()> {

@@ -54,6 +54,8 @@ pub struct Terms {
 pub struct Lease {
     from: u64,
     until: u64,
+    /// Whether berth has made the cgroup, rather than left that to the runtime.
+    pub(crate) has_cgroup: bool,
 }
 
 impl Claim {
@@ -78,9 +80,9 @@ impl Deref for Claim {
 }
 
 impl Lease {
-    pub(crate) fn starting_now(length: Duration) -> Self {
+    pub(crate) fn starting_now(length: Duration, has_cgroup: bool) -> Self {
         let (from, length) = (now(), length.as_millis().try_into().unwrap_or(u64::MAX));
-        Self { from, until: from.saturating_add(length) }
+        Self { from, until: from.saturating_add(length), has_cgroup }
     }
 
     /// One that begins in the future is of an earlier boot.

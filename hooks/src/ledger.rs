@@ -217,7 +217,7 @@ mod tests {
     #[test]
     fn terms_are_read_and_a_reader_that_knows_none_still_sees_every_held_cpu() {
         let terms = r#""terms":{"idle":"3","node":0,"partition":true,"adopted":"0","bound":"1-4",
-            "in_pod":true,"lease":{"from":1,"until":2},"of_a_later_release":1},"class""#;
+            "in_pod":true,"lease":{"from":1,"until":2,"has_cgroup":true},"of_a_later_release":1},"class""#;
         let claim: Claim = serde_json::from_str(&FORMAT_1.replace(r#""class""#, terms)).unwrap();
         assert_eq!((claim.own_cpus().to_string(), claim.terms.node), ("2".to_owned(), Some(0)));
         let written = serde_json::to_string(&claim).unwrap();

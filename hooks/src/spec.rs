@@ -9,7 +9,7 @@ use crate::parent::{self, Origin};
 const CPU: [&str; 3] = ["linux", "resources", "cpu"];
 const DEFAULT_PERIOD_US: u64 = 100_000;
 /// kubelet gives a container this many for each CPU that it requests.
-const SHARES_PER_CPU: u64 = 1024;
+pub(crate) const SHARES_PER_CPU: u64 = 1024;
 
 /// A `config.json`.
 #[derive(Debug, Clone, PartialEq)]
@@ -66,6 +66,12 @@ impl RawSpec {
         } else {
             Origin::Plain
         }
+    }
+
+    /// Sets an annotation.
+    pub fn annotate(&mut self, key: &str, value: &str) -> Result<(), Error> {
+        self.object(&["annotations"])?.insert(key.into(), value.into());
+        Ok(())
     }
 
     pub(crate) fn is_podmans(&self) -> bool {

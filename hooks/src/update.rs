@@ -7,21 +7,30 @@ use berth_config::{CpuSet, Reservation};
 use crate::cgroup::Cgroup;
 use crate::ledger::{Claim, Record, Terms};
 use crate::placement::{Class, Conditions, Demand, Reason, Refusal, grant, place};
+use crate::spec::SHARES_PER_CPU;
 use crate::{Error, Locality, Node, Topology};
 
 /// Gives a running container the cpuset that its engine sent in an update. An adopted reservation
-/// moves to it. One that was asked for by annotation refuses any that is new.
+/// moves to it. One that was asked for by annotation refuses any that is new. `shares` are the
+/// update's, if it has any.
 pub fn reassign(
     node: &mut Node<'_>,
     cgroup: &Cgroup,
     bundle: &Path,
     to: CpuSet,
+    shares: Option<u64>,
 ) -> Result<(), Error> {
     let claim = node.claim(cgroup.path(), bundle)?;
+    let Terms { adopted, node: bound_to, idle, in_pod, .. } = &claim.terms;
+    // kubelet makes a set exclusive only if it is as large as the request.
+    let requested = shares.filter(|&shares| shares > 0).map(|shares| shares / SHARES_PER_CPU);
+    let is_exclusive =
+        !in_pod || to.len() as u64 == requested.unwrap_or(claim.terms.bound.len() as u64);
     // What its annotations asked of the old CPUs is not known to hold for others.
-    let Terms { adopted, node: bound_to, idle, .. } = &claim.terms;
-    if adopted.is_none() || bound_to.is_some() || !idle.is_empty() || claim.own_cpus() == to {
+    if adopted.is_none() || !is_exclusive || bound_to.is_some() || !idle.is_empty() {
         return repin(node, cgroup, bundle, to);
+    } else if claim.own_cpus() == to {
+        return node.relocate(&claim, &to);
     }
     let mut others = node.tenants()?;
     others.retain(|other| *other != claim.tenant());

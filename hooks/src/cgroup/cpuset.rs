@@ -74,15 +74,16 @@ impl Cgroup {
         Ok(())
     }
 
-    /// [`set_cpus`](Self::set_cpus) for a cgroup that a runtime made, perhaps without a cpuset.
-    pub(crate) fn take_over(&self, cpus: &CpuSet) -> Result<(), Error> {
-        if !self.cpuset_dir().join("cpuset.cpus").exists() {
-            match self.scope().zip(self.allowed_cpus(cpus)) {
-                Some((scope, property)) => scope.set(&[property])?,
-                None => v2::prepare(self, cpus)?,
-            }
+    /// Gives a cgroup that a runtime made the cpuset controller, if it lacks that.
+    pub(crate) fn provide_cpuset(&self) -> Result<(), Error> {
+        if self.cpuset_dir().join("cpuset.cpus").exists() {
+            return Ok(());
         }
-        self.set_cpus(cpus)
+        let cpus = self.cpus_of_parent()?;
+        match self.scope().zip(self.allowed_cpus(&cpus)) {
+            Some((scope, property)) => Ok(scope.set(&[property])?),
+            None => v2::prepare(self, &cpus),
+        }
     }
 
     /// Confines the memory of a cgroup that a runtime made to one node.

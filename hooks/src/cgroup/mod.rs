@@ -181,7 +181,11 @@ fn subtree(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
         if dir.metadata().is_ok_and(|meta| meta.nlink() == 2) {
             continue;
         }
-        let entries = unless_gone(fs::read_dir(&dir).map_err(FileError::at("list", &dir)))?;
+        let entries = match unless_gone(fs::read_dir(&dir).map_err(FileError::at("list", &dir))) {
+            // A container can nest its cgroups deeper than a path reaches.
+            Err(error) if error.kind() == ErrorKind::InvalidFilename => None,
+            entries => entries?,
+        };
         let children = entries.into_iter().flatten().flatten();
         let children = children.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         dirs.extend(children.map(|entry| entry.path()));

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use berth_config::CpuSet;
 
 use super::{Cgroup, REMOVAL_TIMEOUT, Version, remove_tree};
-use crate::Error;
 use crate::files::{self, FileError, unless_gone};
+use crate::{Error, Topology};
 
 const EXCLUSIVE: &str = "cpuset.cpus.exclusive";
 const PARTITION: &str = "cpuset.cpus.partition";
@@ -69,6 +69,12 @@ impl Cgroup {
                 unless_gone(set_exclusive(&above, &(&before - held)))?;
             }
         }
+        // The partition of a cgroup that systemd has removed ends a moment later.
+        let top = self.layout.cpuset().mount.join("cpuset.cpus.effective");
+        let (awaited, deadline) = (held & &Topology::online()?, Instant::now() + REMOVAL_TIMEOUT);
+        while !awaited.is_subset(&files::parse(&top)?) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         Ok(())
     }
 
@@ -95,8 +101,9 @@ impl Cgroup {
         Ok(members)
     }
 
+    /// No container's id has an `@`.
     fn idle_dir(&self) -> PathBuf {
-        self.cpuset_dir().with_file_name(format!("{}.idle", self.path.leaf()))
+        self.cpuset_dir().with_file_name(format!("{}@idle", self.path.leaf()))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Cpusets on cgroup v1, where a child's CPUs must at all times lie within its parent's.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::Path;
 
 use berth_config::CpuSet;
@@ -10,6 +11,7 @@ use crate::files::{self, FileError, unless_gone};
 
 const CPUS: &str = "cpuset.cpus";
 const MEMS: &str = "cpuset.mems";
+const ATTEMPTS: u32 = 5;
 
 /// A new cpuset has no CPUs and no memory, and takes no process until it and its parents have both.
 pub(super) fn prepare(cgroup: &Cgroup, cpus: &CpuSet) -> Result<(), FileError> {
@@ -45,6 +47,17 @@ pub(super) fn set_cpus(
     cpus: &CpuSet,
     returning: &CpuSet,
 ) -> Result<(), FileError> {
+    // A child that is made during an attempt has its parent's old CPUs, and blocks the change.
+    for _ in 1..ATTEMPTS {
+        match attempt(dir, old.clone(), cpus, returning) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
+            result => return result,
+        }
+    }
+    attempt(dir, old, cpus, returning)
+}
+
+fn attempt(dir: &Path, old: CpuSet, cpus: &CpuSet, returning: &CpuSet) -> Result<(), FileError> {
     // Sorted by path, which puts each parent before its children.
     let mut moves = BTreeMap::from([(dir.to_owned(), (old, cpus.clone()))]);
     for child in subtree(dir)?.into_iter().skip(1) {

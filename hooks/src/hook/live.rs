@@ -7,8 +7,11 @@ use berth_config::{CgroupPath, CpuSet};
 
 use crate::cgroup::systemd::Value;
 use crate::cgroup::{Cgroup, Driver, Layout, Version};
-use crate::files::{self, FileError};
-use crate::{Error, RawSpec, affinity};
+use crate::files::{self, FileError, unless_gone};
+use crate::{Error, RawSpec, Topology, affinity};
+
+/// crun keeps the processes in this child of the scope, and writes their limits to both.
+const SUBGROUP: &str = "container";
 
 pub struct Live {
     init: u32,
@@ -29,8 +32,7 @@ impl Live {
                 let (names, path) = line.split_once(':')?.1.split_once(':')?;
                 names.split(',').any(|name| name == wanted).then(|| path.parse().ok())?
             })?;
-            // crun keeps the processes one level below the scope.
-            let scope = path.parent().filter(|_| path.leaf() == "container").filter(is_scope);
+            let scope = path.parent().filter(|_| path.leaf() == SUBGROUP).filter(is_scope);
             let path = scope.unwrap_or(path);
             let driver = if is_scope(&path) { Driver::Systemd } else { Driver::Cgroupfs };
             Some(layout.cgroup(path).with_driver(driver))
@@ -52,10 +54,25 @@ impl Live {
         if let Some(scope) = cgroup.scope() {
             scope.set(&[("CPUQuotaPerSecUSec", Value::Number(u64::MAX))])?;
         }
-        Ok(match cgroup.layout().version() {
-            Version::V1 => files::write(&dir.join("cpu.cfs_quota_us"), -1),
-            Version::V2 => files::write(&dir.join("cpu.max"), "max"),
-        }?)
+        let (file, none) = match cgroup.layout().version() {
+            Version::V1 => ("cpu.cfs_quota_us", "-1"),
+            Version::V2 => ("cpu.max", "max"),
+        };
+        files::write(&dir.join(file), none)?;
+        unless_gone(files::write(&dir.join(SUBGROUP).join(file), none))?;
+        Ok(())
+    }
+
+    /// Leaves it to the scope alone which CPUs the container has. On v1, children follow anyway.
+    pub fn widen_subgroup(&self) -> Result<(), FileError> {
+        let is_v2 = self.cgroup.layout().version() == Version::V2;
+        if let Some(dir) = self.cgroup.unified_dir().filter(|_| is_v2) {
+            unless_gone(files::write(
+                &dir.join(SUBGROUP).join("cpuset.cpus"),
+                Topology::online()?,
+            ))?;
+        }
+        Ok(())
     }
 
     /// Drops the mask that init has inherited from the engine, and checks a reservation.

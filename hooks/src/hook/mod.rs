@@ -68,7 +68,8 @@ fn run(arguments: &[String]) -> Result<()> {
         Some(("precreate", rest)) => {
             let flags = Flags::parse(rest, true)?;
             let spec = RawSpec::parse(&input("an OCI spec")?)?;
-            print(&format!("{}\n", precreate::run(&flags.settings()?, spec, flags.lease)?.value()))
+            let deliver = |spec: &RawSpec| print(&format!("{}\n", spec.value()));
+            precreate::run(&flags.settings()?, spec, flags.lease, deliver)
         }
         Some(("create-runtime", rest)) => {
             runtime::create(&Flags::parse(rest, false)?.settings()?, &runtime::State::read()?)

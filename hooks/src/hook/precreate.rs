@@ -7,15 +7,21 @@ use anyhow::Result;
 use berth_config::Settings;
 
 use crate::admission::{decide, inject};
-use crate::cgroup::Layout;
+use crate::cgroup::{Cgroup, Layout};
 use crate::ledger::{Creator, Lease};
 use crate::{Applicant, Node, RawSpec, parent, plan, start_time};
 
-/// No process stands for the container until its runtime has one, so the claim has a lease.
-pub fn run(settings: &Settings, mut spec: RawSpec, lease: Duration) -> Result<RawSpec> {
+/// Places the container, and hands its spec to `deliver`. No process stands for the container until
+/// its runtime has one, so the claim has a lease.
+pub fn run(
+    settings: &Settings,
+    mut spec: RawSpec,
+    lease: Duration,
+    deliver: impl FnOnce(&RawSpec) -> Result<()>,
+) -> Result<()> {
     let has_no_cgroup = spec.is_podmans() && spec.cgroups_path().is_empty();
     if !super::check(&spec, has_no_cgroup.then_some("Podman gives it no cgroup"))? {
-        return Ok(spec);
+        return deliver(&spec);
     }
     let id = id_of(&spec)?;
     let applicant = Applicant { namespace: spec.hook_namespace(), id: &id, bundle: Path::new("") };
@@ -32,14 +38,20 @@ pub fn run(settings: &Settings, mut spec: RawSpec, lease: Duration) -> Result<Ra
     }
     node.check_vacant(&cgroup)?;
     let mut claim = decide(&node, settings, applicant, &plan, &cgroup)?;
-    (claim.record.creator, claim.terms.lease) = (Creator::UNSEEN, Some(Lease::starting_now(lease)));
-    let booked = node.book(claim.clone(), |cgroup, cpus| cgroup.create(cpus, None));
-    if let Err(error) = booked.and_then(|cpus| inject(&mut spec, &plan, &claim, &cpus)) {
-        let undone = node.leave(cgroup.path(), &claim.bundle).and_then(|()| cgroup.remove());
+    // An engine's own parent may not be ready for children, as under `podman --cgroups=split`.
+    let makes_cgroup = cgroup.scope().is_none() && plan.location.in_spec != spec.cgroups_path();
+    claim.record.creator = Creator::UNSEEN;
+    claim.terms.lease = Some(Lease::starting_now(lease, makes_cgroup));
+    let prepare =
+        |cgroup: &Cgroup, cpus: &_| if makes_cgroup { cgroup.create(cpus, None) } else { Ok(()) };
+    let booked = node.book(claim.clone(), prepare);
+    drop(node);
+    let injected = booked.and_then(|cpus| inject(&mut spec, &plan, &claim, &cpus));
+    injected.map_err(Into::into).and_then(|()| deliver(&spec)).inspect_err(|_| {
+        let node = Node::lock(&settings.state_dir, &layout);
+        let undone = node.and_then(|mut node| node.leave(cgroup.path(), &claim.bundle));
         undone.unwrap_or_else(|error| log::warn!("{error}"));
-        return Err(error.into());
-    }
-    Ok(spec)
+    })
 }
 
 /// This stage is told no id, but engines name the cgroup after it.

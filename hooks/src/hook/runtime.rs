@@ -49,6 +49,7 @@ pub fn create(settings: &Settings, state: &State) -> Result<()> {
             (claim.record.id, claim.record.bundle) = (state.id.clone(), state.bundle.clone());
             (claim.record.creator, claim.terms.lease) = (Creator::of(state.pid)?, None);
             node.store(&claim)?;
+            live.cgroup.provide_cpuset()?;
             node.fit(&claim).map(|()| claim)?
         }
         // From the shim, or from this hook when it is configured twice.
@@ -63,6 +64,7 @@ pub fn create(settings: &Settings, state: &State) -> Result<()> {
             place(&mut node, settings, state, &spec, &live)?
         }
     };
+    live.widen_subgroup()?;
     live.reset_affinity((claim.placement.class == Class::Reserved).then(|| claim.own_cpus()))
 }
 
@@ -86,7 +88,8 @@ fn place(
     let mut claim = decide(node, settings, applicant, &plan, cgroup)?;
     claim.record.creator = Creator::of(state.pid)?;
     let placed = node.book(claim.clone(), |cgroup, cpus| {
-        cgroup.take_over(cpus)?;
+        cgroup.provide_cpuset()?;
+        cgroup.set_cpus(cpus)?;
         if claim.placement.class == Class::Reserved && spec.has_redundant_quota(cpus) {
             live.lift_quota()?;
         }
@@ -111,7 +114,6 @@ pub fn stop(settings: &Settings, state: &State) -> Result<()> {
         let cgroup = layout.cgroup(claim.cgroup.clone()).with_driver(claim.driver);
         if claim.terms.lease.is_some() && claim.id == state.id && !cgroup.is_populated()? {
             node.leave(&claim.cgroup, &claim.bundle)?;
-            cgroup.remove()?;
         }
     }
     Ok(())

@@ -16,7 +16,7 @@ use berth_config::{CgroupPath, CpuSet};
 
 use self::pool::Pool;
 use crate::cgroup::systemd::Opening;
-use crate::cgroup::{Cgroup, Driver, Layout};
+use crate::cgroup::{Cgroup, Layout, Version};
 use crate::ledger::{Claim, Corrupt, Creator, Ledger, Record, Shelf};
 use crate::placement::{Class, Placement, Tenant};
 use crate::{Error, Topology};
@@ -154,9 +154,13 @@ impl<'a> Node<'a> {
 
     /// Moves a reservation to other CPUs. In between it holds both sets.
     pub(crate) fn relocate(&mut self, old: &Claim, cpus: &CpuSet) -> Result<(), Error> {
+        // The last attempt may have been cut short while it held both.
+        if old.placement.cpus == *cpus {
+            return self.shrink_pool().and_then(|()| self.fit(old));
+        }
         let (mut both, mut new) = (old.clone(), old.clone());
         both.record.placement.cpus = &old.placement.cpus | cpus;
-        new.record.placement.cpus = cpus.clone();
+        (new.record.placement.cpus, new.terms.bound) = (cpus.clone(), cpus.clone());
         self.store(&both)?;
         self.replace_owner(&both);
         let moved = self.shrink_pool().and_then(|()| self.rejoin(old)).and_then(|()| {
@@ -205,7 +209,8 @@ impl<'a> Node<'a> {
         }
         // Its record may be unreadable, or have been pruned by a release that knows no partitions.
         let dir = self.layout.cgroup(cgroup.clone());
-        let partitioned = dir.partitioned()?;
+        // The container may have been able to write anything there.
+        let partitioned = &dir.partitioned()? - &self.partitioned();
         if !partitioned.is_empty() {
             dir.rejoin(&partitioned)?;
         }
@@ -214,7 +219,10 @@ impl<'a> Node<'a> {
             self.corrupt.remove(at);
             self.regrow_pool(&dir.effective_cpus()?)?;
         }
-        self.remove(cgroup)
+        match self.ledger.claim(cgroup)? {
+            Some(Ok(claim)) => self.bury(&claim),
+            _ => self.remove(cgroup),
+        }
     }
 
     /// Every live claim. The records of dead ones are removed on the way.
@@ -255,7 +263,7 @@ impl<'a> Node<'a> {
 
     /// Removes a dead record. The cgroup of a container that never came has nobody else to remove it.
     fn bury(&self, claim: &Claim) -> Result<(), Error> {
-        if claim.terms.lease.is_some() && claim.driver == Driver::Cgroupfs {
+        if claim.terms.lease.is_some_and(|lease| lease.has_cgroup) {
             self.cgroup(claim).remove().unwrap_or_else(|error| log::warn!("{error}"));
         }
         self.remove(&claim.cgroup)
@@ -300,10 +308,15 @@ impl<'a> Node<'a> {
             return Ok(true);
         }
         if let Some(lease) = claim.terms.lease {
-            return Ok(lease.is_running() && (cgroup.scope().is_some() || cgroup.exists()));
+            return Ok(lease.is_running() && (!lease.has_cgroup || cgroup.exists()));
         }
         Ok(match claim.creator.is_alive()? {
-            Some(alive) => alive || cgroup.is_populated()?,
+            Some(true) => true,
+            // On v1, a runtime can have put the container on this path in the cpuset hierarchy alone.
+            Some(false) if self.layout.version() == Version::V1 => {
+                cgroup.is_populated()? || !cgroup.processes()?.is_empty()
+            }
+            Some(false) => cgroup.is_populated()?,
             None => cgroup.exists(),
         })
     }

@@ -1,10 +1,12 @@
 //! Keeping the unreserved containers on what the reservations leave them.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::rc::Rc;
 
 use berth_config::{CgroupPath, CpuSet};
 
 use super::Node;
+use crate::cgroup::Layout;
 use crate::cgroup::systemd::Manager;
 use crate::ledger::{Claim, Corrupt, Shelf};
 use crate::placement::{Class, Tenant};
@@ -21,6 +23,32 @@ impl Pool {
     /// Whether the record of `cgroup` may be among these.
     pub fn mentions(&self, cgroup: &CgroupPath) -> bool {
         !self.corrupt.is_empty() || self.live.iter().any(|claim| claim.cgroup == *cgroup)
+    }
+}
+
+/// The CPUs that are online and not reserved.
+struct Left<'a> {
+    layout: &'a Layout,
+    cpus: CpuSet,
+    /// The part of them below each parent, which may have been narrowed since a create.
+    by_parent: BTreeMap<String, CpuSet>,
+}
+
+impl<'a> Left<'a> {
+    fn new(node: &Node<'a>) -> Result<Self, Error> {
+        let cpus = &Topology::online()? - &node.reserved();
+        Ok(Self { layout: node.layout, cpus, by_parent: BTreeMap::new() })
+    }
+
+    fn of(&mut self, claim: &Claim) -> Result<CpuSet, Error> {
+        let parent = claim.cgroup.parent().map(|path| path.to_string()).unwrap_or_default();
+        let below = match self.by_parent.entry(parent) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                new.insert(self.layout.cgroup(claim.cgroup.clone()).permitted(self.cpus.clone())?)
+            }
+        };
+        Ok(&claim.placement.cpus & below)
     }
 }
 
@@ -41,14 +69,12 @@ impl Node<'_> {
         Ok(Rc::clone(self.pool.borrow_mut().insert(Rc::new(pool))))
     }
 
-    /// The pool as placement sees it. One that is displaced counts as pinned to where it is now.
+    /// The pool as placement sees it: each container with the CPUs that it is on now.
     pub(super) fn neighbours(&self, pool: &Pool) -> Result<Vec<Tenant>, Error> {
-        let left = &Topology::online()? - &self.reserved();
+        let mut left = Left::new(self)?;
         let describe = |claim: &Claim| {
-            let mut tenant = claim.tenant();
-            if !claim.placement.cpus.intersects(&left) {
-                tenant.placement.cpus = self.refuge(claim)?;
-            }
+            let (mut tenant, cpus) = (claim.tenant(), left.of(claim)?);
+            tenant.placement.cpus = if cpus.is_empty() { self.refuge(claim)? } else { cpus };
             Ok(tenant)
         };
         pool.live.iter().map(describe).collect()
@@ -58,9 +84,7 @@ impl Node<'_> {
     pub(super) fn due(&self, claim: &Claim) -> Result<CpuSet, Error> {
         match claim.placement.class {
             Class::Reserved => Ok(claim.own_cpus()),
-            Class::Pinned | Class::Shared => {
-                self.share_of(claim, &(&Topology::online()? - &self.reserved()))
-            }
+            Class::Pinned | Class::Shared => self.share_of(claim, &mut Left::new(self)?),
         }
     }
 
@@ -82,24 +106,19 @@ impl Node<'_> {
         returning: &CpuSet,
         on_failure: impl Fn(Error) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let reserved = self.reserved();
-        let (left, mut manager) = (&Topology::online()? - &reserved, Manager::default());
+        let (mut left, mut manager) = (Left::new(self)?, Manager::default());
         for claim in &self.pool()?.live {
-            let (cgroup, cpus) = (self.cgroup(claim), self.share_of(claim, &left)?);
-            let mut move_to = |cpus| cgroup.move_to(&cpus, returning, &mut manager);
-            // On v1, a parent that has been narrowed since the create refuses the rest.
-            let moved = move_to(cpus.clone()).or_else(|error| {
-                let possible = &cpus & &cgroup.cpus_of_parent()?;
-                if possible.is_empty() || possible == cpus { Err(error) } else { move_to(possible) }
-            });
+            let cpus = self.share_of(claim, &mut left);
+            let moved =
+                cpus.and_then(|it| self.cgroup(claim).move_to(&it, returning, &mut manager));
             moved.or_else(&on_failure)?;
         }
-        self.move_shims(&reserved).or_else(on_failure)
+        self.move_shims(&self.reserved()).or_else(on_failure)
     }
 
-    /// What an unreserved container gets of the CPUs that are `left`.
-    fn share_of(&self, claim: &Claim, left: &CpuSet) -> Result<CpuSet, Error> {
-        let cpus = &claim.placement.cpus & left;
+    /// What an unreserved container gets.
+    fn share_of(&self, claim: &Claim, left: &mut Left<'_>) -> Result<CpuSet, Error> {
+        let cpus = left.of(claim)?;
         if !cpus.is_empty() {
             return Ok(cpus);
         }

@@ -68,7 +68,7 @@ impl Node<'_> {
 fn move_shim(server: u32, avoids: &CpuSet, reserved: &CpuSet) {
     let unreserved = &CpuSet::every() - reserved;
     let masks = [&unreserved - avoids, unreserved];
-    let Some(mask) = masks.iter().find(|mask| affinity::set(server, mask).is_ok()) else {
+    let Some(mask) = masks.iter().find(|mask| affinity::set_all(server, mask).is_ok()) else {
         if Path::new(&format!("/proc/{server}")).exists() {
             log::warn!("shim {server} stays on reserved CPUs: its cgroup has no others");
         }
@@ -79,7 +79,7 @@ fn move_shim(server: u32, avoids: &CpuSet, reserved: &CpuSet) {
     for child in children.split_whitespace().filter_map(|pid| pid.parse().ok()) {
         if is_worker(child, server) {
             // It may have exited.
-            let _ = affinity::set(child, mask);
+            let _ = affinity::set_all(child, mask);
         }
     }
 }

@@ -42,6 +42,9 @@ fn a_guaranteed_pods_cpu_is_adopted_and_a_burstable_pods_is_not() -> Result<()> 
     bed.await_log("default/b falls back to CPUs 0")?;
     guaranteed.start()?;
     assert_eq!(guaranteed.exec("echo $BERTH_CPUS")?, "1");
+    // A set that is larger than the request is kubelet's pool, and not the container's own.
+    guaranteed.update(&json!({"cpu": {"cpus": "0-1", "shares": 1024}}))?;
+    assert_eq!([bed.mask(shared.pid)?, bed.mask(guaranteed.pid)?], ["0", "1"]);
     assert_contains(&bed.cgroups(guaranteed.pid)?[0], "/kubepods");
 
     guaranteed.remove()?;

@@ -1,6 +1,6 @@
 //! `berth-hook` under Podman, runc and crun, on one ledger with the shim.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_integration::{Bed, IMAGE, Options, Podman, ROOTFS, Ran, SETTINGS, Status, eventually};
 use serde_json::{Value, json};
 
@@ -93,10 +93,19 @@ fn on_its_own(runtime: &str, engine: &str) -> Result<()> {
 
     let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
     assert_eq!(bed.mask(shared)?, "0");
-    let refusal = format!("{:#}", plain.create("db", &spec).unwrap_err());
+    let refusal = format!("{:#}", plain.create("db", &spec).err().context("booked twice")?);
     assert_contains(&refusal, "default/owner holds 1");
     plain.run("delete -f shared")?;
-    [owner, shims].into_iter().try_for_each(|task| task.remove())?;
+
+    // The runtime writes the narrow cpuset that `precreate` gives it wherever it likes.
+    let late = hook(&bed, "precreate", &plain.with_hooks("late", bed.spec(IDLE)?)?)?.ok()?;
+    let late = plain.create("late", &serde_json::from_str(&late)?)?;
+    plain.run("start late")?;
+    assert_eq!(bed.mask(late)?, "0");
+    owner.remove()?;
+    assert_eq!(bed.mask(late)?, "0-1");
+    plain.run("delete -f late")?;
+    shims.remove()?;
     bed.assert_clean()
 }
 
@@ -168,6 +177,9 @@ fn what_a_hook_cannot_do_is_an_error_that_leaves_nothing() -> Result<()> {
         assert_eq!((ran.status, &*ran.stdout), (1, ""), "{ran:?}");
         assert_contains(&ran.stderr, reason);
     }
+    bed.write("/run/input", reserving(&bed, IDLE)?.to_string())?;
+    let unwritable = format!("berth-hook precreate --config {SETTINGS} </run/input >/dev/full");
+    assert_contains(&bed.run(&["sh", "-c", &unwritable])?.stderr, "write standard output");
     assert_contains(
         &bed.run(&["sh", "-c", "berth-hook precreate </dev/zero"])?.stderr,
         "larger than",
@@ -216,6 +228,9 @@ fn under_podman(runtime: &str, engine: &str) -> Result<()> {
     let rival = podman.run("run --rm --annotation berth.cores=1", &[IMAGE, "true"])?;
     assert_ne!(rival.status, 0);
     assert_contains(&rival.stderr, &format!("podman/{id} holds 1"));
+
+    // As Quadlet runs it: in a child of the cgroup that Podman itself is started in.
+    assert_eq!(podman.run("run --rm --cgroups split", &[IMAGE, "sh", "-c", MASK])?.ok()?, "0");
 
     podman.run("restart -t 0 db", &[])?.ok()?;
     assert_eq!((bed.mask(podman.pid("db")?)?, masks()?), ("1".into(), ["0".into(), "0".into()]));

@@ -72,8 +72,8 @@ fn crun_gets_the_same_placement_streams_and_execs() -> Result<()> {
 fn delegated_to(engine: &str) -> Result<()> {
     let bed =
         Bed::with(Options { engine, wrapper: &["taskset", "-c", "0"], ..Options::default() })?;
-    let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
     let owner = bed.launch("owner", &reserving(&bed, &format!("{MASK}; {IDLE}"))?)?;
+    let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
     assert!(bed.list("/run/berth/runtime/default").contains(&"owner".to_owned()), "{engine}");
     owner.await_output("1\n")?;
     assert_eq!([owner.exec(MASK)?, shared.exec(MASK)?], ["1", "0"]);

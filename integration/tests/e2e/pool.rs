@@ -130,3 +130,17 @@ fn two_containerds_share_one_pool() -> Result<()> {
     assert_eq!(bed.mask(web)?, "0-1");
     Ok(())
 }
+
+#[test]
+#[ignore = "needs the guest: cgroup v2"]
+fn a_neighbour_under_a_parent_that_was_narrowed_later_is_not_starved() -> Result<()> {
+    let bed = Bed::whole_guest()?;
+    let mut spec = bed.spec(IDLE)?;
+    spec["linux"]["cgroupsPath"] =
+        if bed.systemd { "team.slice:test:web" } else { "/team.slice/web" }.into();
+    let web = bed.launch("web", &spec)?;
+    bed.sh("echo 2-3 >/sys/fs/cgroup/team.slice/cpuset.cpus")?;
+    let owner = bed.launch("owner", &crate::annotated(&bed, IDLE, &[("berth.cores", "2")])?)?;
+    assert_eq!([bed.mask(owner.pid)?, bed.mask(web.pid)?], ["4-5", "2-3"]);
+    Ok(())
+}

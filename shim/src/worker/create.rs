@@ -87,6 +87,11 @@ pub fn create(
         record.reserved = Some(admitted.cpus);
         bundle.write_record(&record)?;
     }
+    let runtime = record.runtime.as_ref().and_then(|path| path.file_name()?.to_str());
+    if cgroup.scope().is_some() && runtime.is_some_and(|name| name.contains("crun")) {
+        // It would keep a second copy of every limit in a child of the scope, beyond any update.
+        raw.annotate("run.oci.systemd.subgroup", "")?;
+    }
     bundle.write_spec(&raw)?;
     let spec = spec::reread(&raw)?;
     let (mut limits, mut last_limits) =

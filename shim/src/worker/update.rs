@@ -54,7 +54,7 @@ fn place(subject: &mut Subject, cpu: &mut LinuxCpu) -> Result<()> {
         cpu.set_mems(None);
     }
     if !cpus.is_empty() {
-        berth_hooks::reassign(&mut node, cgroup, bundle.dir(), cpus)?;
+        berth_hooks::reassign(&mut node, cgroup, bundle.dir(), cpus, cpu.shares())?;
         let own = node.claim(&record.cgroup, bundle.dir())?.own_cpus();
         if record.reserved.as_ref().is_some_and(|before| *before != own) {
             record.reserved = Some(own);
