@@ -55,6 +55,14 @@ END"#
         self.0.run(&[&podman, &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
     }
 
+    /// [`run`](Self::run) from a cgroup of its own, as a service is. Needs cgroup v2.
+    pub fn run_as_unit(&self, words: &str, rest: &[&str]) -> Result<Ran> {
+        let enter = "mkdir /sys/fs/cgroup/unit; echo 0 >/sys/fs/cgroup/unit/cgroup.procs";
+        let script =
+            format!(r#"{enter}; CONTAINERS_CONF=/run/containers.conf exec podman {words} "$@""#);
+        self.0.run(&[&["sh", "-ec", &script, "sh"], rest].concat())
+    }
+
     /// The pid of a container's init.
     pub fn pid(&self, name: &str) -> Result<u32> {
         Ok(self.run("inspect -f {{.State.Pid}}", &[name])?.ok()?.parse()?)

@@ -230,7 +230,10 @@ fn under_podman(runtime: &str, engine: &str) -> Result<()> {
     assert_contains(&rival.stderr, &format!("podman/{id} holds 1"));
 
     // As Quadlet runs it: in a child of the cgroup that Podman itself is started in.
-    assert_eq!(podman.run("run --rm --cgroups split", &[IMAGE, "sh", "-c", MASK])?.ok()?, "0");
+    if bed.is_cgroup_v2() {
+        let split = podman.run_as_unit("run --rm --cgroups split", &[IMAGE, "sh", "-c", MASK])?;
+        assert_eq!(split.ok()?, "0");
+    }
 
     podman.run("restart -t 0 db", &[])?.ok()?;
     assert_eq!((bed.mask(podman.pid("db")?)?, masks()?), ("1".into(), ["0".into(), "0".into()]));
