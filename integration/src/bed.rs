@@ -115,6 +115,9 @@ impl Bed {
         if options.engine == "crun" || options.engines.contains(&"crun") {
             // crun refuses a hybrid host, which makes this the bed with pure cgroup v1.
             sandbox.sh("[ ! -d /sys/fs/cgroup/unified ] || { umount /sys/fs/cgroup/unified; rmdir /sys/fs/cgroup/unified; }")?;
+            if options.systemd {
+                sandbox.start_system_bus()?;
+            }
         }
         image::unpack(&sandbox)?;
         sandbox.write("/run/containerd.toml", configuration(&options))?;
@@ -223,7 +226,7 @@ impl Bed {
         eventually(|| {
             let is_ours = |process: &Resident| {
                 process.pid == 1
-                    || ["sleep infinity", "containerd -c", "dockerd "]
+                    || ["sleep infinity", "containerd -c", "dockerd ", "/usr/bin/dbus-daemon"]
                         .iter()
                         .any(|name| process.command.starts_with(name))
             };

@@ -108,6 +108,20 @@ impl Sandbox {
         Ok(sandbox)
     }
 
+    /// Has the box's systemd start a D-Bus daemon. crun cannot do with systemd's private socket.
+    pub fn start_system_bus(&self) -> Result<()> {
+        let daemon = "/usr/bin/dbus-daemon --system --address=systemd: --nofork --nopidfile";
+        for (kind, section) in [
+            ("socket", "[Socket]\nListenStream=/run/dbus/system_bus_socket".to_owned()),
+            ("service", format!("[Service]\nType=notify\nStandardOutput=null\nExecStart={daemon}")),
+        ] {
+            let unit = format!("[Unit]\nDefaultDependencies=no\n{section}\n");
+            self.write(format!("/run/systemd/system/dbus.{kind}"), unit)?;
+        }
+        self.sh("systemctl start dbus.socket && systemctl start dbus.service")?;
+        eventually(|| self.sh("busctl status org.freedesktop.systemd1")).map(drop)
+    }
+
     /// The host's way to an absolute path in the box.
     pub fn path(&self, inside: impl AsRef<Path>) -> PathBuf {
         format!("/proc/{}/root{}", self.first, inside.as_ref().display()).into()

@@ -158,6 +158,8 @@ fn what_a_hook_cannot_do_is_an_error_that_leaves_nothing() -> Result<()> {
     let with = |key, value| annotated(&bed, IDLE, &[(key, value)]);
     let mut broken = reserving(&bed, IDLE)?;
     broken["process"] = 3.into();
+    let containerd = bed.processes().into_iter().find(|process| process.program() == "containerd");
+    let containerd = containerd.context("containerd does not run")?.pid;
     let state = |bundle, pid| json!({"id": "c", "bundle": bundle, "pid": pid});
     bed.write("/run/c/config.json", reserving(&bed, IDLE)?.to_string())?;
     for (words, input, reason) in [
@@ -171,7 +173,7 @@ fn what_a_hook_cannot_do_is_an_error_that_leaves_nothing() -> Result<()> {
         ("create-runtime", json!({}), "missing field `id`"),
         ("create-runtime", state("/gone", 1), "/gone/config.json"),
         ("create-runtime", state("/run/c", 0), "no pid"),
-        ("create-runtime", state("/run/c", 1), "no cgroup of its own"),
+        ("create-runtime", state("/run/c", containerd), "no cgroup of its own"),
     ] {
         let ran = hook(&bed, words, &input)?;
         assert_eq!((ran.status, &*ran.stdout), (1, ""), "{ran:?}");
