@@ -56,4 +56,4 @@ lint:
 	shellcheck .ci/run integration/*.sh
 
 install: build
-	install -D -t $(DESTDIR)$(PREFIX)/bin target/release/containerd-shim-berth-v2 target/release/berth-hook
+	install -D -t $(DESTDIR)$(PREFIX)/bin target/release/containerd-shim-berth-v2 target/release/berth-hook target/release/berth

@@ -4,7 +4,7 @@
 #
 # usage: fetch-engines.sh DIR ENGINE...
 #   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28
-#   runc-1.1 runc-1.4 crun podman busybox guest
+#   runc-1.1 runc-1.4 crun podman nomad busybox guest
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -102,7 +102,7 @@ guest() {
     url=$(mirror)
     work=$(mktemp -d "$dir/.guest.XXXXXX")
     unshare --mount mmdebstrap --quiet --variant=apt --keyring="$keyring" \
-        --include=systemd,systemd-sysv,dbus,udev,kmod,apparmor,iproute2,mawk,criu,crun,strace,linux-image-cloud-amd64 \
+        --include=systemd,systemd-sysv,dbus,udev,kmod,apparmor,iproute2,mawk,criu,crun,strace,e2fsprogs,linux-image-cloud-amd64 \
         trixie "$work/root" "deb $url trixie main"
     mkdir "$work/root/payload" "$work/out"
     echo "/dev/vdb /payload ext4 ro 0 0" >"$work/root/etc/fstab"
@@ -127,6 +127,7 @@ for engine in "$@"; do
     runc-1.4) conda "$engine" 'runc=1.4' ;;
     crun) conda "$engine" 'crun=1.27' ;;
     podman) conda "$engine" 'podman=5.8' ;;
+    nomad) conda "$engine" 'nomad=1.11' ;;
     guest) guest ;;
     *) die "unknown engine $engine" ;;
     esac

@@ -23,7 +23,7 @@ built() {
 payload=$work/payload
 mkdir -p "$payload/shim" "$payload/engines"
 shim=${BERTH_SHIM:-$(built containerd-shim-berth-v2 build --release)}
-cp "$shim" "$(dirname "$shim")/berth-hook" "$payload/shim"
+cp "$shim" "$(dirname "$shim")"/{berth,berth-hook} "$payload/shim"
 cp "$(built e2e test --no-run --workspace --test e2e)" "$payload/e2e"
 cp "$(built berth-probe build --workspace --bin berth-probe)" "$payload"
 for engine in "$engines"/*; do

@@ -42,7 +42,7 @@ boxes() {
     "$here/fetch-engines.sh" "$engines" "$@"
 }
 
-tested=(runc-1.4 crun podman containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox)
+tested=(runc-1.4 crun podman nomad containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox)
 case ${1:-} in
 build) build ;;
 demo) boxes containerd-1.6 runc-1.1 busybox ;;

@@ -3,6 +3,7 @@
 
 mod cgroup_path;
 mod cpus;
+mod logs;
 mod request;
 mod settings;
 mod shape;
@@ -11,6 +12,7 @@ mod text;
 
 pub use cgroup_path::{CgroupPath, CgroupPathError};
 pub use cpus::{CpuListError, CpuSet};
+pub use logs::{LogFormat, LogTo, Logs, WhenFull};
 pub use request::{ExecCpus, ExecOom, Request, RequestError, Reservation, Scope};
 pub use settings::{Cgroups, Cores, Engine, Settings, SettingsError, Source};
 pub use shape::{Isolation, Numa, Smt};

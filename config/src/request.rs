@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{Quoted, nearest, one_of, only};
-use crate::{CgroupPath, CpuSet, Isolation, Numa, Smt};
+use crate::text::{Quoted, nearest, one_of};
+use crate::{CgroupPath, CpuSet, Isolation, LogTo, Numa, Smt, WhenFull};
 
 const PREFIX: &str = "berth.";
 const MAX_VALUE_BYTES: usize = 32 << 10;
@@ -41,6 +41,10 @@ pub struct Request {
     pub exec_cpus: ExecCpus,
     /// `berth.exec-oom`.
     pub exec_oom: ExecOom,
+    /// `berth.log`.
+    pub log: Option<LogTo>,
+    /// `berth.log-full`.
+    pub log_full: Option<WhenFull>,
 }
 
 /// CPUs that a container wants to itself.
@@ -180,11 +184,11 @@ impl Request {
                 let words = [("first", ExecOom::First), ("equal", ExecOom::Equal)];
                 self.exec_oom = one_of(text, &words).map_err(bad)?;
             }
-            "berth.smt" => self.smt = Smt::parse(text).map_err(bad)?,
+            "berth.smt" => self.smt = text.parse().map_err(bad)?,
             "berth.numa" => self.numa = Numa::parse(text).map_err(bad)?,
-            "berth.isolation" => self.isolation = Isolation::parse(text).map_err(bad)?,
-            "berth.log" => only(text, "engine").map_err(bad)?,
-            "berth.log-full" => only(text, "block").map_err(bad)?,
+            "berth.isolation" => self.isolation = text.parse().map_err(bad)?,
+            "berth.log" => self.log = Some(text.parse().map_err(bad)?),
+            "berth.log-full" => self.log_full = Some(text.parse().map_err(bad)?),
             name => {
                 let (key, value) = (Quoted::new(key), Quoted::new(value));
                 return Err(RequestError::UnknownKey { key, value, nearest: nearest(name, KEYS) });
@@ -275,6 +279,7 @@ mod tests {
             ("berth.cgroup-parent", "/a/../b", "must not contain .."),
             ("berth.exec-oom", "equl", "nearest valid value is equal"),
             ("berth.isolation", "hots", "nearest valid value is host"),
+            ("berth.log", "files", "nearest valid value is file"),
             ("berth.smt", "of", "nearest valid value is off"),
             ("berth.numa", "required", "nearest valid value is require"),
             ("berth.numa", "0,1", "the number of one node"),

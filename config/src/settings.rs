@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use serde::de::{Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
-use crate::text::{one_of, only};
-use crate::{CgroupPath, CpuSet, Size};
+use crate::text::absolute_path;
+use crate::{CgroupPath, CpuSet, Logs};
 
 const DEFAULT_FILE: &str = "/etc/berth/config.toml";
 const MAX_BYTES: usize = 1 << 20;
@@ -107,62 +107,42 @@ struct Document {
     _type_url: IgnoredAny,
 }
 
-/// The `[logs]` table. Output goes to the engine and waits for it, so the keys that describe
-/// berth's own files are checked and have nothing to act on; those that would select such files
-/// accept only their default.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Logs {
-    #[serde(rename = "to", deserialize_with = "only_engine")]
-    _to: (),
-    #[serde(rename = "when_full", deserialize_with = "only_block")]
-    _when_full: (),
-    #[serde(rename = "nomad_alloc_dir", deserialize_with = "only_unset")]
-    _nomad_alloc_dir: (),
-    #[serde(rename = "dir", deserialize_with = "absolute")]
-    _dir: Option<PathBuf>,
-    #[serde(rename = "format", deserialize_with = "log_format")]
-    _format: (),
-    #[serde(rename = "max_size")]
-    _max_size: Option<Size>,
-    #[serde(rename = "max_files")]
-    _max_files: Option<u32>,
-    #[serde(rename = "spool")]
-    _spool: Option<Size>,
-}
-
 impl Settings {
     /// Takes the first of: the engine's options, `$BERTH_CONFIG`, `/etc/berth/config.toml`, the
     /// defaults. Only the last file may be missing.
     pub fn load(source: &Source) -> Result<Self, SettingsError> {
-        let named = std::env::var_os("BERTH_CONFIG").filter(|path| !path.is_empty());
-        Self::load_from(source, named.as_deref().map(Path::new), Path::new(DEFAULT_FILE))
+        Self::load_with_logs(source).map(|(settings, _)| settings)
     }
 
-    fn load_from(
-        source: &Source,
-        named: Option<&Path>,
-        default: &Path,
-    ) -> Result<Self, SettingsError> {
+    /// [`load`](Self::load), and the `[logs]` table, which only the shim needs.
+    pub fn load_with_logs(source: &Source) -> Result<(Self, Logs), SettingsError> {
+        let named = std::env::var_os("BERTH_CONFIG").filter(|path| !path.is_empty());
+        let mut document =
+            Document::find(source, named.as_deref().map(Path::new), Path::new(DEFAULT_FILE))?;
+        let logs = document.logs.take().unwrap_or_default();
+        Ok((document.into(), logs))
+    }
+}
+
+impl Document {
+    fn find(source: &Source, named: Option<&Path>, default: &Path) -> Result<Self, SettingsError> {
         if !source.path.is_empty() {
-            return Ok(Document::read(Path::new(&source.path))?.into());
+            return Self::read(Path::new(&source.path));
         }
-        let body = Document::parse(&source.body, "in the runtime's options")?;
+        let body = Self::parse(&source.body, "in the runtime's options")?;
         if !body.is_blank() {
-            return Ok(body.into());
+            return Ok(body);
         }
-        match Document::read(named.unwrap_or(default)) {
+        match Self::read(named.unwrap_or(default)) {
             Err(SettingsError::Read { source, .. })
                 if named.is_none() && source.kind() == io::ErrorKind::NotFound =>
             {
                 Ok(Self::default())
             }
-            document => Ok(document?.into()),
+            document => document,
         }
     }
-}
 
-impl Document {
     fn read(path: &Path) -> Result<Self, SettingsError> {
         let mut bytes = Vec::new();
         File::open(path)
@@ -207,29 +187,8 @@ fn locate(text: &str, error: &toml::de::Error) -> String {
     format!("line {}, {line}: {reason}", index + 1)
 }
 
-fn only_engine<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
-    only(&String::deserialize(input)?, "engine").map_err(D::Error::custom)
-}
-
-fn only_block<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
-    only(&String::deserialize(input)?, "block").map_err(D::Error::custom)
-}
-
-fn only_unset<'de, D: Deserializer<'de>>(_: D) -> Result<(), D::Error> {
-    Err(D::Error::custom("this version of berth does not support it"))
-}
-
-fn log_format<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
-    let words = ["cri", "json", "raw"].map(|word| (word, ()));
-    one_of(&String::deserialize(input)?, &words).map_err(D::Error::custom)
-}
-
 fn absolute<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
-    let path = PathBuf::from(String::deserialize(input)?.trim());
-    if path.is_relative() {
-        return Err(D::Error::custom("the path must be absolute"));
-    }
-    Ok(Some(path))
+    absolute_path(input).map(Some)
 }
 
 fn path_or_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<CgroupPath>, D::Error> {
@@ -295,7 +254,10 @@ mod tests {
 
     #[test]
     fn the_example_file_states_the_defaults() {
-        assert_eq!(parse(include_str!("../examples/config.toml")), Ok(Settings::default()));
+        let example = include_str!("../examples/config.toml");
+        assert_eq!(parse(example), Ok(Settings::default()));
+        let logs = Document::parse(example.as_bytes(), "here").unwrap().logs;
+        assert_eq!(logs, Some(Logs::default()));
     }
 
     #[test]
@@ -336,7 +298,9 @@ mod tests {
             ("state_dir = 'run'", "line 1, \"state_dir = 'run'\": the path must be absolute"),
             ("[cores\n", "line 1"),
             ("[logs]\nspool = 'lots'", "line 2, \"spool = 'lots'\": \"lots\" is not a size"),
-            ("[logs]\nto = 'file'", "line 2, \"to = 'file'\": this version of berth supports only"),
+            ("[logs]\nto = 'files'", "line 2, \"to = 'files'\": the nearest valid value is file"),
+            ("[logs]\nmax_files = 0", "line 2, \"max_files = 0\""),
+            ("[logs]\nmax_size = '0m'", "the size must be above 0"),
             ("[Cores]", "line 1, \"[Cores]\": unknown field `Cores`"),
             ("[cores]\nsystem = '0-4294967295'", "line 2"),
             ("[cores]\nmax_reserved = -1", "line 2, \"max_reserved = -1\""),
@@ -358,7 +322,7 @@ mod tests {
         let missing = dir.path().join("missing");
         let load = |path: &Path, body: &str, named: Option<&Path>, default: &Path| {
             let source = Source { path: path.to_str().unwrap().into(), body: body.into() };
-            Settings::load_from(&source, named, default).ok().map(|settings| settings.state_dir)
+            Document::find(&source, named, default).ok().map(|it| Settings::from(it).state_dir)
         };
         let (none, body) = (Path::new(""), "state_dir = '/body'");
         assert_eq!(load(&option, body, Some(&named), &default), Some("/option".into()));

@@ -1,8 +1,6 @@
 //! How a reservation is to lie on the machine.
 
-use std::fmt;
-
-use crate::text::{nearest, one_of};
+use crate::text::{nearest, one_of, words};
 
 /// Linux has at most this many NUMA nodes.
 const MAX_NODES: u32 = 1024;
@@ -43,20 +41,8 @@ pub enum Isolation {
     Host,
 }
 
-impl Smt {
-    const WORDS: [(&str, Self); 3] =
-        [("pack", Self::Pack), ("whole", Self::Whole), ("off", Self::Off)];
-
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        one_of(text, &Self::WORDS)
-    }
-}
-
-impl fmt::Display for Smt {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(Self::WORDS.iter().find(|(_, smt)| smt == self).map_or("", |(word, _)| word))
-    }
-}
+words!(Smt { "pack" => Pack, "whole" => Whole, "off" => Off });
+words!(Isolation { "containers" => Containers, "host" => Host });
 
 impl Numa {
     const WORDS: [(&str, Self); 3] =
@@ -78,11 +64,5 @@ impl Numa {
                 format!("the nearest valid value is {word}; a node's number is valid too")
             }),
         }
-    }
-}
-
-impl Isolation {
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        one_of(text, &[("containers", Self::Containers), ("host", Self::Host)])
     }
 }

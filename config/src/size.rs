@@ -5,7 +5,7 @@ use std::str::FromStr;
 use crate::text::{Quoted, deserialize_from_str};
 
 /// A number of bytes, written `512`, `64k`, `10Mi` or `1GiB`. Every unit is a power of 1024.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 pub struct Size(pub u64);
 
 /// Text that is not a size.

@@ -1,6 +1,10 @@
 //! Helpers for messages about text that someone else wrote.
 
 use std::fmt;
+use std::path::PathBuf;
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
 
 /// Displays untrusted text quoted, escaped and cut to a length that fits a log line.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -39,10 +43,40 @@ pub(crate) fn one_of<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, Stri
     })
 }
 
-/// Checks a key for which berth implements the default value alone.
-pub(crate) fn only(text: &str, default: &str) -> Result<(), String> {
-    one_of(text, &[(default, ())])
-        .map_err(|_| format!("this version of berth supports only the value {default}"))
+/// Spells an enum's variants as words, which are read in any letter case.
+macro_rules! words {
+    ($type:ident { $($word:literal => $variant:ident),* }) => {
+        impl std::str::FromStr for $type {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                $crate::text::one_of(text, &[$(($word, Self::$variant)),*])
+            }
+        }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(match self { $(Self::$variant => $word),* })
+            }
+        }
+
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+                output.collect_str(self)
+            }
+        }
+
+        $crate::text::deserialize_from_str!($type);
+    };
+}
+pub(crate) use words;
+
+pub(crate) fn absolute_path<'de, D: Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {
+    let path = PathBuf::from(String::deserialize(input)?.trim());
+    if path.is_relative() {
+        return Err(D::Error::custom("the path must be absolute"));
+    }
+    Ok(path)
 }
 
 /// Takes a string, or a whole number as if it had been quoted.

@@ -183,6 +183,11 @@ impl Bed {
         }
     }
 
+    /// Runs the `berth` tool on the bed's settings, in a shell: `words` may redirect.
+    pub fn berth(&self, words: &str) -> Result<Ran> {
+        self.run(&["bash", "-o", "pipefail", "-c", &format!("berth --config {SETTINGS} {words}")])
+    }
+
     /// A task's bundle, in the box.
     pub fn bundle(&self, id: &str) -> String {
         format!("{BUNDLES}/{NAMESPACE}/{id}")

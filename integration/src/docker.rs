@@ -1,5 +1,6 @@
 //! dockerd on top of a bed's containerd.
 
+use std::cell::RefCell;
 use std::ops::Deref;
 
 use anyhow::{Context, Result};
@@ -16,7 +17,7 @@ pub const DOCKERS: [(&str, &str); 2] =
 /// alias `berth-alias`, whose options name the settings file `/run/alias.toml`.
 pub struct Docker {
     bed: Bed,
-    _daemon: Daemon,
+    daemon: RefCell<Option<Daemon>>,
 }
 
 impl Deref for Docker {
@@ -29,15 +30,18 @@ impl Deref for Docker {
 
 impl Docker {
     /// Starts one of [`DOCKERS`].
-    pub fn start((docker, containerd): (&str, &str)) -> Result<Self> {
-        let bed = Bed::with(Options {
-            containerd,
-            engines: &[docker, "runc-1.4"],
-            ..Options::default()
-        })?;
+    pub fn start(versions: (&str, &str)) -> Result<Self> {
+        Self::beside(versions, &[])
+    }
+
+    /// The same, with further engines on `PATH`.
+    pub fn beside((docker, containerd): (&str, &str), engines: &[&str]) -> Result<Self> {
+        let engines = &[&[docker, "runc-1.4"], engines].concat();
+        let bed = Bed::with(Options { containerd, engines, ..Options::default() })?;
         let configuration = json!({
             "containerd": SOCKET,
             "bridge": "none",
+            "live-restore": true,
             "iptables": false,
             "ip6tables": false,
             "userland-proxy": false,
@@ -45,12 +49,25 @@ impl Docker {
             "runtimes": {"berth-alias": {"runtimeType": BERTH, "options": {"ConfigPath": "/run/alias.toml"}}},
         });
         bed.write("/run/docker.json", configuration.to_string())?;
-        let daemon = bed.daemon("dockerd", &["dockerd", "--config-file", "/run/docker.json"])?;
         image::archive(&bed)?;
-        let docker = Self { bed, _daemon: daemon };
-        eventually(|| docker.docker("load -i", &[image::ARCHIVE])?.ok())
-            .with_context(|| docker.read("/var/log/dockerd.log").unwrap_or_default())?;
+        let docker = Self { bed, daemon: RefCell::default() };
+        docker.start_dockerd()?;
+        docker.docker("load -i", &[image::ARCHIVE])?.ok()?;
         Ok(docker)
+    }
+
+    /// Starts dockerd, and returns when it serves.
+    pub fn start_dockerd(&self) -> Result<()> {
+        let daemon =
+            self.bed.daemon("dockerd", &["dockerd", "--config-file", "/run/docker.json"])?;
+        self.daemon.replace(Some(daemon));
+        eventually(|| self.docker("ps", &[])?.ok().map(drop))
+            .with_context(|| self.read("/var/log/dockerd.log").unwrap_or_default())
+    }
+
+    /// Ends dockerd with a signal, by name. Its containers run on.
+    pub fn stop_dockerd(&self, signal: &str) -> Result<()> {
+        self.stop(self.daemon.take().context("dockerd is not running")?, signal)
     }
 
     /// Runs `docker` with `words`, split at spaces, followed by `rest` as it is.

@@ -5,6 +5,8 @@
 //! Whatever could block or would change the process runs in a `worker`, which places the
 //! container, sets up its `cgroup` and has an `engine` launch it.
 //!
+//! A second binary is the operator's `tool`, which reads the `logs` that the server writes.
+//!
 //! All `unsafe` code is in `sys`.
 
 mod bundle;
@@ -14,6 +16,7 @@ mod command;
 mod engine;
 mod fault;
 mod logger;
+mod logs;
 mod options;
 mod ready;
 mod rpc;
@@ -22,9 +25,11 @@ mod stdio;
 #[allow(unsafe_code)]
 mod sys;
 mod task;
+mod tool;
 mod worker;
 
 pub use command::main as shim_main;
+pub use tool::main as tool_main;
 
 /// The name of the shim's executable.
 const BINARY: &str = "containerd-shim-berth-v2";

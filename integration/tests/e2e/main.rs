@@ -9,10 +9,15 @@ mod confinement;
 mod delegate;
 mod differential;
 mod docker;
+mod fairness;
 mod hooks;
 mod isolation;
 mod ledger;
 mod limits;
+mod log_files;
+mod logger;
+mod logs_command;
+mod nomad;
 mod output;
 mod placement;
 mod pods;
@@ -20,14 +25,15 @@ mod pool;
 mod protocol;
 mod recovery;
 mod rootfs;
+mod spool;
 mod terminal;
 mod topology;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 
-use anyhow::Result;
-use berth_integration::{Bed, Task};
+use anyhow::{Context, Result};
+use berth_integration::{Bed, Task, eventually};
 use serde_json::{Value, json};
 
 const SIGKILL: u32 = 9;
@@ -111,6 +117,34 @@ fn reader(bed: &Bed, path: &str) -> Result<File> {
 /// The output of `seq 1 last`.
 fn numbers(last: u32) -> String {
     (1..=last).map(|number| format!("{number}\n")).collect()
+}
+
+/// Takes the marks of dropped output out of `text`, and returns the bytes that they count.
+fn without_gaps(text: &str) -> Result<(Vec<&str>, usize)> {
+    let mut parts = text.split("\n[berth: dropped ");
+    let (mut kept, mut lost) = (Vec::from_iter(parts.next()), 0);
+    for part in parts {
+        let (count, rest) = part.split_once(" bytes of output]\n").context("a broken mark")?;
+        lost += count.parse::<usize>()?;
+        kept.push(rest);
+    }
+    Ok((kept, lost))
+}
+
+/// Waits until a process's container has a file.
+fn await_file(bed: &Bed, pid: u32, path: &str) -> Result<()> {
+    eventually(|| bed.read(format!("/proc/{pid}/root{path}"))).map(drop)
+}
+
+fn await_death(bed: &Bed, pid: u32) -> Result<()> {
+    eventually(|| bed.status(pid, "State").err().map(drop).context("the process still exists"))
+}
+
+/// A script that makes `/tmp/ready`, and then runs `first` at SIGUSR1 and `second` at SIGUSR2.
+fn on_signals(first: &str, second: &str) -> String {
+    format!(
+        "trap '{first}' USR1; trap '{second}' USR2; touch /tmp/ready; while :; do sleep 600 >&- 2>&- & wait; done"
+    )
 }
 
 #[track_caller]

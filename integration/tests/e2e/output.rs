@@ -1,11 +1,16 @@
 //! Standard streams that are not a terminal.
 
 use std::io::{Read, Write};
+use std::os::fd::IntoRawFd;
+use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, ensure};
-use berth_integration::{BERTH, Bed, CONTAINERDS, IMAGE, Io, Options, eventually};
+use berth_integration::{BERTH, Bed, CONTAINERDS, IMAGE, Io, Options, RUNC, eventually};
+use containerd_shim_protos::api::{ExecProcessRequest, WaitRequest, WaitResponse};
+use containerd_shim_protos::protobuf::Message;
+use containerd_shim_protos::protobuf::well_known_types::any::Any;
 
-use crate::{IDLE, SIGKILL, fifo, numbers, reader};
+use crate::{IDLE, SIGKILL, fifo, numbers, reader, rounds};
 
 #[test]
 fn a_large_input_passes_through_ctr_whole_and_ends() -> Result<()> {
@@ -109,6 +114,26 @@ fn a_file_target_is_created_appended_to_and_complete_at_the_exit() -> Result<()>
 }
 
 #[test]
+fn a_file_target_gets_the_bytes_and_the_mode_that_the_stock_shim_gives_it() -> Result<()> {
+    let bed = Bed::new()?;
+    let spec = bed.spec(r"printf 'a\0\377\r\n\033[2J'; cat /bin/busybox; printf unfinished")?;
+    for (runtime, name) in [(BERTH, "berth"), (RUNC, "stock")] {
+        let uri = format!("file:///var/log/{name}/new/log");
+        bed.create_with(
+            runtime,
+            "c",
+            &spec,
+            Io { stdout: uri.clone(), stderr: uri, ..Io::default() },
+        )?
+        .run()?;
+    }
+    let modes = bed
+        .sh("cd /var/log; cmp berth/new/log stock/new/log; stat -c %a {berth,stock}/new{,/log}")?;
+    assert_eq!(modes, "755\n644\n755\n644");
+    Ok(())
+}
+
+#[test]
 fn a_full_disk_holds_output_back_until_there_is_room() -> Result<()> {
     let bed = Bed::new()?;
     bed.sh("mkdir /run/small; mount -t tmpfs -o size=64k tmpfs /run/small")?;
@@ -177,19 +202,33 @@ fn an_unread_log_fifo_does_not_stop_a_shim_that_logs() -> Result<()> {
     let bed = Bed::with(Options { debug: true, ..Options::default() })?;
     let task = bed.launch("c", &bed.spec(IDLE)?)?;
     let address = bed.read(format!("{}/address", bed.bundle("c")))?;
-    let socket =
-        std::os::unix::net::UnixStream::connect(bed.path(address.trim_start_matches("unix://")));
-    let client = ttrpc::Client::new(std::os::fd::IntoRawFd::into_raw_fd(socket?))?;
+    let socket = UnixStream::connect(bed.path(address.trim_start_matches("unix://")))?;
+    let client = ttrpc::Client::new(socket.into_raw_fd())?;
+    let process = task.process("exit 3").to_string().into_bytes();
     bed.stop_containerd("KILL")?;
-    for _ in 0..3000 {
-        let request = ttrpc::Request {
-            service: "containerd.task.v2.Task".into(),
-            method: "Connect".into(),
-            timeout_nano: berth_integration::patience().as_nanos().try_into()?,
+
+    let call = |method: &str, payload: Vec<u8>| {
+        let (service, method) = ("containerd.task.v2.Task".into(), method.into());
+        let timeout_nano = berth_integration::patience().as_nanos().try_into()?;
+        let request =
+            ttrpc::Request { service, method, timeout_nano, payload, ..Default::default() };
+        anyhow::Ok(client.request(request)?.payload)
+    };
+    for round in rounds(2000) {
+        let (id, exec_id) = ("c".to_owned(), format!("e{round}"));
+        let spec = Some(Any { value: process.clone(), ..Any::default() }).into();
+        let exec = ExecProcessRequest {
+            id: id.clone(),
+            exec_id: exec_id.clone(),
+            spec,
             ..Default::default()
         };
-        client.request(request)?;
+        call("Exec", exec.write_to_bytes()?)?;
+        // The three requests have the same fields.
+        let about = WaitRequest { id, exec_id, ..Default::default() }.write_to_bytes()?;
+        call("Start", about.clone())?;
+        assert_eq!(WaitResponse::parse_from_bytes(&call("Wait", about.clone())?)?.exit_status, 3);
+        call("Delete", about)?;
     }
-    assert_eq!(bed.mask(task.pid)?, "0-1");
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Pods, through containerd's CRI.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use berth_integration::{Bed, CONTAINERDS, Options, Pod, Status, eventually};
 
 use crate::differential::{OBSERVE, assert_same};
@@ -61,35 +61,6 @@ fn a_probe_that_leaves_a_background_child_answers_within_its_timeout() -> Result
         let timeout = (berth_integration::patience().as_secs() / 30).try_into()?;
         let ran = pod.start("app", 0, IDLE)?.probe("sleep 600 & echo ok", timeout)?;
         assert_eq!((ran.status, &*ran.stdout), (0, "ok\n"), "{containerd}");
-    }
-    Ok(())
-}
-
-#[test]
-fn a_containers_log_has_every_line_once_across_a_containerd_restart() -> Result<()> {
-    for containerd in CONTAINERDS {
-        let bed = bed(containerd)?;
-        let pod = Pod::run(&bed, "berth", "p", &[])?;
-        let script = "trap 'seq 101 5000; touch /tmp/said' USR1; trap 'seq 5001 6000; exit' USR2
-            seq 100; while :; do sleep 600 & wait; done";
-        let app = pod.start("app", 0, script)?;
-        let await_lines = |count| {
-            eventually(|| {
-                ensure!(app.log()?.len() >= count, "the log has {} lines", app.log()?.len());
-                Ok(())
-            })
-        };
-        await_lines(100)?;
-        let init = app.pid()?;
-
-        bed.stop_containerd("KILL")?;
-        bed.kill("USR1", init)?;
-        eventually(|| bed.read(format!("/proc/{init}/root/tmp/said")))?;
-        bed.start_containerd()?;
-        await_lines(5000)?;
-        bed.kill("USR2", init)?;
-        app.wait()?;
-        assert!(app.log()?.join("\n") + "\n" == crate::numbers(6000), "{containerd}");
     }
     Ok(())
 }

@@ -4,14 +4,7 @@ use anyhow::{Result, ensure};
 use berth_integration::{BERTH, Bed, CONTAINERDS, Events, Io, Options, Status, eventually};
 use serde_json::json;
 
-use crate::{IDLE, MASK, SIGKILL, assert_contains, reserving};
-
-fn await_death(bed: &Bed, pid: u32) -> Result<()> {
-    eventually(|| {
-        ensure!(bed.status(pid, "State").is_err(), "process {pid} still exists");
-        Ok(())
-    })
-}
+use crate::{IDLE, MASK, SIGKILL, assert_contains, await_death, reserving};
 
 #[test]
 fn a_task_keeps_its_cpu_and_its_execs_through_a_restart_of_every_containerd() -> Result<()> {

@@ -19,6 +19,7 @@ use super::lifetime::Lifetime;
 use super::service::Service;
 use super::wire;
 use crate::fault::{Fault, Kind};
+use crate::stdio::THREAD_LINGER;
 use crate::task::{Events, Reaper, Registry, Shared};
 use crate::worker::Workers;
 
@@ -57,10 +58,15 @@ pub fn serve(setup: Setup) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_io_events_per_tick(32)
+        .thread_name("berth-disk")
+        .thread_keep_alive(THREAD_LINGER)
         .build();
-    let served = runtime
-        .context("start the event loop")
-        .and_then(|runtime| LocalSet::new().block_on(&runtime, run(setup)));
+    let served = runtime.context("start the event loop").and_then(|runtime| {
+        let served = LocalSet::new().block_on(&runtime, run(setup));
+        // A thread may be waiting for a disk that has stalled.
+        runtime.shutdown_background();
+        served
+    });
     served.inspect_err(|_| drop(std::fs::remove_file(socket)))
 }
 
@@ -72,8 +78,9 @@ async fn run(setup: Setup) -> Result<()> {
     let events = Events::new(events_socket, namespace.clone());
     spawn_local(Rc::clone(&reaper).run());
     spawn_local(Rc::clone(&events).run());
-    let workers = Workers::new(reaper, socket.parent().context("the socket has no directory")?);
-    let tasks = Registry::new(Shared { namespace, workers, events });
+    let workers =
+        Workers::new(Rc::clone(&reaper), socket.parent().context("the socket has no directory")?);
+    let tasks = Registry::new(Shared { namespace, reaper, workers, events });
     let service = Rc::new(Service { tasks, lifetime: Lifetime::default() });
     service.lifetime.lease(id);
 

@@ -96,14 +96,6 @@ impl Service {
             target: mount.target.clone(),
             options: mount.options.clone(),
         };
-        let job = Create {
-            namespace: self.tasks.shared.namespace.clone(),
-            id: id.clone(),
-            rootfs: rootfs.iter().map(mount).collect(),
-            terminal,
-            options: Options::decode(&options)?,
-            restore: checkpoint.clone(),
-        };
         let io = TaskIO {
             stdin: stdin.clone(),
             stdout: stdout.clone(),
@@ -112,6 +104,15 @@ impl Service {
             ..Default::default()
         };
         let endpoints = Endpoints { stdin, stdout, stderr, terminal };
+        let job = Create {
+            namespace: self.tasks.shared.namespace.clone(),
+            id: id.clone(),
+            rootfs: rootfs.iter().map(mount).collect(),
+            terminal,
+            options: Options::decode(&options)?,
+            restore: checkpoint.clone(),
+            outputs: endpoints.outputs()?,
+        };
         let container =
             self.tasks.create(Bundle::new(&bundle), job, endpoints, call.abandoned()).await?;
         // Nothing has been awaited since the container came to exist, so this event is its first.

@@ -2,147 +2,159 @@
 //!
 //! The process gets pipes or a terminal, never the engine's FIFOs. That keeps it writing through an
 //! engine's restart, and lets the server end a stream that some background child still holds.
+//!
+//! Each `output` reads a `source`. It hands the bytes to a `relay`, for the engine's `fifo` and the
+//! `spool` behind that, and to a `scribe` for each file.
 
-mod copy;
+mod disk;
+mod fifo;
+mod gap;
+mod input;
+mod logger;
+mod open;
 mod output;
-mod sink;
+mod pace;
+mod progress;
+mod relay;
+mod scribe;
+mod source;
+mod spool;
+mod target;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, OFlags};
-use rustix::pipe::{PipeFlags, pipe_with};
+use berth_config::{LogTo, Logs, WhenFull};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
 use rustix::termios::{Winsize, tcsetwinsize};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
 
-use self::copy::{Copier, Source, Until};
-use self::output::Ending;
-use self::sink::Sink;
+pub use self::disk::THREAD_LINGER;
+use self::input::EngineInput;
+use self::logger::Logger;
+pub use self::logger::Owner;
+use self::open::Sink;
+pub use self::open::{Endpoints, Opened};
+use self::output::Output;
+use self::pace::Pace;
+use self::progress::Progress;
+use self::relay::Relay;
+use self::scribe::{Book, Scribe};
+use self::source::Source;
+use self::spool::Spool;
+use crate::logs::{Plan, Stream, store};
 use crate::worker::Size;
+
+/// Nothing signals that a destination has stalled.
+const CHECK_EVERY: Duration = Duration::from_millis(50);
+/// How long a delete waits for old log files to be removed.
+const PRUNING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The process's ends of stdin, stdout and stderr. It gets the null device for a missing one.
 pub type ChildEnds = [Option<OwnedFd>; 3];
 
-/// Where the engine wants a process's streams. An empty one is not wanted.
-#[derive(Debug, Clone, Default)]
-pub struct Endpoints {
-    pub stdin: String,
-    pub stdout: String,
-    pub stderr: String,
-    pub terminal: bool,
-}
-
-/// Streams that are open, for a process that does not exist yet.
-pub struct Opened {
-    stdin: Option<EngineInput>,
-    /// Our end of the stdin pipe.
-    feed: Option<OwnedFd>,
-    /// Each with our end of its pipe, or with none if a terminal is to fill it.
-    outputs: Vec<(Option<OwnedFd>, Sink)>,
-}
-
-/// The engine's stdin FIFO. Holding a writer of our own keeps a restart of the engine from being
-/// taken for the end of input.
-struct EngineInput {
-    reader: OwnedFd,
-    writer: OwnedFd,
-}
-
 /// The streams of a process that exists. Dropping them closes them.
 pub struct Streams {
-    _copiers: JoinSet<()>,
+    copiers: RefCell<JoinSet<()>>,
     stdin_writer: RefCell<Option<OwnedFd>>,
     terminal: Option<OwnedFd>,
     /// A master reads as ended whenever nobody has its terminal open. A process may close the
     /// terminal and open it again, so it is held open until the process exits.
     slave: RefCell<Option<OwnedFd>>,
-    /// Each output holds a receiver for as long as it wants the exit held back.
-    ending: watch::Sender<Ending>,
-}
-
-impl Endpoints {
-    /// Fails on a target that could never be opened.
-    pub fn check(&self) -> Result<()> {
-        [&self.stdout, &self.stderr].into_iter().try_for_each(|target| Sink::check(target))
-    }
-
-    /// Opens the engine's side, without waiting for the engine to open its own.
-    pub fn open(&self) -> Result<(Opened, ChildEnds)> {
-        let mut child = ChildEnds::default();
-        let mut opened = Opened { stdin: None, feed: None, outputs: Vec::new() };
-        if !self.stdin.is_empty() {
-            let input = EngineInput::open(&self.stdin);
-            opened.stdin = Some(input.with_context(|| format!("open stdin {:?}", self.stdin))?);
-        }
-        if self.terminal {
-            // A terminal that nobody reads would fill up and stop the process.
-            let target = if self.stdout.is_empty() { "/dev/null" } else { &self.stdout };
-            opened.outputs.push((None, Sink::open(target)?));
-            return Ok((opened, child));
-        }
-        if opened.stdin.is_some() {
-            let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
-            (child[0], opened.feed) = (Some(theirs), Some(ours));
-        }
-        for (end, target) in child[1..].iter_mut().zip([&self.stdout, &self.stderr]) {
-            if !target.is_empty() {
-                let (ours, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
-                opened.outputs.push((Some(ours), Sink::open(target)?));
-                *end = Some(theirs);
-            }
-        }
-        Ok((opened, child))
-    }
-}
-
-impl EngineInput {
-    fn open(path: &str) -> Result<Self> {
-        let open = |access| {
-            rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
-        };
-        let reader = open(OFlags::RDONLY)?;
-        anyhow::ensure!(sink::is_fifo(&reader)?, "it is not a FIFO");
-        Ok(Self { reader, writer: open(OFlags::WRONLY)? })
-    }
+    /// Each output holds a receiver until it has ended.
+    exited: watch::Sender<Option<Instant>>,
+    outputs: Vec<Rc<Progress>>,
+    is_hurried: Cell<bool>,
+    logger: RefCell<Option<Logger>>,
+    /// The settings, if the output goes to berth's own files.
+    own_files: Option<Box<Logs>>,
 }
 
 impl Opened {
-    /// Starts copying. `terminal` is the master that the process made, if it was to make one.
-    pub fn connect(self, terminal: Option<OwnedFd>) -> Result<Streams> {
+    /// Starts copying. `terminal` is the master that the process made, if it was to make one. Only
+    /// init has a `plan`: an exec's output is its client's alone, and waits for that.
+    pub async fn connect(
+        self,
+        terminal: Option<OwnedFd>,
+        plan: Option<&Plan>,
+        memory_limit: Option<i64>,
+    ) -> Result<Streams> {
+        let Self { stdin, pipes: [feed, stdout, stderr], sinks, logger } = self;
         // Each direction waits on a descriptor of its own.
-        let master =
-            || Ok::<_, anyhow::Error>(terminal.as_ref().context("no terminal")?.try_clone()?);
+        let master = || terminal.as_ref().map(OwnedFd::try_clone).transpose();
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let slave = terminal.as_ref().map(|master| ioctl_tiocgptpeer(master, flags));
         let slave = RefCell::new(slave.transpose().context("open the terminal")?);
-        let (ending, _) = watch::channel(Ending::default());
-        let mut copiers = JoinSet::new();
-        for (pipe, sink) in self.outputs {
-            let source = Source::new(pipe.map_or_else(master, Ok)?)?;
-            copiers.spawn_local(output::deliver(source, sink, ending.subscribe()));
+        let mut recorders = Vec::new();
+        if let Some(plan) = plan.filter(|plan| plan.has_files()).cloned() {
+            for recorder in disk::run(&mut (), move |()| plan.recorders()).await? {
+                recorders.push((format!("{:?}", recorder.path()), Arc::new(Mutex::new(recorder))));
+            }
         }
+        let logs = plan.map(|plan| &plan.logs);
+        let when_full = logs.map_or(WhenFull::Block, |logs| logs.when_full);
+        let to = logs.map_or(LogTo::Engine, |logs| logs.to);
+        let spools = logs.map_or([None, None], |logs| Spool::pair(logs).map(Some));
+
+        let (exited, mut copiers, mut outputs) =
+            (watch::Sender::new(None), JoinSet::new(), Vec::new());
+        let sources = [stdout.map_or_else(master, |pipe| Ok(Some(pipe)))?, stderr];
+        for (((stream, source), sink), spool) in
+            Stream::BOTH.into_iter().zip(sources).zip(sinks).zip(spools)
+        {
+            // A terminal that nobody reads would fill up and stop the process.
+            let is_read = sink.is_some() || !recorders.is_empty() || terminal.is_some();
+            let Some(source) = source.filter(|_| is_read) else { continue };
+            let log = |(name, recorder): &(String, _)| {
+                Scribe::new(Book::Log(Arc::clone(recorder), stream), name.clone(), when_full)
+            };
+            let (mut scribes, mut relay, mut bypassed): (Vec<_>, _, _) =
+                (recorders.iter().map(log).collect(), None, None);
+            match sink {
+                // Engines take the end of a stream for the end of the process.
+                sink if to == LogTo::File => bypassed = sink,
+                Some(Sink::Fifo(fifo)) => relay = Some(Relay::new(fifo, spool, when_full)),
+                Some(Sink::File { file, name }) => {
+                    scribes.push(Scribe::new(Book::Plain(file), name, when_full))
+                }
+                None => {}
+            }
+            let output = Output::new(Source::new(source)?, relay, scribes, Pace::new(memory_limit));
+            outputs.push(output.progress());
+            let copying = output.run(exited.subscribe());
+            copiers.spawn_local(async move {
+                copying.await;
+                drop(bypassed);
+            });
+        }
+
         let mut stdin_writer = None;
-        if let Some(EngineInput { reader, writer }) = self.stdin {
-            let sink = Rc::new(Sink::process(self.feed.map_or_else(master, Ok)?)?);
-            let mut copier = Copier::new(Source::new(reader)?, sink);
+        if let Some(EngineInput { reader, writer }) = stdin {
+            let process = feed.or(master()?).context("no terminal")?;
             copiers.spawn_local(async move {
                 // A process may close its input or exit whenever it likes.
-                if let Err(error) = copier.copy(Until::End).await {
-                    log::debug!("stdin: {error}");
-                }
+                input::feed(reader, process)
+                    .await
+                    .unwrap_or_else(|error| log::debug!("stdin: {error}"));
             });
             stdin_writer = Some(writer);
         }
         Ok(Streams {
-            _copiers: copiers,
+            copiers: RefCell::new(copiers),
             stdin_writer: RefCell::new(stdin_writer),
             terminal,
             slave,
-            ending,
+            exited,
+            outputs,
+            is_hurried: Cell::new(false),
+            logger: RefCell::new(logger),
+            own_files: logs.filter(|_| to != LogTo::Engine).cloned().map(Box::new),
         })
     }
 }
@@ -160,16 +172,34 @@ impl Streams {
     }
 
     /// For a process that has exited: returns when its output has been delivered, or when waiting
-    /// longer would be waiting for a reader that is not reading.
+    /// longer would be waiting for a destination that takes nothing.
     pub async fn settle(&self) {
         self.close_stdin();
         self.slave.take();
-        self.ending.send_modify(|ending| ending.exited = true);
-        self.ending.closed().await;
+        self.exited.send_modify(|exited| *exited = exited.or(Some(Instant::now())));
+        // Every output is looked at each time, or its stall would be noticed late.
+        let moving =
+            || self.outputs.iter().filter(|it| it.is_moving(self.is_hurried.get())).count();
+        while moving() > 0 && timeout(CHECK_EVERY, self.exited.closed()).await.is_err() {}
     }
 
     /// Someone has sent SIGKILL and is waiting for the exit.
     pub fn hurry(&self) {
-        self.ending.send_modify(|ending| ending.hurried = true);
+        self.is_hurried.set(true);
+    }
+
+    /// For a process that is being deleted. An engine that has returned since the exit gets the rest.
+    pub async fn close(&self) {
+        self.settle().await;
+        self.copiers.take().shutdown().await;
+        if let Some(logger) = self.logger.take() {
+            logger.stop().await;
+        }
+        if let Some(logs) = self.own_files.clone() {
+            let pruning = async { disk::run(&mut (), move |()| store::prune(&logs)).await };
+            if let Ok(Err(error)) = timeout(PRUNING_PATIENCE, pruning).await {
+                log::warn!("remove the log files of containers that have ended: {error}");
+            }
+        }
     }
 }

@@ -1,102 +1,189 @@
-//! One output stream from start to end, and how long its process's exit waits for it.
-//!
-//! Engines stop reading soon after they learn of an exit, and CRI waits for the end of the stream
-//! before it deletes. So the stream is ended here, and the exit is held until the reader has taken
-//! the last byte, but never for a reader that has stopped reading.
+//! One output stream from start to end.
 
+use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::copy::{Copier, Source, Until};
-use super::sink::Sink;
+use super::disk::{self, Complaint};
+use super::pace::Pace;
+use super::progress::Progress;
+use super::relay::Relay;
+use super::scribe::Scribe;
+use super::source::{Got, Source};
 
 /// How long background children may go on writing after the process has exited.
 const LINGER: Duration = Duration::from_millis(250);
-/// How long the exit waits for a reader that is there but takes nothing.
-const STALL: Duration = Duration::from_secs(5);
-/// The same when there is no reader, or when the process was killed.
-const BRIEF_STALL: Duration = Duration::from_millis(500);
-const CHECK_EVERY: Duration = Duration::from_millis(50);
+/// How long an unfinished line waits for its end before it is recorded as a part.
+const FLUSH_AFTER: Duration = Duration::from_secs(1);
+/// More than any terminal holds.
+const TERMINAL_BYTES: usize = 1 << 20;
+/// After this many moves in a row, the other streams and the RPCs get their turn.
+const MOVES_PER_TURN: u32 = 8;
 
-/// What has happened to the process.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Ending {
-    pub exited: bool,
-    pub hurried: bool,
+pub struct Output {
+    source: Source,
+    relay: Option<Relay>,
+    scribes: Vec<Scribe>,
+    progress: Rc<Progress>,
+    pace: Pace,
+    /// Read from the source, and being delivered.
+    chunk: Vec<u8>,
+    complaint: Complaint,
 }
 
-/// Copies until the stream has been delivered whole. `ending` is dropped to release the exit.
-pub async fn deliver(source: Source, sink: Sink, mut ending: watch::Receiver<Ending>) {
-    let sink = Rc::new(sink);
-    let mut stream =
-        Stream { copier: Copier::new(source, Rc::clone(&sink)), sink: Rc::clone(&sink) };
-    tokio::select! {
-        biased;
-        () = stream.copy(Until::End) => {}
-        () = linger(&mut ending) => {}
-    }
-    let rest = stream.finish();
-    tokio::pin!(rest);
-    tokio::select! {
-        biased;
-        () = &mut rest => {}
-        () = patience(&sink, ending) => rest.await,
-    }
-}
-
-struct Stream {
-    copier: Copier,
-    sink: Rc<Sink>,
-}
-
-impl Stream {
-    async fn copy(&mut self, until: Until) {
-        if let Err(error) = self.copier.copy(until).await {
-            log::error!("an output stream has failed: {error}");
+impl Output {
+    pub fn new(source: Source, relay: Option<Relay>, scribes: Vec<Scribe>, pace: Pace) -> Self {
+        let progress = Rc::new(Progress::new(relay.as_ref().map(|relay| &relay.fifo)));
+        Self {
+            source,
+            relay,
+            scribes,
+            progress,
+            pace,
+            chunk: Vec::new(),
+            complaint: Complaint::default(),
         }
     }
 
-    /// A FIFO forgets its content when its last writer and reader have gone, so ours stays open
-    /// until it is empty. The kernel signals only that it is no longer full, hence the timer.
-    async fn finish(&mut self) {
-        self.copy(Until::CaughtUp).await;
-        let mut pause = Duration::from_millis(1);
-        while self.sink.unread() > 0 {
-            sleep(pause).await;
-            let longest = if self.sink.is_deserted() { BRIEF_STALL } else { CHECK_EVERY };
-            pause = longest.min(pause * 2);
+    pub fn progress(&self) -> Rc<Progress> {
+        Rc::clone(&self.progress)
+    }
+
+    /// Copies until the stream has been delivered whole. `exited` comes to hold the time of the
+    /// process's exit.
+    pub async fn run(mut self, mut exited: watch::Receiver<Option<Instant>>) {
+        // CRI waits for the end of the stream before it deletes, so a background child cannot be
+        // left to keep it open. This is how much remains of what was written in time.
+        let mut due: Option<usize> = None;
+        let mut moves = 0_u32;
+        while due != Some(0) {
+            let cutoff = exited.borrow_and_update().map(|at| at + LINGER);
+            if due.is_none() && cutoff.is_some_and(|cutoff| cutoff <= Instant::now()) {
+                due =
+                    Some(if self.source.is_pipe { self.source.backlog() } else { TERMINAL_BYTES });
+                continue;
+            }
+            let step = match self.step().await {
+                Ok(Got::Bytes(count)) => {
+                    self.progress.count(count);
+                    self.pace.count(count, &self.source, self.relay.as_ref().map(|it| &*it.fifo));
+                    due = due.map(|due| due.saturating_sub(count));
+                    moves += 1;
+                    if moves.is_multiple_of(MOVES_PER_TURN) {
+                        tokio::task::yield_now().await;
+                    }
+                    Ok(())
+                }
+                Ok(Got::Nothing) if due.is_none() => self.wait(&mut exited, cutoff).await,
+                Ok(Got::Nothing | Got::End) => break,
+                Err(error) => Err(error),
+            };
+            recover(&mut self.complaint, step).await;
         }
+        for mut scribe in std::mem::take(&mut self.scribes) {
+            scribe.write(&[], true).await;
+            scribe.close().await;
+        }
+        if let Some(relay) = &mut self.relay {
+            while !recover(&mut self.complaint, drain(relay).await).await {}
+        }
+    }
+
+    async fn step(&mut self) -> io::Result<Got> {
+        if let Some(relay) = &mut self.relay {
+            relay.replay().await?;
+            while self.source.is_pipe && self.scribes.is_empty() && !relay.has_backlog() {
+                match relay.fifo.splice(&self.source, usize::MAX >> 1)? {
+                    Some(0) => return Ok(Got::End),
+                    Some(count) => return Ok(Got::Bytes(count)),
+                    None if self.source.backlog() == 0 => return Ok(Got::Nothing),
+                    None if relay.fifo.has_reader() => relay.fifo.changed().await?,
+                    None => break,
+                }
+            }
+        }
+        let got = self.source.read(&mut self.chunk)?;
+        if let Got::Bytes(_) = got {
+            for scribe in &mut self.scribes {
+                scribe.write(&self.chunk, false).await;
+            }
+            if let Some(relay) = &mut self.relay {
+                let mut rest = &self.chunk[..];
+                while !recover(&mut self.complaint, relay.send(&mut rest).await).await {}
+            }
+        }
+        self.chunk.clear();
+        Ok(got)
+    }
+
+    /// Returns when there may be something to do. While nothing is pending, that takes no timer.
+    async fn wait(
+        &mut self,
+        exited: &mut watch::Receiver<Option<Instant>>,
+        cutoff: Option<Instant>,
+    ) -> io::Result<()> {
+        if self.pace.pause().await {
+            return Ok(());
+        }
+        self.chunk = Vec::new();
+        self.scribes.iter_mut().for_each(Scribe::rest);
+        let replaying = self.relay.as_ref().filter(|relay| relay.has_backlog());
+        let has_room = async {
+            match replaying {
+                Some(relay) => relay.fifo.changed().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            readable = self.source.readable() => return readable,
+            changed = has_room => return changed,
+            Ok(()) = exited.changed() => return Ok(()),
+            () = sleep_until(cutoff.unwrap_or_else(Instant::now)), if cutoff.is_some() => return Ok(()),
+            () = sleep(FLUSH_AFTER), if self.scribes.iter().any(Scribe::is_behind) => {}
+        }
+        for scribe in &mut self.scribes {
+            scribe.write(&[], true).await;
+        }
+        Ok(())
     }
 }
 
-impl Drop for Stream {
+impl Drop for Output {
     fn drop(&mut self) {
-        let bytes = self.copier.backlog() as u64 + self.sink.unread();
+        let relayed = self.relay.as_ref().map_or(0, |relay| relay.backlog() + relay.fifo.unread());
+        let bytes = (self.source.backlog() + self.chunk.len()) as u64 + relayed;
         if bytes > 0 {
             log::warn!("a stream was closed with {bytes} bytes of output that nobody had read");
         }
+        self.progress.finish();
     }
 }
 
-async fn linger(ending: &mut watch::Receiver<Ending>) {
-    let _ = ending.wait_for(|ending| ending.exited).await;
-    sleep(LINGER).await;
+/// A FIFO forgets its content when its last writer and reader have gone, so ours stays open until it
+/// is empty. The kernel signals only that it is no longer full, hence the timer.
+async fn drain(relay: &mut Relay) -> io::Result<()> {
+    while relay.has_backlog() {
+        relay.fifo.changed().await?;
+        relay.replay().await?;
+    }
+    let mut pause = Duration::from_millis(1);
+    while relay.fifo.unread() > 0 {
+        sleep(pause).await;
+        let longest = Duration::from_millis(if relay.fifo.has_reader() { 50 } else { 500 });
+        pause = longest.min(pause * 2);
+    }
+    Ok(())
 }
 
-/// Returns when the process has exited and its reader has made no progress for too long.
-async fn patience(sink: &Sink, mut ending: watch::Receiver<Ending>) {
-    let _ = ending.wait_for(|ending| ending.exited).await;
-    let (mut delivered, mut since) = (sink.delivered(), Instant::now());
-    loop {
-        sleep(CHECK_EVERY).await;
-        let is_brief = ending.borrow().hurried || sink.is_deserted();
-        if sink.delivered() != delivered {
-            (delivered, since) = (sink.delivered(), Instant::now());
-        } else if since.elapsed() >= if is_brief { BRIEF_STALL } else { STALL } {
-            return;
-        }
+/// No error ends a stream: the shortage of descriptors or memory behind it may pass. Returns
+/// whether there was none.
+async fn recover(complaint: &mut Complaint, result: io::Result<()>) -> bool {
+    let is_fine = complaint.note(result, || "output is held until it can be moved".to_owned());
+    if !is_fine {
+        sleep(disk::RETRY).await;
     }
+    is_fine
 }

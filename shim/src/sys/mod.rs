@@ -16,7 +16,8 @@ pub use self::confine::{
     set_schedule,
 };
 pub use self::process::{
-    Side, clone_sibling, close_all_but, exit_now, fork, kill, reset_signals, tie_to_parent, unpin,
+    Side, clone_sibling, close_all_but, exit_now, fork, kill, reset_signals, spawn_with,
+    tie_to_parent, unpin,
 };
 
 /// Registers `fd` with the event loop until the result is dropped.

@@ -1,10 +1,11 @@
 //! Making, signalling and ending processes.
 //!
-//! No berth process ever starts a thread. That is what makes it sound for a child to carry on in
-//! Rust after a fork: no lock can be held by a thread that the child lacks.
+//! No berth process that forks ever starts a thread. That is what makes it sound for a child to
+//! carry on in Rust after a fork: no lock can be held by a thread that the child lacks. The server
+//! has threads while it uses a disk, and its children only execute programs.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -72,6 +73,26 @@ pub fn unpin(command: &mut Command) {
     let every = CpuSet::every();
     // SAFETY: between fork and exec, this makes one system call and neither allocates nor locks.
     unsafe { command.pre_exec(move || affinity::set(0, &every)) };
+}
+
+/// Starts a program with `fds` as its descriptors 3, 4 and 5, and no signal blocked. Returns its
+/// pid, for the caller to reap.
+pub fn spawn_with(mut command: Command, fds: [OwnedFd; 3]) -> io::Result<u32> {
+    // Above those numbers, so that putting one in place overwrites no other. The server's own
+    // descriptors fill them, which keeps the one by which `spawn` reports a failure above too.
+    let [a, b, c] = fds.map(|fd| rustix::io::fcntl_dupfd_cloexec(fd, 6));
+    let fds = [a?, b?, c?];
+    let arrange = move || {
+        for (fd, number) in fds.iter().zip(3..) {
+            // SAFETY: dup2 touches no memory. What it closes is the child's copy, which would be
+            // closed by the exec that follows.
+            check(unsafe { libc::dup2(fd.as_raw_fd(), number) })?;
+        }
+        Ok(SigSet::empty().thread_set_mask()?)
+    };
+    // SAFETY: between fork and exec, this makes system calls and neither allocates nor locks.
+    unsafe { command.pre_exec(arrange) };
+    Ok(command.spawn()?.id())
 }
 
 /// Sends any signal, the real-time ones included, to one process.

@@ -53,13 +53,17 @@ impl Container {
         cancelled: impl Future<Output = Fault>,
     ) -> Result<Rc<Self>> {
         let init = Rc::new(Process::new(request.id.clone(), endpoints, String::new()));
-        let (opened, ends) = init.endpoints.open()?;
-        let mut launched =
-            shared.workers.launch(&bundle, Job::Create(request), ends, None, cancelled).await?;
+        tokio::pin!(cancelled);
+        let opening = init.endpoints.open([true; 2], shared.owner(&init.id, &bundle));
+        let (opened, ends) = unless(&mut cancelled, opening).await?;
+        let job = Job::Create(request);
+        let mut launched = shared.workers.launch(&bundle, job, ends, None, &mut cancelled).await?;
         let created =
             launched.created.take().context("the worker did not describe the container")?;
         let cgroup = Layout::detect()?.cgroup(created.cgroup.clone());
-        init.attach(launched, opened)?;
+        let streams =
+            opened.connect(launched.terminal.take(), Some(&created.output), created.memory_limit);
+        init.attach(launched, unless(cancelled, streams).await?)?;
         let oom = OomWatch::start(&init.id, controls(&cgroup), Rc::clone(&shared.events));
         let (execs, changing) = Default::default();
         let container =
@@ -161,19 +165,22 @@ impl Container {
         let init = self.init.child().context("the container has no init")?;
         let (process, size) = exec.take_definition();
         let job = Job::Exec { init: init.pid(), process, terminal: exec.endpoints.terminal, size };
-        let (opened, ends) = exec.endpoints.open()?;
         let cancelled = async {
             tokio::select! {
                 fault = cancelled => fault,
                 exit = self.init_exit() => Phase::Exiting(exit).refuse("exec in"),
             }
         };
-        let launched = self
-            .shared
-            .workers
-            .launch(&self.bundle, job, ends, Some(init.pidfd()?), cancelled)
-            .await?;
-        exec.attach(launched, opened)
+        tokio::pin!(cancelled);
+        let owner = self.shared.owner(&exec.id, &self.bundle);
+        let opening = exec.endpoints.open(exec.endpoints.outputs()?, owner);
+        let (opened, ends) = unless(&mut cancelled, opening).await?;
+        let workers = &self.shared.workers;
+        let mut launched =
+            workers.launch(&self.bundle, job, ends, Some(init.pidfd()?), cancelled).await?;
+        let streams =
+            opened.connect(launched.terminal.take(), None, self.created.memory_limit).await?;
+        exec.attach(launched, streams)
     }
 
     async fn init_exit(&self) -> Exit {
@@ -259,6 +266,7 @@ impl Container {
             exec.advance(Event::Abandon(Exit::now(NEVER_RAN)))?;
         }
         let exit = stopped(exec).await?;
+        exec.close_streams().await;
         self.execs.borrow_mut().retain(|_, other| !Rc::ptr_eq(other, exec));
         Ok(exit)
     }
@@ -270,9 +278,11 @@ impl Container {
             self.init.wait().await;
         }
         let exit = stopped(&self.init).await?;
+        self.init.close_streams().await;
         self.run(Job::Delete).await?;
         for exec in self.execs.take().into_values() {
             exec.advance(Event::Abandon(Exit::now(NEVER_RAN)))?;
+            exec.close_streams().await;
         }
         // Init's is the event with no id of its own.
         self.publish(&TaskDelete {
@@ -354,5 +364,16 @@ async fn stopped(process: &Process) -> Result<Exit, Fault> {
     match process.phase() {
         phase if phase.is_dead() => Ok(process.wait().await),
         phase => Err(phase.refuse("delete")),
+    }
+}
+
+async fn unless<T>(
+    cancelled: impl Future<Output = Fault>,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::select! {
+        biased;
+        done = work => done,
+        fault = cancelled => Err(fault.into()),
     }
 }

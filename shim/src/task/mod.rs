@@ -15,11 +15,22 @@ pub use self::events::Events;
 pub use self::phase::{Exit, Phase};
 pub use self::reaper::{Child, Reaper};
 pub use self::registry::Registry;
+use crate::bundle::Bundle;
+use crate::stdio::Owner;
 use crate::worker::Workers;
 
 /// What all of a server's containers use.
 pub struct Shared {
     pub namespace: String,
+    pub reaper: Rc<Reaper>,
     pub workers: Workers,
     pub events: Rc<Events>,
+}
+
+impl Shared {
+    /// What a logger is told of a process.
+    fn owner(&self, id: &str, bundle: &Bundle) -> Owner {
+        let (reaper, namespace) = (Rc::clone(&self.reaper), self.namespace.clone());
+        Owner { reaper, namespace, id: id.to_owned(), bundle: bundle.dir().to_owned() }
+    }
 }

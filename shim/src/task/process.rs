@@ -12,7 +12,7 @@ use super::phase::{Event, Exit, Phase};
 use super::reaper::Child;
 use crate::fault::{Fault, Kind};
 use crate::ready::ready;
-use crate::stdio::{Endpoints, Opened, Streams};
+use crate::stdio::{Endpoints, Streams};
 use crate::worker::{Launched, Size};
 
 pub const SIGKILL: u32 = libc::SIGKILL as u32;
@@ -116,8 +116,7 @@ impl Process {
     }
 
     /// Takes over a process that a worker has parked. On failure its gate closes, and it exits.
-    pub(super) fn attach(&self, launched: Launched, opened: Opened) -> Result<()> {
-        let streams = opened.connect(launched.terminal)?;
+    pub(super) fn attach(&self, launched: Launched, streams: Streams) -> Result<()> {
         if let Some(size) = self.early_size.get() {
             streams.resize(size)?;
         }
@@ -158,6 +157,12 @@ impl Process {
         self.gate.take();
         self.advance(Event::Died(exit))?;
         Ok(exit)
+    }
+
+    pub(super) async fn close_streams(&self) {
+        if let Some(live) = self.live.get() {
+            live.streams.close().await;
+        }
     }
 
     pub(super) async fn settle_output(&self) {

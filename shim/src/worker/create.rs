@@ -15,20 +15,20 @@ use crate::bundle::{Bundle, Record};
 use crate::cgroup::{DevicePolicy, Placeholder, controls};
 use crate::engine::{self, Needs, Parked, Subject};
 use crate::fault::Kind;
-use crate::spec;
 use crate::stdio::ChildEnds;
+use crate::{logs, spec};
 
 /// `mask` is the CPU affinity that the server was started with.
 pub fn create(
     bundle: Bundle,
     request: Create,
-    streams: ChildEnds,
+    mut streams: ChildEnds,
     mask: &CpuSet,
 ) -> Result<(Created, Parked)> {
-    let Create { namespace, id, rootfs, terminal, options, restore } = request;
+    let Create { namespace, id, rootfs, terminal, options, restore, outputs } = request;
 
     // The request. Nothing changes until all of it has been checked.
-    let settings = Settings::load(&options.settings)?;
+    let (settings, logs) = Settings::load_with_logs(&options.settings)?;
     let mut raw = bundle.read_spec()?;
     let checked = spec::check(&raw)?;
     let needs = Needs { id: &id, spec: &checked, options: &options, restores: !restore.is_empty() };
@@ -39,9 +39,13 @@ pub fn create(
             .because("process.terminal and the task's I/O disagree")
             .into());
     }
-    engine::give_pipes(&streams, &checked, process)?;
     let applicant = Applicant { namespace: &namespace, id: &id, bundle: bundle.dir() };
     let plan = berth_hooks::plan(&settings, applicant, &raw)?;
+    let output = logs::Plan::new(logs, &plan.request, &checked, &namespace, &id)?;
+    for (pipe, is_wanted) in streams[1..].iter_mut().zip(outputs) {
+        pipe.take_if(|_| !is_wanted && !output.has_files());
+    }
+    engine::give_pipes(&streams, &checked, process)?;
     let mut record = Record {
         namespace: namespace.clone(),
         id: id.clone(),
@@ -132,6 +136,8 @@ pub fn create(
             cgroup: record.cgroup.clone(),
             is_reserved: record.reserved.is_some(),
             needs_start,
+            output,
+            memory_limit: limits.memory().as_ref().and_then(|memory| memory.limit()),
         },
         parked,
     ))

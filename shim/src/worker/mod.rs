@@ -21,6 +21,7 @@ pub use self::jobs::serve;
 pub use self::teardown::delete;
 use crate::bundle::Bundle;
 use crate::engine::Checkpoint;
+use crate::logs::Plan;
 use crate::options::Options;
 
 /// The argument that makes the binary a worker.
@@ -77,6 +78,8 @@ pub struct Create {
     pub options: Options,
     /// The directory of a checkpoint to restore, or nothing.
     pub restore: String,
+    /// Whether the engine wants stdout and stderr. Pipes come for both, in case they are logged.
+    pub outputs: [bool; 2],
 }
 
 /// One of the snapshotter's mounts.
@@ -111,4 +114,6 @@ pub struct Created {
     pub is_reserved: bool,
     /// Whether starting it takes a [`Job::Start`].
     pub needs_start: bool,
+    pub output: Plan,
+    pub memory_limit: Option<i64>,
 }

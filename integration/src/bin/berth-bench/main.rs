@@ -5,13 +5,20 @@
 mod allocator;
 mod cost;
 mod measure;
+mod output;
 
 use anyhow::{Result, bail};
 
 type Part = (&'static str, fn() -> Result<()>);
 
-const PARTS: [Part; 3] =
-    [("cost", cost::run), ("choice", allocator::choice), ("crowd", allocator::crowd)];
+const PARTS: [Part; 6] = [
+    ("cost", cost::run),
+    ("choice", allocator::choice),
+    ("crowd", allocator::crowd),
+    ("fifo", output::fifo),
+    ("files", output::files),
+    ("memory", output::memory),
+];
 
 fn main() -> Result<()> {
     let wanted: Vec<String> = std::env::args().skip(1).collect();

@@ -1,0 +1,92 @@
+//! A Nomad agent on top of a bed's Docker.
+
+use anyhow::{Context, Result};
+
+use crate::{Daemon, Docker, IMAGE, Ran, eventually};
+
+/// The example that is shipped, which every test therefore exercises.
+const PLUGIN: &str = include_str!("../../config/examples/nomad.hcl");
+/// It is its own server, and asks nobody outside for anything.
+const AGENT: &str = r#"
+data_dir = "/var/lib/nomad"
+bind_addr = "127.0.0.1"
+disable_update_check = true
+advertise {
+  http = "127.0.0.1"
+  rpc = "127.0.0.1"
+  serf = "127.0.0.1"
+}
+consul {
+  auto_advertise = false
+  server_auto_join = false
+  client_auto_join = false
+}
+server {
+  enabled = true
+  bootstrap_expect = 1
+  raft_multiplier = 1
+}
+client {
+  enabled = true
+  network_interface = "lo"
+  cpu_total_compute = 2000
+  options = {
+    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
+    "driver.allowlist" = "docker"
+  }
+}
+"#;
+
+/// A running agent.
+pub struct Nomad<'a> {
+    docker: &'a Docker,
+    _agent: Daemon,
+}
+
+impl<'a> Nomad<'a> {
+    /// Where its allocations are.
+    pub const ALLOC_DIR: &'static str = "/var/lib/nomad/alloc";
+    /// The busybox image, by a tag that Nomad does not try to pull.
+    pub const IMAGE: &'static str = "berth.test/busybox:1";
+
+    /// Returns when it can run tasks. The bed must have the engine `nomad`.
+    pub fn start(docker: &'a Docker) -> Result<Self> {
+        docker.docker("tag", &[IMAGE, Self::IMAGE])?.ok()?;
+        docker.write("/run/nomad/agent.hcl", AGENT)?;
+        docker.write("/run/nomad/plugin.hcl", PLUGIN)?;
+        let agent = docker.daemon("nomad", &["nomad", "agent", "-config", "/run/nomad"])?;
+        let nomad = Self { docker, _agent: agent };
+        let has_driver = || {
+            let node = nomad.run("node status -self -verbose", &[])?.ok()?;
+            anyhow::ensure!(
+                node.contains("= ready") && node.contains("driver.docker.version"),
+                "{node}"
+            );
+            Ok(())
+        };
+        eventually(has_driver).with_context(|| nomad.log())?;
+        Ok(nomad)
+    }
+
+    /// Runs `nomad` with `words`, split at spaces, followed by `rest` as it is.
+    pub fn run(&self, words: &str, rest: &[&str]) -> Result<Ran> {
+        self.docker
+            .run(&[&["nomad"], &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
+    }
+
+    /// Runs a job with one allocation, and returns the id of that when it is running.
+    pub fn run_job(&self, name: &str, hcl: &str) -> Result<String> {
+        self.docker.write("/run/job.hcl", hcl)?;
+        self.run("job run -detach /run/job.hcl", &[])?.ok()?;
+        let running = r#"{{range .}}{{if eq .ClientStatus "running"}}{{.ID}}{{end}}{{end}}"#;
+        let allocation = || {
+            let id = self.run("job allocs -t", &[running, name])?.ok()?;
+            Some(id).filter(|id| id.len() == 36).context("no allocation runs")
+        };
+        eventually(allocation).with_context(|| self.log())
+    }
+
+    fn log(&self) -> String {
+        self.docker.read("/var/log/nomad.log").unwrap_or_default()
+    }
+}

@@ -1,0 +1,111 @@
+//! The writing end of the engine's FIFO, or of a logger's pipe, whose reader comes and goes.
+//!
+//! The server holds no lasting read end, so a reader that is absent can be told from a slow one.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+
+use rustix::event::PollFlags;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
+use tokio::io::Interest;
+
+use super::source::Source;
+use crate::ready::{peek, ready};
+
+pub struct Fifo {
+    fd: OwnedFd,
+    /// A read end of our own, held only while we wait for a reader to return.
+    stand_in: RefCell<Option<OwnedFd>>,
+    written: Cell<u64>,
+}
+
+impl Fifo {
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        // splice refuses a descriptor that appends.
+        rustix::fs::fcntl_setfl(&fd, OFlags::NONBLOCK)?;
+        Ok(Self { fd, stand_in: RefCell::default(), written: Cell::new(0) })
+    }
+
+    /// A new read end.
+    pub fn reader(&self) -> Result<OwnedFd, Errno> {
+        open_reader(Path::new(&format!("/proc/self/fd/{}", self.fd.as_raw_fd())))
+    }
+
+    /// Writes some of `bytes`. `None` if it is full.
+    pub fn write(&self, bytes: &[u8]) -> io::Result<Option<usize>> {
+        self.fill(|| rustix::io::write(&self.fd, bytes))
+    }
+
+    /// Moves up to `most` bytes from a pipe. `None` if that is empty or this is full.
+    pub fn splice(&self, pipe: &Source, most: usize) -> io::Result<Option<usize>> {
+        self.fill(|| splice(pipe, None, &self.fd, None, most, SpliceFlags::NONBLOCK))
+    }
+
+    /// What is written without a reader stays for as long as we hold our end.
+    fn fill(&self, attempt: impl Fn() -> Result<usize, Errno>) -> io::Result<Option<usize>> {
+        self.stand_in.take();
+        let mut result = attempt();
+        if result == Err(Errno::PIPE) {
+            result = self.reader().and_then(|_reader| attempt());
+        }
+        match result {
+            Ok(count) => self.written.set(self.written.get() + count as u64),
+            Err(Errno::AGAIN) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        Ok(result.ok())
+    }
+
+    /// Returns when it has room, or its reader has left. If there is none, the first read of the
+    /// next one is what ends the wait.
+    pub async fn changed(&self) -> io::Result<()> {
+        if !self.has_reader() {
+            self.stand_in.replace(Some(self.reader()?));
+        }
+        ready(&self.fd, Interest::WRITABLE).await?;
+        self.stand_in.take();
+        Ok(())
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.state().contains(PollFlags::OUT)
+    }
+
+    pub fn has_reader(&self) -> bool {
+        self.stand_in.take();
+        !self.state().contains(PollFlags::ERR)
+    }
+
+    /// [`has_reader`](Self::has_reader), for whoever must not disturb a wait.
+    pub fn is_deserted(&self) -> bool {
+        self.stand_in.borrow().is_some() || self.state().contains(PollFlags::ERR)
+    }
+
+    pub fn enlarge(&self, bytes: usize) {
+        // It works at any size.
+        let _ = fcntl_setpipe_size(&self.fd, bytes);
+    }
+
+    /// Bytes that we have written and the reader has not yet taken.
+    pub fn unread(&self) -> u64 {
+        rustix::io::ioctl_fionread(&self.fd).unwrap_or(0)
+    }
+
+    /// Bytes that have reached the other side.
+    pub fn delivered(&self) -> u64 {
+        self.written.get().wrapping_sub(self.unread())
+    }
+
+    fn state(&self) -> PollFlags {
+        peek(&self.fd, PollFlags::OUT).unwrap_or(PollFlags::empty())
+    }
+}
+
+pub fn open_reader(path: &Path) -> Result<OwnedFd, Errno> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    rustix::fs::open(path, flags, Mode::empty())
+}

@@ -1,0 +1,45 @@
+//! Output that was dropped for lack of room, and the line that takes its place.
+
+use berth_config::WhenFull;
+
+#[derive(Default)]
+pub struct Gap {
+    lost: u64,
+}
+
+impl Gap {
+    pub fn widen(&mut self, bytes: usize) {
+        self.lost += bytes as u64;
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.lost > 0
+    }
+
+    /// It begins with a newline of its own, since the gap may have begun anywhere.
+    pub fn mark(&self) -> Option<Vec<u8>> {
+        let mark = || format!("\n[berth: dropped {} bytes of output]\n", self.lost).into_bytes();
+        self.is_open().then(mark)
+    }
+
+    /// Its mark has been written, or never will be.
+    pub fn close(&mut self) {
+        if self.is_open() {
+            log::warn!("dropped {} bytes of output", std::mem::take(&mut self.lost));
+        }
+    }
+}
+
+impl Drop for Gap {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// What happens to output until there is room, for a message.
+pub fn fate(when_full: WhenFull) -> &'static str {
+    match when_full {
+        WhenFull::Block => "output is held",
+        WhenFull::Drop => "output is dropped",
+    }
+}

@@ -1,0 +1,120 @@
+//! Delivering a stream to a file: the engine's, or one of berth's logs.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use berth_config::WhenFull;
+
+use super::disk::{self, Complaint};
+use super::gap::{Gap, fate};
+use crate::logs::{Recorder, Stream};
+
+pub enum Book {
+    /// A file that is appended to as it is.
+    Plain(File),
+    /// Shared with the container's other stream.
+    Log(Arc<Mutex<Recorder>>, Stream),
+}
+
+pub struct Scribe {
+    /// What to call it in a message.
+    name: String,
+    when_full: WhenFull,
+    desk: Desk,
+    complaint: Complaint,
+}
+
+/// What the disk's thread works on.
+#[derive(Default)]
+struct Desk {
+    book: Option<Book>,
+    /// An unfinished line, or what a failure has left.
+    unwritten: Vec<u8>,
+    gap: Gap,
+}
+
+impl Scribe {
+    pub fn new(book: Book, name: String, when_full: WhenFull) -> Self {
+        let desk = Desk { book: Some(book), ..Desk::default() };
+        Self { name, when_full, desk, complaint: Complaint::default() }
+    }
+
+    /// Whether a flush would have something to write.
+    pub fn is_behind(&self) -> bool {
+        self.backlog() > 0 || self.desk.gap.is_open()
+    }
+
+    pub fn backlog(&self) -> u64 {
+        self.desk.unwritten.len() as u64
+    }
+
+    /// Returns when `output` has been written or dropped, but for an unfinished line that is not to
+    /// be flushed.
+    pub async fn write(&mut self, output: &[u8], flush: bool) {
+        self.desk.unwritten.extend_from_slice(output);
+        while self.is_behind() {
+            let written = disk::run(&mut self.desk, move |desk| desk.write(flush)).await;
+            let consequence =
+                || format!("{} until {} can be written", fate(self.when_full), self.name);
+            if self.complaint.note(written, consequence) {
+                break;
+            } else if self.when_full == WhenFull::Drop {
+                self.desk.gap.widen(std::mem::take(&mut self.desk.unwritten).len());
+                break;
+            }
+            tokio::time::sleep(disk::RETRY).await;
+        }
+    }
+
+    /// Gives back memory while no output comes.
+    pub fn rest(&mut self) {
+        self.desk.unwritten.shrink_to_fit();
+    }
+
+    /// Returns when the file has been closed.
+    pub async fn close(mut self) {
+        disk::run(&mut self.desk.book, |book| *book = None).await;
+    }
+}
+
+impl Drop for Scribe {
+    fn drop(&mut self) {
+        disk::discard(self.desk.book.take());
+    }
+}
+
+impl Desk {
+    fn write(&mut self, flush: bool) -> io::Result<()> {
+        let Some(book) = &mut self.book else { return Ok(()) };
+        if let Some(mark) = self.gap.mark() {
+            book.write(&mut &mark[..], true)?;
+            self.gap.close();
+        }
+        let mut rest = &self.unwritten[..];
+        let written = book.write(&mut rest, flush);
+        self.unwritten.drain(..self.unwritten.len() - rest.len());
+        written
+    }
+}
+
+impl Book {
+    /// Advances `output` past what has been written.
+    fn write(&mut self, output: &mut &[u8], flush: bool) -> io::Result<()> {
+        match self {
+            Self::Log(recorder, stream) => recorder
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .write(*stream, output, flush),
+            Self::Plain(file) => {
+                while !output.is_empty() {
+                    match file.write(output)? {
+                        0 => return Err(io::ErrorKind::WriteZero.into()),
+                        count => *output = &output[count..],
+                    }
+                }
+                Ok(())
+            }
+        }
+    }
+}

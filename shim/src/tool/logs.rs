@@ -1,0 +1,192 @@
+//! `berth logs`.
+
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use berth_config::{Logs, Quoted};
+use chrono::{DateTime, NaiveDate, NaiveTime};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+
+use super::terminal::defuse;
+use crate::logs::store::{self, Folder};
+use crate::logs::{Piece, Reader, Start, Stream, format_time};
+
+/// Nothing announces the end of a lock, and the host may have no inotify instance to spare.
+const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
+const BUFFER_BYTES: usize = 64 << 10;
+const MAX_SHOWN: usize = 5;
+
+/// Prints a container's output from berth's log files.
+///
+/// Those exist with the annotation berth.log=file or both, or the setting logs.to. The container's
+/// stdout goes to stdout and its stderr to stderr, byte for byte. On a terminal, control characters
+/// other than colours are spelled out.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  berth logs db\n  berth logs -f --tail 20 3f9c\n  berth logs -t --since 10m -n k8s.io 3f9c"
+)]
+pub struct Arguments {
+    /// The container's id, or the beginning of it
+    id: String,
+    /// Its containerd namespace, needed only if several have the id
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Keep printing until the container's output ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Begin this many lines before the end, or "all"
+    #[arg(long, value_name = "LINES", value_parser = tail)]
+    tail: Option<usize>,
+    /// Begin at a time: 2027-01-15T08:00:00Z, 2027-01-15 (UTC), Unix seconds, or an age such as 1h30m
+    #[arg(long, value_name = "TIME", value_parser = since)]
+    since: Option<SystemTime>,
+    /// Begin each line with its time
+    #[arg(short, long)]
+    timestamps: bool,
+}
+
+pub fn run(logs: &Logs, arguments: &Arguments) -> Result<()> {
+    let Arguments { follow, tail, since, timestamps, .. } = *arguments;
+    let Folder { path, .. } = find(logs, arguments)?;
+    let context = || format!("read {path:?}");
+    let start = Start { since, tail: tail.filter(|&count| count < usize::MAX) };
+    let mut reader =
+        Reader::new(store::open(&path).with_context(context)?, start).with_context(context)?;
+    ensure!(
+        reader.has_times()? || (since.is_none() && !timestamps),
+        "--since and --timestamps need times, which logs.format = \"raw\" does not keep"
+    );
+    let changes = follow.then(|| inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok());
+    let changes = changes.flatten().inspect(|changes| {
+        let _ = inotify::add_watch(changes, &path, WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE);
+    });
+    let mut printer = Printer::new(timestamps);
+    loop {
+        let goes_on = follow && store::is_occupied(reader.dir())?;
+        reader.read(|piece| printer.print(&piece))?;
+        printer.flush()?;
+        if !goes_on {
+            return Ok(());
+        }
+        let stdout = io::stdout();
+        let mut watched = vec![PollFd::new(&stdout, PollFlags::empty())];
+        watched.extend(changes.iter().map(|changes| PollFd::new(changes, PollFlags::IN)));
+        rustix::io::retry_on_intr(|| poll(&mut watched, Some(&LOOK_EVERY)))?;
+        if !watched[0].revents().is_empty() {
+            return Ok(()); // Nobody reads any more.
+        }
+        while changes.as_ref().is_some_and(|it| rustix::io::read(it, &mut [0; 4096]).is_ok()) {}
+    }
+}
+
+fn find(logs: &Logs, Arguments { id, namespace, .. }: &Arguments) -> Result<Folder> {
+    let dir = &logs.dir;
+    let mut folders = match store::list(dir) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            bail!("{dir:?} is not for this user to read; run this as root")
+        }
+        folders => folders.with_context(|| format!("read {dir:?}"))?,
+    };
+    folders.retain(|folder| namespace.as_ref().is_none_or(|name| *name == folder.namespace));
+    let is_exact = folders.iter().any(|folder| folder.id == *id);
+    folders
+        .retain(|it| if is_exact || id.is_empty() { it.id == *id } else { it.id.starts_with(id) });
+    let id = Quoted::new(id);
+    match folders.as_slice() {
+        [folder] => Ok(folder.clone()),
+        [] => bail!(
+            "{dir:?} has no logs of a container {id}; berth keeps them only with berth.log=file or both"
+        ),
+        several => {
+            let names =
+                several.iter().take(MAX_SHOWN).map(|it| format!("{}/{}", it.namespace, it.id));
+            let more = if several.len() > MAX_SHOWN { ", …" } else { "" };
+            let fix = if is_exact { "give --namespace" } else { "give more of the id" };
+            bail!("{id} could be {}{more}; {fix}", Vec::from_iter(names).join(", "))
+        }
+    }
+}
+
+/// Writes to the two streams through one buffer, which keeps their order.
+struct Printer {
+    timestamps: bool,
+    is_terminal: [bool; 2],
+    stream: Stream,
+    buffer: Vec<u8>,
+}
+
+impl Printer {
+    fn new(timestamps: bool) -> Self {
+        let is_terminal = [io::stdout().is_terminal(), io::stderr().is_terminal()];
+        Self { timestamps, is_terminal, stream: Stream::Stdout, buffer: Vec::new() }
+    }
+
+    fn print(&mut self, piece: &Piece<'_>) -> io::Result<()> {
+        if piece.stream != self.stream || self.buffer.len() >= BUFFER_BYTES {
+            self.flush()?;
+            self.stream = piece.stream;
+        }
+        if let Some(time) = piece.time.filter(|_| self.timestamps && piece.starts_line) {
+            write!(self.buffer, "{} ", format_time(time))?;
+        }
+        match self.is_terminal[piece.stream as usize] {
+            true => self.buffer.write_all(defuse(piece.output).as_bytes()),
+            false => self.buffer.write_all(piece.output),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        match self.stream {
+            Stream::Stdout => {
+                io::stdout().write_all(&self.buffer).and_then(|()| io::stdout().flush())
+            }
+            Stream::Stderr => io::stderr().write_all(&self.buffer),
+        }?;
+        self.buffer.clear();
+        Ok(())
+    }
+}
+
+fn tail(text: &str) -> Result<usize, &'static str> {
+    match text.trim() {
+        all if all.eq_ignore_ascii_case("all") => Ok(usize::MAX),
+        count => count.parse().map_err(|_| "give a number of lines, or all"),
+    }
+}
+
+fn since(text: &str) -> Result<SystemTime, &'static str> {
+    let text = text.trim();
+    let exact = || DateTime::parse_from_rfc3339(text).ok().map(SystemTime::from);
+    let day = || Some(text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc().into());
+    let unix = || {
+        SystemTime::UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(text.parse().ok()?).ok()?)
+    };
+    // Here M would be a month, which is too easily typed for a minute.
+    let age =
+        || SystemTime::now().checked_sub(humantime::parse_duration(&text.to_lowercase()).ok()?);
+    (exact().or_else(day).or_else(unix).or_else(age))
+        .ok_or("give a time with its zone, such as 2027-01-15T08:00:00Z, or an age such as 10m")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_read_as_people_give_them() {
+        let midnight = Ok(SystemTime::UNIX_EPOCH + Duration::from_secs(1_799_971_200));
+        for text in
+            ["2027-01-15T00:00:00Z", "2027-01-15 01:00:00+01:00", "2027-01-15", " 1799971200"]
+        {
+            assert_eq!(since(text), midnight, "{text}");
+        }
+        let age = since("1H 30M").unwrap().elapsed().unwrap();
+        assert_eq!(age.as_secs() / 60, 90);
+        for text in ["", "soon", "2027-01-15T00:00:00", "1e400", "-1", "99999999999999999999d"] {
+            assert!(since(text).is_err(), "{text}");
+        }
+    }
+}
