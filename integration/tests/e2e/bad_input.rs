@@ -36,7 +36,7 @@ fn bad_annotations() -> Result<()> {
         ("berth.cores", "many", r#""berth.cores" = "many""#, Code::INVALID_ARGUMENT),
         ("berth.cpuset", "0-4294967295", "above the highest possible", Code::INVALID_ARGUMENT),
         ("berth.cgroup-parent", "/any", "cgroups.allowed_parents", Code::INVALID_ARGUMENT),
-        ("berth.smt", "whole", "supports only the value pack", Code::INVALID_ARGUMENT),
+        ("berth.smt", "whole", "add berth.cores or berth.cpuset", Code::INVALID_ARGUMENT),
         ("berth.cores", "2", "too few are free (free: 1; system: 0)", Code::RESOURCE_EXHAUSTED),
         ("berth.cpuset", "0", "not free (free: 1; system: 0)", Code::RESOURCE_EXHAUSTED),
         ("berth.cpuset", "7000", "offline or outside", Code::RESOURCE_EXHAUSTED),

@@ -45,11 +45,11 @@ fn floods_starve_neither_another_stream_nor_a_call() -> Result<()> {
 }
 
 /// `stall` makes the container's writes to its log hang, until what it returns is called.
-fn beside_a_stalled_disk<'a>(
-    bed: &'a Bed,
-    stall: impl FnOnce(u32) -> Result<Box<dyn FnOnce() -> Result<()> + 'a>>,
+fn beside_a_stalled_disk<R: FnOnce() -> Result<()>>(
+    bed: &Bed,
+    stall: impl FnOnce(u32) -> Result<R>,
 ) -> Result<()> {
-    let script = on_signals("touch /tmp/begun; seq 1000000; exit", "");
+    let script = on_signals("touch /tmp/begun; seq 1000000; exit 0", "");
     let task = member(bed, "c", "file", &script, Io::default())?;
     await_file(bed, task.pid, "/tmp/ready")?;
     let resume = stall(bed.shims()[0].pid)?;
@@ -78,7 +78,7 @@ fn a_write_that_hangs_starves_neither_another_stream_nor_a_call() -> Result<()> 
             ensure!(bed.status(shim, "TracerPid")? != "0", "strace is not there yet");
             Ok(())
         })?;
-        Ok(Box::new(|| bed.stop(strace, "KILL")))
+        Ok(|| bed.stop(strace, "KILL"))
     })
 }
 
@@ -90,7 +90,7 @@ fn a_frozen_filesystem_starves_neither_another_stream_nor_a_call() -> Result<()>
     bed.sh(&format!("truncate -s 128m /run/disk; mkdir -p {folder}; mke2fs -qF -t ext4 /run/disk; mount -o loop /run/disk {folder}"))?;
     beside_a_stalled_disk(&bed, |_| {
         bed.sh(&format!("fsfreeze --freeze {folder}"))?;
-        Ok(Box::new(|| bed.sh(&format!("fsfreeze --unfreeze {folder}")).map(drop)))
+        Ok(|| bed.sh(&format!("fsfreeze --unfreeze {folder}")).map(drop))
     })
 }
 
@@ -121,5 +121,24 @@ fn an_idle_shim_has_one_thread_and_never_wakes() -> Result<()> {
     // Longer than any timer that output sets.
     std::thread::sleep(std::time::Duration::from_millis(2500));
     assert_eq!(bed.status(shim, "voluntary_ctxt_switches")?, before);
+    Ok(())
+}
+
+#[test]
+fn a_stream_that_ends_behind_a_full_fifo_does_not_keep_the_shim_busy() -> Result<()> {
+    let bed = Bed::new()?;
+    let stdout = fifo(&bed, "stalled")?;
+    let stalled = reader(&bed, &stdout)?;
+    let script = format!("dd if=/dev/zero bs=64k count=1; exec >&-; touch /tmp/said; {IDLE}");
+    let task = member(&bed, "c", "engine", &script, Io { stdout, ..Io::default() })?;
+    await_file(&bed, task.pid, "/tmp/said")?;
+    let sleeps =
+        || anyhow::Ok(bed.status(bed.shims()[0].pid, "voluntary_ctxt_switches")?.parse::<u32>()?);
+    let before = sleeps()?;
+    eventually(|| {
+        ensure!(sleeps()? > before + 3, "the shim never sleeps");
+        Ok(())
+    })?;
+    assert_eq!(std::io::read_to_string(stalled)?.len(), 64 << 10);
     Ok(())
 }

@@ -27,6 +27,7 @@ pub fn log(bed: &Bed, settings: &str, script: &str) -> Result<()> {
 
 fn files(bed: &Bed) -> Result<Vec<String>> {
     let mut names = bed.list(FOLDER);
+    names.retain(|name| name != ".berth");
     names.sort();
     names.iter().map(|name| bed.read(format!("{FOLDER}/{name}"))).collect()
 }

@@ -30,10 +30,12 @@ mod terminal;
 mod topology;
 
 use std::fs::File;
+use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, Result};
-use berth_integration::{Bed, Task, eventually};
+use berth_integration::{Bed, Task, eventually, patience};
+use rustix::event::{PollFd, PollFlags, poll};
 use serde_json::{Value, json};
 
 const SIGKILL: u32 = 9;
@@ -107,11 +109,27 @@ fn fifo(bed: &Bed, name: &str) -> Result<String> {
     Ok(path)
 }
 
-/// Opens a FIFO's read end without waiting for a writer. Reads from it do wait.
-fn reader(bed: &Bed, path: &str) -> Result<File> {
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(bed.path(path))?;
-    rustix::io::ioctl_fionbio(&file, false)?;
-    Ok(file)
+/// A FIFO's read end. Reads from it wait for as long as patience lasts.
+struct Reader(File);
+
+impl Read for Reader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match self.0.read(buffer) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                result => return result,
+            }
+            let limit = patience().try_into().ok();
+            if poll(&mut [PollFd::new(&self.0, PollFlags::IN)], limit.as_ref())? == 0 {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+        }
+    }
+}
+
+/// Opens one without waiting for a writer.
+fn reader(bed: &Bed, path: &str) -> Result<Reader> {
+    Ok(Reader(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(bed.path(path))?))
 }
 
 /// The output of `seq 1 last`.

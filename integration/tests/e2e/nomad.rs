@@ -123,6 +123,14 @@ fn names_in_the_log_folder_that_are_not_plain_files_are_passed_over() -> Result<
 }
 
 #[test]
+fn a_task_that_removes_the_log_folder_is_still_logged() -> Result<()> {
+    let bed = allocation()?;
+    run_task(&bed, "app", "/run/nomad/alloc/1/alloc", "rm -r /alloc/*; echo after")?;
+    assert_eq!(bed.sh(&format!("cat {LOGS}/app.stdout.*"))?, "after");
+    Ok(())
+}
+
+#[test]
 fn neither_a_tasks_name_nor_its_folders_lead_outside_the_root() -> Result<()> {
     let bed = allocation()?;
     let refusal = |name| {

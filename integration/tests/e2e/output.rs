@@ -84,6 +84,22 @@ fn output_waits_for_a_reader_that_comes_after_the_exit() -> Result<()> {
 }
 
 #[test]
+fn a_reader_that_comes_late_sees_an_empty_stream_end() -> Result<()> {
+    let bed = Bed::new()?;
+    let stderr = fifo(&bed, "err")?;
+    let task = bed.create_with(
+        BERTH,
+        "c",
+        &bed.spec("true")?,
+        Io { stderr: stderr.clone(), ..Io::default() },
+    )?;
+    task.start().and(task.wait())?;
+    // As engines open it: this waits for a writer.
+    assert_eq!(bed.run(&["cat", &stderr])?.ok()?, "");
+    Ok(())
+}
+
+#[test]
 fn readers_may_come_and_go_without_losing_a_byte() -> Result<()> {
     let bed = Bed::new()?;
     let path = fifo(&bed, "out")?;

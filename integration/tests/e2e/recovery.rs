@@ -1,6 +1,6 @@
 //! Restarts and crashes of containerd and of the shim.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use berth_integration::{BERTH, Bed, CONTAINERDS, Events, Io, Options, Status, eventually};
 use serde_json::json;
 

@@ -67,14 +67,14 @@ fn a_pod_keeps_counting_while_containerd_is_down_and_every_number_arrives_once()
 fn a_container_keeps_counting_while_dockerd_is_down_and_every_number_arrives_once() -> Result<()> {
     for versions in DOCKERS {
         let docker = Docker::start(versions)?;
-        let run = format!("run -d --name c --network none --runtime {BERTH} {IMAGE} sh -c");
+        let run = format!("run -d --name db --network none --runtime {BERTH} {IMAGE} sh -c");
         docker.docker(&run, &[&counter()])?.ok()?;
-        let init = docker.docker("inspect -f {{.State.Pid}} c", &[])?.ok()?.parse()?;
+        let init = docker.docker("inspect -f {{.State.Pid}} db", &[])?.ok()?.parse()?;
         let (stop, start) = (|| docker.stop_dockerd("TERM"), || docker.start_dockerd());
         count_through_outages(&docker, init, [&stop, &start], || {
-            Ok(docker.docker("logs c", &[])?.stdout)
+            Ok(docker.docker("logs db", &[])?.stdout)
         })?;
-        assert_eq!(docker.docker("wait c", &[])?.ok()?, "7");
+        assert_eq!(docker.docker("wait db", &[])?.ok()?, "7");
     }
     Ok(())
 }
@@ -160,6 +160,22 @@ fn a_spool_on_a_full_disk_goes_on_by_itself_when_there_is_room() -> Result<()> {
     bed.sh("mount -o remount,size=64m /var/log/berth")?;
     assert_eq!(task.wait()?, 0);
     assert!(std::io::read_to_string(reader(&bed, &path)?)? == numbers(1_000_000));
+    Ok(())
+}
+
+#[test]
+fn a_spool_that_has_filled_the_log_files_disk_is_still_replayed() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.set_settings("[logs]\nto = 'both'\nformat = 'raw'\nmax_size = '256k'\nmax_files = 2")?;
+    bed.sh("mkdir /var/log/berth; mount -t tmpfs -o size=2m tmpfs /var/log/berth")?;
+    let script = format!("seq 150000; {}", on_signals("seq 150001 200000; exit 0", ""));
+    let (task, path) = writing(&bed, &script, "block")?;
+    task.start()?;
+    await_file(&bed, task.pid, "/tmp/ready")?;
+    bed.sh("cat /dev/zero >/var/log/berth/ballast 2>&- || true")?;
+    bed.kill("USR1", task.pid)?;
+    bed.await_log("No space left on device")?;
+    assert!(std::io::read_to_string(reader(&bed, &path)?)? == numbers(200_000));
     Ok(())
 }
 

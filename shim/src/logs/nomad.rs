@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::fault::{Fault, Kind};
 
+const FOLDER: &str = "logs";
 /// With `.stdout.` and a number, a file's name must fit in 255.
 const MAX_NAME_BYTES: usize = 230;
 
@@ -21,7 +22,7 @@ pub struct Task {
     pub name: String,
     /// The operator's setting, which is trusted.
     root: PathBuf,
-    /// The way from there, of plain names.
+    /// The way from there to the allocation's shared folder, of plain names.
     beneath: PathBuf,
 }
 
@@ -53,23 +54,21 @@ impl Task {
             return Err(Kind::InvalidArgument
                 .because(format_args!("NOMAD_TASK_NAME {name} cannot be part of a file's name")));
         }
-        Ok(Some(Self {
-            name: name.to_owned(),
-            root: root.to_owned(),
-            beneath: beneath.join("logs"),
-        }))
+        Ok(Some(Self { name: name.to_owned(), root: root.to_owned(), beneath: beneath.to_owned() }))
     }
 
     pub fn folder(&self) -> PathBuf {
-        self.root.join(&self.beneath)
+        self.root.join(&self.beneath).join(FOLDER)
     }
 
-    /// Follows no link below the root.
+    /// Follows no link below the root. The folder itself is made again if a task has removed it.
     pub fn open_folder(&self) -> io::Result<OwnedFd> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let enter =
+            |dir, name| rustix::fs::openat(&dir, name, flags | OFlags::NOFOLLOW, Mode::empty());
         let root = rustix::fs::open(&self.root, flags, Mode::empty())?;
-        Ok(self.beneath.iter().try_fold(root, |dir, name| {
-            rustix::fs::openat(dir, name, flags | OFlags::NOFOLLOW, Mode::empty())
-        })?)
+        let shared: OwnedFd = self.beneath.iter().try_fold(root, enter)?;
+        let _ = rustix::fs::mkdirat(&shared, FOLDER, Mode::from(0o755));
+        Ok(enter(shared, FOLDER.as_ref())?)
     }
 }

@@ -107,7 +107,7 @@ impl Cursor {
     }
 
     fn last_written(&self, dir: BorrowedFd<'_>) -> io::Result<Option<SystemTime>> {
-        let last = self.naming.numbers(dir)?.max().and_then(|number| self.open(dir, number).ok());
+        let last = self.naming.last(dir)?.and_then(|number| self.open(dir, number).ok());
         last.map(|file| file.metadata()?.modified()).transpose()
     }
 

@@ -65,24 +65,30 @@ impl Recorder {
     /// Writes `output`, and advances it past what has been written, also on failure. What is left
     /// after a success is an unfinished line, unless that was to be flushed.
     pub fn write(&mut self, stream: Stream, output: &mut &[u8], flush: bool) -> io::Result<()> {
+        match self.attempt(stream, output, flush) {
+            // Someone has removed the folder.
+            Err(_) if rustix::fs::fstat(&self.dir)?.st_nlink == 0 => {
+                self.dir = self.place.open()?;
+                self.attempt(stream, output, flush)
+            }
+            written => written,
+        }
+    }
+
+    fn attempt(&mut self, stream: Stream, output: &mut &[u8], flush: bool) -> io::Result<()> {
         let at = if self.format == LogFormat::Raw { stream as usize } else { 0 };
         let (series, dir) = (&mut self.series[at], self.dir.as_fd());
         series.forget_if_removed();
-        let written = match self.format {
-            LogFormat::Raw => write_raw(series, dir, output, flush),
-            format => write_framed(
-                series,
-                dir,
-                &Encoder::new(format, stream, SystemTime::now()),
-                output,
-                flush,
-            ),
-        };
-        if written.is_err() && rustix::fs::fstat(&self.dir)?.st_nlink == 0 {
-            self.dir = self.place.open()?;
-            return self.write(stream, output, flush);
+        if self.format == LogFormat::Raw {
+            return write_raw(series, dir, output, flush);
         }
-        written
+        write_framed(
+            series,
+            dir,
+            &Encoder::new(self.format, stream, SystemTime::now()),
+            output,
+            flush,
+        )
     }
 }
 

@@ -17,7 +17,7 @@ use super::Stream;
 /// A higher number was not written by a logger, and would leave none to count on with.
 const MAX_NUMBER: u64 = 1 << 48;
 /// How many names in a row may be taken by something else.
-const ATTEMPTS: u32 = 100;
+const ATTEMPTS: u64 = 100;
 
 /// How the files of a series are named.
 #[derive(Debug, Clone)]
@@ -44,6 +44,10 @@ impl Naming {
         format!("{}{number:0digits$}{}", self.prefix, self.suffix, digits = self.digits)
     }
 
+    pub fn last(&self, dir: BorrowedFd<'_>) -> io::Result<Option<u64>> {
+        Ok(self.numbers(dir)?.max())
+    }
+
     /// The numbers that `dir` has, in no order.
     pub fn numbers(&self, dir: BorrowedFd<'_>) -> io::Result<impl Iterator<Item = u64>> {
         Ok(Dir::read_from(dir)?.map_while(Result::ok).filter_map(|entry| {
@@ -61,12 +65,13 @@ pub struct Series {
     max_size: u64,
     max_files: u64,
     current: Option<Current>,
+    /// No number is used twice, or a follower would take the new file for the old.
+    next: u64,
 }
 
 /// The newest file.
 pub struct Current {
     file: File,
-    number: u64,
     pub size: u64,
     /// Whether it is empty or ends in a newline.
     pub ends_line: bool,
@@ -76,7 +81,7 @@ pub struct Current {
 impl Series {
     pub fn new(naming: Naming, mode: u32, logs: &Logs) -> Self {
         let (max_size, max_files) = (logs.max_size.0, logs.max_files.get().into());
-        Self { naming, mode: Mode::from(mode), max_size, max_files, current: None }
+        Self { naming, mode: Mode::from(mode), max_size, max_files, current: None, next: 0 }
     }
 
     /// The newest file and the room in it. An earlier run's is continued, unless it is to hold
@@ -88,12 +93,15 @@ impl Series {
     ) -> io::Result<(&mut Current, usize)> {
         let current = match self.current.take() {
             Some(current) => current,
-            None => match self.naming.numbers(dir)?.max() {
-                None => self.create(dir, 0)?,
-                Some(last) => match self.resume(dir, last) {
-                    Ok(current) if current.ends_line || !whole_lines => current,
-                    _ => self.create(dir, last + 1)?,
-                },
+            None => match self.naming.last(dir)?.filter(|&last| last >= self.next) {
+                None => self.create(dir)?,
+                Some(last) => {
+                    self.next = last + 1;
+                    match self.resume(dir, last) {
+                        Ok(current) if current.ends_line || !whole_lines => current,
+                        _ => self.create(dir)?,
+                    }
+                }
             },
         };
         let room = self.max_size.saturating_sub(current.size).try_into().unwrap_or(usize::MAX);
@@ -101,8 +109,7 @@ impl Series {
     }
 
     pub fn rotate(&mut self, dir: BorrowedFd<'_>) -> io::Result<()> {
-        let next = self.current.as_ref().map_or(0, |current| current.number + 1);
-        self.current = Some(self.create(dir, next)?);
+        self.current = Some(self.create(dir)?);
         Ok(())
     }
 
@@ -124,23 +131,25 @@ impl Series {
         let same = format!("/proc/self/fd/{}", found.as_raw_fd());
         let (file, mut last) = (File::from(rustix::fs::open(same, flags, Mode::empty())?), *b"\n");
         file.read_at(&mut last, meta.len().saturating_sub(1))?;
-        Ok(Current { file, number, size: meta.len(), ends_line: last == *b"\n", is_failing: false })
+        Ok(Current { file, size: meta.len(), ends_line: last == *b"\n", is_failing: false })
     }
 
-    /// Makes the first file from `number` on whose name is free, and removes the oldest.
-    fn create(&self, dir: BorrowedFd<'_>, number: u64) -> io::Result<Current> {
+    /// Makes the next file whose name is free, and removes the oldest.
+    fn create(&mut self, dir: BorrowedFd<'_>) -> io::Result<Current> {
         let flags = OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::EXCL;
-        for number in number..number + u64::from(ATTEMPTS) {
+        for number in self.next..self.next + ATTEMPTS {
+            self.next = number;
             let file =
                 match openat(dir, self.naming.name(number), flags | OFlags::CLOEXEC, self.mode) {
                     Err(Errno::EXIST) => continue,
                     file => File::from(file?),
                 };
+            self.next += 1;
             for old in self.naming.numbers(dir)?.filter(|old| old + self.max_files <= number) {
                 // Only a directory of that name stays.
                 let _ = rustix::fs::unlinkat(dir, self.naming.name(old), AtFlags::empty());
             }
-            return Ok(Current { file, number, size: 0, ends_line: true, is_failing: false });
+            return Ok(Current { file, size: 0, ends_line: true, is_failing: false });
         }
         Err(io::ErrorKind::AlreadyExists.into())
     }

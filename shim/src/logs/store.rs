@@ -19,6 +19,8 @@ use super::series::Naming;
 
 /// What a folder counts as at the least, so that `logs.keep` bounds their number too.
 const MIN_FOLDER_BYTES: u64 = 1 << 20;
+/// An empty file that tells berth's folders from others, where `20270115.log` could be found too.
+const MARK: &str = ".berth";
 /// Readers and pruning hold a lock only for a moment.
 const LOCK_ATTEMPTS: u32 = 200;
 
@@ -57,7 +59,11 @@ pub fn occupy(path: &Path) -> io::Result<OwnedFd> {
         });
         match locked {
             Err(Errno::WOULDBLOCK | Errno::NOENT) => std::thread::sleep(Duration::from_millis(10)),
-            locked => return Ok(locked?),
+            locked => {
+                // On a full disk this fails, and the files are merely never pruned.
+                let _ = fs::File::create(path.join(MARK));
+                return Ok(locked?);
+            }
         }
     }
     Err(io::Error::other("another container with this namespace and id is writing there"))
@@ -94,7 +100,8 @@ pub fn list(dir: &Path) -> io::Result<Vec<Folder>> {
 pub fn prune(logs: &Logs) -> io::Result<()> {
     let mut ended = Vec::new();
     for Folder { path, .. } in list(&logs.dir)? {
-        if let Ok(dir) = open(&path)
+        if path.join(MARK).exists()
+            && let Ok(dir) = open(&path)
             && !is_occupied(&dir)?
         {
             let files =
@@ -103,7 +110,7 @@ pub fn prune(logs: &Logs) -> io::Result<()> {
             let written: Option<SystemTime> =
                 files.iter().filter_map(|it| it.modified().ok()).max();
             let size = files.iter().map(fs::Metadata::len).sum::<u64>().max(MIN_FOLDER_BYTES);
-            ended.extend(written.map(|written| (written, size, path)));
+            ended.push((written, size, path));
         }
     }
     ended.sort();
@@ -117,8 +124,11 @@ pub fn prune(logs: &Logs) -> io::Result<()> {
         if let Ok(dir) = open(&path)
             && flock(&dir, FlockOperation::NonBlockingLockExclusive).is_ok()
         {
-            for name in log_files(&dir)? {
-                rustix::fs::unlinkat(&dir, name, AtFlags::empty())?;
+            for name in log_files(&dir)?.iter().map(String::as_str).chain([MARK]) {
+                match rustix::fs::unlinkat(&dir, name, AtFlags::empty()) {
+                    Ok(()) | Err(Errno::NOENT) => {}
+                    Err(errno) => return Err(errno.into()),
+                }
             }
             // Whatever else someone keeps there stays.
             let _ = fs::remove_dir(&path);

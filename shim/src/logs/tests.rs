@@ -33,6 +33,7 @@ impl Bench {
     fn files(&self) -> Vec<Vec<u8>> {
         let entries = std::fs::read_dir(self.root.path().join("ns/c")).unwrap();
         let mut paths: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
+        paths.retain(|path| !path.ends_with(".berth"));
         paths.sort();
         paths.iter().map(|path| std::fs::read(path).unwrap()).collect()
     }
@@ -173,6 +174,18 @@ fn a_restart_continues_the_file_unless_its_last_record_is_torn() {
 }
 
 #[test]
+fn a_follower_goes_on_after_the_files_are_removed() {
+    let bench = Bench::new(LogFormat::Cri, 1 << 20, 5);
+    let mut recorder = bench.recorder("c");
+    let (mut follower, mut followed) = (bench.reader(Start::default()), Default::default());
+    read_into(&mut follower, &mut followed);
+    std::fs::remove_file(bench.root.path().join("ns/c/00000000.log")).unwrap();
+    write(&mut recorder, Stream::Stdout, "after\n");
+    read_into(&mut follower, &mut followed);
+    assert_eq!(followed[0], b"after\n");
+}
+
+#[test]
 fn a_folder_that_is_removed_is_made_again() {
     let bench = Bench::new(LogFormat::Json, 1 << 20, 5);
     let mut recorder = bench.recorder("c");
@@ -209,10 +222,16 @@ fn pruning_takes_the_oldest_that_have_ended_and_nothing_foreign() {
         file.set_modified(SystemTime::now() - Duration::from_secs(age * 60)).unwrap();
     }
     std::fs::write(folder("old").join("notes.log"), "").unwrap();
+    std::fs::create_dir(folder("foreign")).unwrap();
+    std::fs::File::create(folder("foreign/20270115.log"))
+        .unwrap()
+        .set_modified(SystemTime::UNIX_EPOCH)
+        .unwrap();
     bench.logs.keep = Size(1 << 20);
     store::prune(&bench.logs).unwrap();
     let has = |path: &Path| path.exists();
     let kept = ["running", "new", "old", "older"].map(|id| has(&folder(id).join("00000000.log")));
     assert_eq!(kept, [true, true, false, false]);
     assert!(has(&folder("old").join("notes.log")) && !has(&folder("older")));
+    assert!(has(&folder("foreign/20270115.log")));
 }

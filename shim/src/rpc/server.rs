@@ -19,7 +19,6 @@ use super::lifetime::Lifetime;
 use super::service::Service;
 use super::wire;
 use crate::fault::{Fault, Kind};
-use crate::stdio::THREAD_LINGER;
 use crate::task::{Events, Reaper, Registry, Shared};
 use crate::worker::Workers;
 
@@ -58,15 +57,10 @@ pub fn serve(setup: Setup) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_io_events_per_tick(32)
-        .thread_name("berth-disk")
-        .thread_keep_alive(THREAD_LINGER)
         .build();
-    let served = runtime.context("start the event loop").and_then(|runtime| {
-        let served = LocalSet::new().block_on(&runtime, run(setup));
-        // A thread may be waiting for a disk that has stalled.
-        runtime.shutdown_background();
-        served
-    });
+    let served = runtime
+        .context("start the event loop")
+        .and_then(|runtime| LocalSet::new().block_on(&runtime, run(setup)));
     served.inspect_err(|_| drop(std::fs::remove_file(socket)))
 }
 

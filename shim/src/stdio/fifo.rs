@@ -21,13 +21,17 @@ pub struct Fifo {
     /// A read end of our own, held only while we wait for a reader to return.
     stand_in: RefCell<Option<OwnedFd>>,
     written: Cell<u64>,
+    has_met_reader: Cell<bool>,
 }
 
 impl Fifo {
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
         // splice refuses a descriptor that appends.
         rustix::fs::fcntl_setfl(&fd, OFlags::NONBLOCK)?;
-        Ok(Self { fd, stand_in: RefCell::default(), written: Cell::new(0) })
+        let (stand_in, written, has_met_reader) = Default::default();
+        let fifo = Self { fd, stand_in, written, has_met_reader };
+        fifo.has_reader();
+        Ok(fifo)
     }
 
     /// A new read end.
@@ -60,10 +64,10 @@ impl Fifo {
         Ok(result.ok())
     }
 
-    /// Returns when it has room, or its reader has left. If there is none, the first read of the
-    /// next one is what ends the wait.
-    pub async fn changed(&self) -> io::Result<()> {
-        if !self.has_reader() {
+    /// Returns when it has room. `had_reader` is what the caller has acted on: if so, the reader's
+    /// leaving ends the wait too, and if not, the first read of the next one does.
+    pub async fn changed(&self, had_reader: bool) -> io::Result<()> {
+        if !had_reader {
             self.stand_in.replace(Some(self.reader()?));
         }
         ready(&self.fd, Interest::WRITABLE).await?;
@@ -77,7 +81,17 @@ impl Fifo {
 
     pub fn has_reader(&self) -> bool {
         self.stand_in.take();
-        !self.state().contains(PollFlags::ERR)
+        let has_reader = !self.state().contains(PollFlags::ERR);
+        self.has_met_reader.set(self.has_met_reader.get() || has_reader);
+        has_reader
+    }
+
+    /// Whether it may be closed. Its content would go with its last writer and reader, and an engine
+    /// that has yet to open it would wait for a writer for good.
+    pub fn is_spent(&self) -> bool {
+        let has_been_read =
+            self.has_reader() || self.has_met_reader.get() || self.written.get() > 0;
+        has_been_read && self.unread() == 0
     }
 
     /// [`has_reader`](Self::has_reader), for whoever must not disturb a wait.

@@ -35,7 +35,6 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
-pub use self::disk::THREAD_LINGER;
 use self::input::EngineInput;
 use self::logger::Logger;
 pub use self::logger::Owner;
@@ -53,6 +52,8 @@ use crate::worker::Size;
 
 /// Nothing signals that a destination has stalled.
 const CHECK_EVERY: Duration = Duration::from_millis(50);
+/// The longest that the exit of a process that was killed waits, however its output gets on.
+const KILLED_PATIENCE: Duration = Duration::from_secs(5);
 /// How long a delete waits for old log files to be removed.
 const PRUNING_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -93,7 +94,7 @@ impl Opened {
         let slave = RefCell::new(slave.transpose().context("open the terminal")?);
         let mut recorders = Vec::new();
         if let Some(plan) = plan.filter(|plan| plan.has_files()).cloned() {
-            for recorder in disk::run(&mut (), move |()| plan.recorders()).await? {
+            for recorder in disk::once(move || plan.recorders()).await? {
                 recorders.push((format!("{:?}", recorder.path()), Arc::new(Mutex::new(recorder))));
             }
         }
@@ -177,10 +178,25 @@ impl Streams {
         self.close_stdin();
         self.slave.take();
         self.exited.send_modify(|exited| *exited = exited.or(Some(Instant::now())));
+        let mut killed_at = None;
+        let is_due = || {
+            killed_at = killed_at.or(self.is_hurried.get().then(Instant::now));
+            killed_at.is_some_and(|at| at.elapsed() > KILLED_PATIENCE)
+        };
+        self.await_outputs(is_due, |_| self.is_hurried.get()).await;
+    }
+
+    async fn await_outputs(
+        &self,
+        mut is_due: impl FnMut() -> bool,
+        is_hurried: impl Fn(&Progress) -> bool,
+    ) {
+        self.outputs.iter().for_each(|output| output.restart());
         // Every output is looked at each time, or its stall would be noticed late.
-        let moving =
-            || self.outputs.iter().filter(|it| it.is_moving(self.is_hurried.get())).count();
-        while moving() > 0 && timeout(CHECK_EVERY, self.exited.closed()).await.is_err() {}
+        let moving = || self.outputs.iter().filter(|it| it.is_moving(is_hurried(it))).count();
+        while moving() > 0 && !is_due() && timeout(CHECK_EVERY, self.exited.closed()).await.is_err()
+        {
+        }
     }
 
     /// Someone has sent SIGKILL and is waiting for the exit.
@@ -190,13 +206,15 @@ impl Streams {
 
     /// For a process that is being deleted. An engine that has returned since the exit gets the rest.
     pub async fn close(&self) {
-        self.settle().await;
+        // What a kill cuts short now is the wait for a reader, not that for a disk.
+        self.await_outputs(|| false, |output| self.is_hurried.get() && output.awaits_reader())
+            .await;
         self.copiers.take().shutdown().await;
         if let Some(logger) = self.logger.take() {
             logger.stop().await;
         }
         if let Some(logs) = self.own_files.clone() {
-            let pruning = async { disk::run(&mut (), move |()| store::prune(&logs)).await };
+            let pruning = disk::once(move || store::prune(&logs));
             if let Ok(Err(error)) = timeout(PRUNING_PATIENCE, pruning).await {
                 log::warn!("remove the log files of containers that have ended: {error}");
             }

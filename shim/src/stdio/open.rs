@@ -93,32 +93,34 @@ impl Endpoints {
 
 impl Sink {
     async fn open(target: Target) -> Result<Option<Self>> {
-        let (path, fd) = match target {
+        let (path, opened) = match target {
             Target::Nowhere | Target::Logger(_) => return Ok(None),
             Target::Path(path) => {
                 // A FIFO opens for writing only while it has a reader.
-                let fd = open_reader(&path).and_then(|_reader| append_to(&path, OFlags::empty()));
-                (path, fd.map_err(Into::into))
+                let opened =
+                    open_reader(&path).and_then(|_reader| append_to(&path, OFlags::empty()));
+                (path, opened.map_err(Into::into))
             }
-            Target::File(mut path) => {
-                let fd = disk::run(&mut path, |path| {
-                    path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-                    std::io::Result::Ok(append_to(path, OFlags::CREATE)?)
+            Target::File(path) => {
+                let file = path.clone();
+                let opening = disk::once(move || {
+                    file.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+                    std::io::Result::Ok(append_to(&file, OFlags::CREATE)?)
                 });
-                let fd = fd.await;
-                (path, fd)
+                (path, opening.await)
             }
         };
-        let fd = fd.with_context(|| format!("open output {path:?}"))?;
-        Ok(Some(match is_fifo(&fd)? {
-            true => Self::Fifo(Rc::new(Fifo::new(fd)?)),
-            false => Self::File { file: fd.into(), name: format!("{path:?}") },
+        Ok(Some(match opened.with_context(|| format!("open output {path:?}"))? {
+            (fd, true) => Self::Fifo(Rc::new(Fifo::new(fd)?)),
+            (fd, false) => Self::File { file: fd.into(), name: format!("{path:?}") },
         }))
     }
 }
 
-fn append_to(path: &Path, more: OFlags) -> rustix::io::Result<OwnedFd> {
+/// Also returns whether it is a FIFO.
+fn append_to(path: &Path, more: OFlags) -> rustix::io::Result<(OwnedFd, bool)> {
     let flags =
         OFlags::WRONLY | OFlags::APPEND | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    rustix::fs::open(path, flags | more, Mode::from(0o644))
+    let fd = rustix::fs::open(path, flags | more, Mode::from(0o644))?;
+    is_fifo(&fd).map(|is_fifo| (fd, is_fifo))
 }

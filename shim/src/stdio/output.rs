@@ -5,14 +5,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::disk::{self, Complaint};
 use super::pace::Pace;
 use super::progress::Progress;
 use super::relay::Relay;
 use super::scribe::Scribe;
-use super::source::{Got, Source};
+use super::source::{CHUNK_BYTES, Got, Source};
 
 /// How long background children may go on writing after the process has exited.
 const LINGER: Duration = Duration::from_millis(250);
@@ -72,7 +72,9 @@ impl Output {
                     self.pace.count(count, &self.source, self.relay.as_ref().map(|it| &*it.fifo));
                     due = due.map(|due| due.saturating_sub(count));
                     moves += 1;
-                    if moves.is_multiple_of(MOVES_PER_TURN) {
+                    // A busy writer never lets its pipe be seen empty.
+                    let has_paused = count < CHUNK_BYTES && self.pace.pause().await;
+                    if !has_paused && moves.is_multiple_of(MOVES_PER_TURN) {
                         tokio::task::yield_now().await;
                     }
                     Ok(())
@@ -83,8 +85,8 @@ impl Output {
             };
             recover(&mut self.complaint, step).await;
         }
-        for mut scribe in std::mem::take(&mut self.scribes) {
-            scribe.write(&[], true).await;
+        self.write_files(true).await;
+        for scribe in std::mem::take(&mut self.scribes) {
             scribe.close().await;
         }
         if let Some(relay) = &mut self.relay {
@@ -99,17 +101,20 @@ impl Output {
                 match relay.fifo.splice(&self.source, usize::MAX >> 1)? {
                     Some(0) => return Ok(Got::End),
                     Some(count) => return Ok(Got::Bytes(count)),
-                    None if self.source.backlog() == 0 => return Ok(Got::Nothing),
-                    None if relay.fifo.has_reader() => relay.fifo.changed().await?,
+                    // With the FIFO full, splice does not tell of the source's end.
+                    None if self.source.backlog() == 0 => match self.source.has_ended() {
+                        true => return Ok(Got::End),
+                        false => return Ok(Got::Nothing),
+                    },
+                    None if relay.fifo.has_reader() => relay.fifo.changed(true).await?,
                     None => break,
                 }
             }
         }
         let got = self.source.read(&mut self.chunk)?;
         if let Got::Bytes(_) = got {
-            for scribe in &mut self.scribes {
-                scribe.write(&self.chunk, false).await;
-            }
+            self.scribes.iter_mut().for_each(|scribe| scribe.take(&self.chunk));
+            self.write_files(false).await;
             if let Some(relay) = &mut self.relay {
                 let mut rest = &self.chunk[..];
                 while !recover(&mut self.complaint, relay.send(&mut rest).await).await {}
@@ -130,24 +135,30 @@ impl Output {
         }
         self.chunk = Vec::new();
         self.scribes.iter_mut().for_each(Scribe::rest);
-        let replaying = self.relay.as_ref().filter(|relay| relay.has_backlog());
-        let has_room = async {
-            match replaying {
-                Some(relay) => relay.fifo.changed().await,
-                None => std::future::pending().await,
-            }
-        };
         tokio::select! {
             readable = self.source.readable() => return readable,
-            changed = has_room => return changed,
+            changed = can_replay(&self.relay) => return changed,
             Ok(()) = exited.changed() => return Ok(()),
             () = sleep_until(cutoff.unwrap_or_else(Instant::now)), if cutoff.is_some() => return Ok(()),
             () = sleep(FLUSH_AFTER), if self.scribes.iter().any(Scribe::is_behind) => {}
         }
-        for scribe in &mut self.scribes {
-            scribe.write(&[], true).await;
-        }
+        self.write_files(true).await;
         Ok(())
+    }
+
+    /// The spool is replayed while a file waits for room: it may be what has filled the disk.
+    async fn write_files(&mut self, flush: bool) {
+        for scribe in &mut self.scribes {
+            while !scribe.write(flush).await {
+                let retry = Instant::now() + disk::RETRY;
+                while Instant::now() < retry
+                    && let Ok(Ok(())) = timeout_at(retry, can_replay(&self.relay)).await
+                    && let Some(relay) = &mut self.relay
+                    && relay.replay().await.is_ok()
+                {}
+                sleep_until(retry).await;
+            }
+        }
     }
 }
 
@@ -162,15 +173,21 @@ impl Drop for Output {
     }
 }
 
-/// A FIFO forgets its content when its last writer and reader have gone, so ours stays open until it
-/// is empty. The kernel signals only that it is no longer full, hence the timer.
+async fn can_replay(relay: &Option<Relay>) -> io::Result<()> {
+    match relay {
+        Some(relay) => relay.can_replay().await,
+        None => std::future::pending().await,
+    }
+}
+
+/// The kernel signals only that a FIFO is no longer full, not that it is empty, hence the timer.
 async fn drain(relay: &mut Relay) -> io::Result<()> {
     while relay.has_backlog() {
-        relay.fifo.changed().await?;
+        relay.can_replay().await?;
         relay.replay().await?;
     }
     let mut pause = Duration::from_millis(1);
-    while relay.fifo.unread() > 0 {
+    while !relay.fifo.is_spent() {
         sleep(pause).await;
         let longest = Duration::from_millis(if relay.fifo.has_reader() { 50 } else { 500 });
         pause = longest.min(pause * 2);

@@ -49,14 +49,15 @@ impl Pace {
         if self.timer.is_none() && self.moved >= FLOOD_BYTES && source.is_pipe {
             let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
             self.timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags).ok();
-            if std::mem::take(&mut self.may_enlarge) {
+            // Output that nobody reads is better off in the spool.
+            if !fifo.is_some_and(Fifo::is_deserted) && std::mem::take(&mut self.may_enlarge) {
                 self.capacity = fcntl_setpipe_size(source, LARGE_PIPE).unwrap_or(self.capacity);
                 fifo.inspect(|fifo| fifo.enlarge(LARGE_PIPE));
             }
         }
     }
 
-    /// For a source that has run empty. Returns whether it has paused, which it does in a flood.
+    /// For a source that has little or nothing. Returns whether it has paused, which it does in a flood.
     pub async fn pause(&mut self) -> bool {
         let Some(timer) = self.timer.take().filter(|_| self.moved > 0) else { return false };
         let to_fill = self.since.elapsed().mul_f64(self.capacity as f64 / self.moved as f64);

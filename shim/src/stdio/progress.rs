@@ -39,6 +39,15 @@ impl Progress {
         self.is_finished.set(true);
     }
 
+    /// Begins a new wait.
+    pub fn restart(&self) {
+        self.seen.take();
+    }
+
+    pub fn awaits_reader(&self) -> bool {
+        self.fifo.upgrade().is_some_and(|fifo| fifo.unread() > 0)
+    }
+
     pub fn is_moving(&self, is_hurried: bool) -> bool {
         let fifo = self.fifo.upgrade();
         let delivered = fifo.as_ref().map_or(0, |fifo| fifo.delivered());

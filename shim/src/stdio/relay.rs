@@ -41,12 +41,29 @@ impl Relay {
         self.head.len() as u64 + self.spool.as_ref().map_or(0, Spool::len)
     }
 
+    /// Returns when some of the backlog can be moved; never, if there is none.
+    pub async fn can_replay(&self) -> io::Result<()> {
+        if !self.has_backlog() {
+            std::future::pending::<()>().await;
+        }
+        self.fifo.changed(self.fifo.has_reader()).await
+    }
+
     /// Moves as much of the backlog as the FIFO takes now.
     pub async fn replay(&mut self) -> io::Result<()> {
         while self.has_backlog() && self.fifo.has_room() {
             if self.head.is_empty() {
                 self.head = match self.spool.as_mut().filter(|spool| spool.len() > 0) {
-                    Some(spool) => spool.pop().await?,
+                    Some(spool) => match spool.pop().await {
+                        Err(error) if self.when_full == WhenFull::Drop => {
+                            log::warn!(
+                                "output is dropped, since its spool cannot be read: {error}"
+                            );
+                            self.gap.widen(spool.clear() as usize);
+                            continue;
+                        }
+                        popped => popped?,
+                    },
                     None => self.gap.mark().inspect(|_| self.gap.close()).unwrap_or_default(),
                 };
             }
@@ -82,8 +99,8 @@ impl Relay {
                 _ if is_away && self.when_full == WhenFull::Drop => {
                     self.gap.widen(std::mem::take(output).len());
                 }
-                Some(0) => self.fifo.changed().await?,
-                None => tokio::time::timeout(disk::RETRY, self.fifo.changed())
+                Some(0) => self.fifo.changed(!is_away).await?,
+                None => tokio::time::timeout(disk::RETRY, self.fifo.changed(!is_away))
                     .await
                     .unwrap_or(Ok(()))?,
             }

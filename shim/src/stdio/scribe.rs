@@ -49,22 +49,23 @@ impl Scribe {
         self.desk.unwritten.len() as u64
     }
 
-    /// Returns when `output` has been written or dropped, but for an unfinished line that is not to
-    /// be flushed.
-    pub async fn write(&mut self, output: &[u8], flush: bool) {
+    pub fn take(&mut self, output: &[u8]) {
         self.desk.unwritten.extend_from_slice(output);
-        while self.is_behind() {
-            let written = disk::run(&mut self.desk, move |desk| desk.write(flush)).await;
-            let consequence =
-                || format!("{} until {} can be written", fate(self.when_full), self.name);
-            if self.complaint.note(written, consequence) {
-                break;
-            } else if self.when_full == WhenFull::Drop {
-                self.desk.gap.widen(std::mem::take(&mut self.desk.unwritten).len());
-                break;
-            }
-            tokio::time::sleep(disk::RETRY).await;
+    }
+
+    /// Writes or drops what it has taken, but for an unfinished line that is not to be flushed.
+    /// Returns false if some of it is held for another attempt.
+    pub async fn write(&mut self, flush: bool) -> bool {
+        if !self.is_behind() {
+            return true;
         }
+        let written = disk::run(&mut self.desk, move |desk| desk.write(flush)).await;
+        let consequence = || format!("{} until {} can be written", fate(self.when_full), self.name);
+        let is_written = self.complaint.note(written, consequence);
+        if !is_written && self.when_full == WhenFull::Drop {
+            self.desk.gap.widen(std::mem::take(&mut self.desk.unwritten).len());
+        }
+        is_written || self.when_full == WhenFull::Drop
     }
 
     /// Gives back memory while no output comes.
@@ -74,7 +75,8 @@ impl Scribe {
 
     /// Returns when the file has been closed.
     pub async fn close(mut self) {
-        disk::run(&mut self.desk.book, |book| *book = None).await;
+        let book = self.desk.book.take();
+        disk::once(|| drop(book)).await;
     }
 }
 

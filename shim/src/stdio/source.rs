@@ -4,11 +4,12 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::buffer::spare_capacity;
+use rustix::event::PollFlags;
 use rustix::fs::FileType;
 use rustix::io::Errno;
 use tokio::io::Interest;
 
-use crate::ready::ready;
+use crate::ready::{peek, ready};
 
 /// The most that is read at once.
 pub const CHUNK_BYTES: usize = 64 << 10;
@@ -49,6 +50,11 @@ impl Source {
 
     pub async fn readable(&self) -> io::Result<()> {
         ready(&self.fd, Interest::READABLE).await
+    }
+
+    /// Whether it is empty and every writer has closed.
+    pub fn has_ended(&self) -> bool {
+        peek(&self.fd, PollFlags::IN).is_ok_and(|now| now == PollFlags::HUP)
     }
 
     /// The bytes that wait in it. A terminal holds more than it admits to.

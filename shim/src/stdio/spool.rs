@@ -79,11 +79,18 @@ impl Spool {
         self.room.set(self.room.get() + bytes.len() as u64);
         Ok(bytes)
     }
+
+    /// Returns how many bytes it held.
+    pub fn clear(&mut self) -> u64 {
+        disk::discard(std::mem::take(&mut self.ring).file);
+        self.room.set(self.room.get() + self.length);
+        std::mem::take(&mut self.length)
+    }
 }
 
 impl Drop for Spool {
     fn drop(&mut self) {
-        disk::discard(self.ring.file.take());
+        self.clear();
     }
 }
 

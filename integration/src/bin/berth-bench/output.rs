@@ -56,7 +56,7 @@ pub fn fifo() -> Result<()> {
                 RUNTIMES[at],
                 "c",
                 &spec,
-                Io { stdout: "/run/out".into(), ..Io::default() },
+                Io { stdout: "/run/out".into(), stderr: "/dev/null".into(), ..Io::default() },
             )?;
             task.start()?;
             let cpu = || cpu_seconds(&bed, |program| program.starts_with("containerd-shim"));
