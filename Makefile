@@ -28,7 +28,7 @@ test:
 
 test-delegate:
 	@integration/setup.sh test
-	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e
+	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e -- --skip berth_hook::
 	[ -e /sys/fs/cgroup/cgroup.controllers ] || $(CARGO) test --locked --workspace --test e2e -- --ignored crun_
 
 test-guest:

@@ -215,7 +215,7 @@ fn a_user_other_than_root_can_reopen_its_output() -> Result<()> {
 
 #[test]
 fn an_unread_log_fifo_does_not_stop_a_shim_that_logs() -> Result<()> {
-    let bed = Bed::with(Options { debug: true, ..Options::default() })?;
+    let bed = Bed::with(Options { debug: true, engine: "native", ..Options::default() })?;
     let task = bed.launch("c", &bed.spec(IDLE)?)?;
     let address = bed.read(format!("{}/address", bed.bundle("c")))?;
     let socket = UnixStream::connect(bed.path(address.trim_start_matches("unix://")))?;

@@ -34,6 +34,10 @@ impl Fifo {
         Ok(fifo)
     }
 
+    pub fn duplicate(&self) -> io::Result<Self> {
+        Self::new(self.fd.try_clone()?)
+    }
+
     /// A new read end.
     pub fn reader(&self) -> Result<OwnedFd, Errno> {
         open_reader(Path::new(&format!("/proc/self/fd/{}", self.fd.as_raw_fd())))

@@ -65,6 +65,10 @@ impl Endpoints {
                 (fifos.map(|fifo| Some(Sink::Fifo(fifo))), Some(logger))
             }
             [stdout, _] if self.terminal => ([Sink::open(stdout).await?, None], None),
+            [stdout @ Target::File(_), stderr] if stderr == stdout => {
+                let sink = Sink::open(stdout).await?;
+                ([sink.as_ref().map(Sink::duplicate).transpose()?, sink], None)
+            }
             [stdout, stderr] => ([Sink::open(stdout).await?, Sink::open(stderr).await?], None),
         };
         let (mut pipes, mut child) = (ChildEnds::default(), ChildEnds::default());
@@ -92,6 +96,13 @@ impl Endpoints {
 }
 
 impl Sink {
+    fn duplicate(&self) -> std::io::Result<Self> {
+        Ok(match self {
+            Self::Fifo(fifo) => Self::Fifo(Rc::new(fifo.duplicate()?)),
+            Self::File { file, name } => Self::File { file: file.try_clone()?, name: name.clone() },
+        })
+    }
+
     async fn open(target: Target) -> Result<Option<Self>> {
         let (path, opened) = match target {
             Target::Nowhere | Target::Logger(_) => return Ok(None),

@@ -23,6 +23,7 @@ pub struct Scribe {
     when_full: WhenFull,
     desk: Desk,
     complaint: Complaint,
+    has_written: bool,
 }
 
 /// What the disk's thread works on.
@@ -37,7 +38,7 @@ struct Desk {
 impl Scribe {
     pub fn new(book: Book, name: String, when_full: WhenFull) -> Self {
         let desk = Desk { book: Some(book), ..Desk::default() };
-        Self { name, when_full, desk, complaint: Complaint::default() }
+        Self { name, when_full, desk, complaint: Complaint::default(), has_written: false }
     }
 
     /// Whether a flush would have something to write.
@@ -59,6 +60,7 @@ impl Scribe {
         if !self.is_behind() {
             return true;
         }
+        self.has_written = true;
         let written = disk::run(&mut self.desk, move |desk| desk.write(flush)).await;
         let consequence = || format!("{} until {} can be written", fate(self.when_full), self.name);
         let is_written = self.complaint.note(written, consequence);
@@ -75,8 +77,11 @@ impl Scribe {
 
     /// Returns when the file has been closed.
     pub async fn close(mut self) {
-        let book = self.desk.book.take();
-        disk::once(|| drop(book)).await;
+        match self.desk.book.take() {
+            // There is nothing to write back, which spares a silent exec the thread.
+            Some(Book::Plain(_)) if !self.has_written => {}
+            book => disk::once(|| drop(book)).await,
+        }
     }
 }
 
