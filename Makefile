@@ -31,9 +31,11 @@ test-delegate:
 	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e -- --skip berth_hook::
 	[ -e /sys/fs/cgroup/cgroup.controllers ] || $(CARGO) test --locked --workspace --test e2e -- --ignored crun_
 
+# The first needs a boot of its own, and the others need programs that the guest lacks.
+GUEST_SKIPS := --skip isolcpus --skip kubernetes::
 test-guest:
 	@integration/setup.sh guest
-	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs --skip isolcpus' 'BERTH_TEST_DRIVER=systemd --skip isolcpus'
+	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_SKIPS)' 'BERTH_TEST_DRIVER=systemd $(GUEST_SKIPS)'
 	BERTH_GUEST_KERNEL=isolcpus=6-7 integration/guest.sh 'BERTH_TEST_DRIVER=systemd isolcpus'
 
 # What only the guest can show, and what differs most there. Names are matched in part.

@@ -4,7 +4,7 @@
 #
 # usage: fetch-engines.sh DIR ENGINE...
 #   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28
-#   runc-1.1 runc-1.4 crun podman nomad busybox guest
+#   runc-1.1 runc-1.4 crun podman nomad kubernetes cni busybox guest
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -128,6 +128,8 @@ for engine in "$@"; do
     crun) conda "$engine" 'crun=1.27' ;;
     podman) conda "$engine" 'podman=5.8' ;;
     nomad) conda "$engine" 'nomad=1.11' ;;
+    kubernetes) conda "$engine" kubernetes-{node,server,client}=1.34 etcd ;;
+    cni) unpack bookworm "$engine" containernetworking-plugins ;;
     guest) guest ;;
     *) die "unknown engine $engine" ;;
     esac

@@ -46,7 +46,7 @@ tested=(runc-1.4 crun podman nomad containerd-1.6 containerd-1.7 containerd-2.1 
 case ${1:-} in
 build) build ;;
 demo) boxes containerd-1.6 runc-1.1 busybox ;;
-test) apt_install strace && boxes "${tested[@]}" ;;
+test) apt_install openssl strace && boxes "${tested[@]}" kubernetes cni ;;
 guest)
     apt_install e2fsprogs mmdebstrap qemu-system-x86
     boxes "${tested[@]}" guest

@@ -4,6 +4,7 @@
 mod cgroup_path;
 mod cpus;
 mod logs;
+mod meta;
 mod request;
 mod settings;
 mod shape;

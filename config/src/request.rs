@@ -9,7 +9,7 @@ use crate::{CgroupPath, CpuSet, Isolation, LogTo, Numa, Smt, WhenFull};
 
 const PREFIX: &str = "berth.";
 const MAX_VALUE_BYTES: usize = 32 << 10;
-const KEYS: [&str; 10] = [
+pub(crate) const KEYS: [&str; 10] = [
     "berth.cores",
     "berth.cpuset",
     "berth.smt",
@@ -205,7 +205,7 @@ impl Request {
     }
 }
 
-fn bad_value(key: &str, value: &str, problem: String) -> RequestError {
+pub(crate) fn bad_value(key: &str, value: &str, problem: String) -> RequestError {
     RequestError::BadValue { key: Quoted::new(key), value: Quoted::new(value), problem }
 }
 

@@ -49,7 +49,7 @@ pub struct Admitted {
 /// Checks a container's request and chooses its cgroup. Changes nothing.
 pub fn plan(settings: &Settings, applicant: Applicant<'_>, spec: &RawSpec) -> Result<Plan, Error> {
     let (scope, id) = (spec.scope(), applicant.id);
-    let mut request = Request::parse(spec.annotations()?, scope)?;
+    let mut request = spec.request()?;
     let requested = matches!(scope, Scope::InPod(_)).then(|| spec.requested_cpus());
     if let Some((reservation, requested)) = request.reservation.as_ref().zip(requested) {
         let wanted = reservation.count();

@@ -1,6 +1,6 @@
 //! An OCI spec as plain JSON, so that editing it loses no field.
 
-use berth_config::{CpuSet, Scope};
+use berth_config::{CpuSet, Request, Scope};
 use serde_json::{Map, Value};
 
 use crate::Error;
@@ -30,7 +30,17 @@ impl RawSpec {
         &self.0
     }
 
-    pub(crate) fn annotations(&self) -> Result<Vec<(&str, &str)>, Error> {
+    /// What the container asks of berth.
+    pub(crate) fn request(&self) -> Result<Request, Error> {
+        Ok(match self.origin() {
+            Origin::Nomad { .. } => {
+                Request::parse_with_meta(&self.annotations()?, self.environment())
+            }
+            _ => Request::parse(self.annotations()?, self.scope()),
+        }?)
+    }
+
+    fn annotations(&self) -> Result<Vec<(&str, &str)>, Error> {
         let annotations = self.0["annotations"].as_object().into_iter().flatten();
         annotations
             .map(|(key, value)| match value.as_str() {
@@ -154,9 +164,13 @@ impl RawSpec {
         &CPU.iter().fold(&self.0, |value, key| &value[key])[field]
     }
 
-    fn env(&self, name: &str) -> Option<&str> {
-        let entries = self.0["process"]["env"].as_array()?.iter().filter_map(Value::as_str);
-        entries.rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    /// A variable of init's environment.
+    pub fn env(&self, name: &str) -> Option<&str> {
+        self.environment().rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    fn environment(&self) -> impl DoubleEndedIterator<Item = &str> {
+        self.0["process"]["env"].as_array().into_iter().flatten().filter_map(Value::as_str)
     }
 
     /// The object at `path`, created if it is absent.

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ops::Deref;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
@@ -120,7 +121,7 @@ impl Bed {
             }
         }
         image::unpack(&sandbox)?;
-        sandbox.write("/run/containerd.toml", configuration(&options))?;
+        sandbox.write("/run/containerd.toml", configuration(&options, &shim))?;
 
         let settings = format!("BERTH_CONFIG={SETTINGS}");
         let launch =
@@ -274,11 +275,15 @@ impl Drop for Bed {
     }
 }
 
-/// Version 2 of the format, which every tested containerd reads.
-fn configuration(options: &Options<'_>) -> String {
+/// Version 2 of the format, which every tested containerd reads. CRI has berth under two handlers:
+/// `berth` by its type, and `berth-by-path` as in the example that is shipped.
+fn configuration(options: &Options<'_>, shim: &Path) -> String {
     let level = if options.debug { "debug" } else { "warn" };
     let cri = if options.cri { "" } else { r#", "io.containerd.grpc.v1.cri""# };
     let (image, systemd) = (image::IMAGE, options.systemd);
+    let by_path = include_str!("../../config/examples/containerd.toml")
+        .replace("runtimes.berth]", "runtimes.berth-by-path]")
+        .replace("/usr/bin/containerd-shim-berth-v2", &shim.to_string_lossy());
     format!(
         r#"version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri", "io.containerd.snapshotter.v1.aufs"{cri}]
@@ -287,13 +292,14 @@ level = "{level}"
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{image}"
 restrict_oom_score_adj = true
-cni.conf_dir = "/run/cni"
+cni.conf_dir = "/run/cni/conf"
+cni.bin_dir = "/run/cni/bin"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "{RUNC}"
 options.SystemdCgroup = {systemd}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.berth]
 runtime_type = "{BERTH}"
 pod_annotations = ["berth.*", "berth.*/*"]
-"#
+{by_path}"#
     )
 }

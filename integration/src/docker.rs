@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Deref;
 
 use anyhow::{Context, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::bed::SOCKET;
 use crate::{BERTH, Bed, Daemon, Options, Ran, eventually, image};
@@ -14,7 +14,7 @@ pub const DOCKERS: [(&str, &str); 2] =
     [("docker-26", "containerd-1.7"), ("docker-28", "containerd-2.1")];
 
 /// A bed with dockerd and the busybox image. Its runtimes are `runc`, berth's full type, and the
-/// alias `berth-alias`, whose options name the settings file `/run/alias.toml`.
+/// aliases `berth`, as in the example that is shipped, and `berth-alias`, whose options name the settings file `/run/alias.toml`.
 pub struct Docker {
     bed: Bed,
     daemon: RefCell<Option<Daemon>>,
@@ -38,7 +38,7 @@ impl Docker {
     pub fn beside((docker, containerd): (&str, &str), engines: &[&str]) -> Result<Self> {
         let engines = &[&[docker, "runc-1.4"], engines].concat();
         let bed = Bed::with(Options { containerd, engines, ..Options::default() })?;
-        let configuration = json!({
+        let mut configuration = json!({
             "containerd": SOCKET,
             "bridge": "none",
             "live-restore": true,
@@ -48,6 +48,9 @@ impl Docker {
             "exec-opts": [format!("native.cgroupdriver={}", if bed.systemd { "systemd" } else { "cgroupfs" })],
             "runtimes": {"berth-alias": {"runtimeType": BERTH, "options": {"ConfigPath": "/run/alias.toml"}}},
         });
+        let example: Value =
+            serde_json::from_str(include_str!("../../config/examples/daemon.json"))?;
+        configuration["runtimes"]["berth"] = example["runtimes"]["berth"].clone();
         bed.write("/run/docker.json", configuration.to_string())?;
         image::archive(&bed)?;
         let docker = Self { bed, daemon: RefCell::default() };
@@ -68,6 +71,26 @@ impl Docker {
     /// Ends dockerd with a signal, by name. Its containers run on.
     pub fn stop_dockerd(&self, signal: &str) -> Result<()> {
         self.stop(self.daemon.take().context("dockerd is not running")?, signal)
+    }
+
+    /// Changes settings of dockerd, and restarts it.
+    pub fn reconfigure(&self, changes: &[(&str, Value)]) -> Result<()> {
+        let mut configuration: Value = serde_json::from_str(&self.read("/run/docker.json")?)?;
+        for (key, value) in changes {
+            configuration[key] = value.clone();
+        }
+        self.write("/run/docker.json", configuration.to_string())?;
+        self.stop_dockerd("TERM").and_then(|()| self.start_dockerd())
+    }
+
+    /// What a Go template gives for a container.
+    pub fn inspect(&self, name: &str, template: &str) -> Result<String> {
+        self.docker("inspect -f", &[template, name])?.ok()
+    }
+
+    /// The pid of a container's init.
+    pub fn pid(&self, name: &str) -> Result<u32> {
+        Ok(self.inspect(name, "{{.State.Pid}}")?.parse()?)
     }
 
     /// Runs `docker` with `words`, split at spaces, followed by `rest` as it is.

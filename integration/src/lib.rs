@@ -1,7 +1,8 @@
 //! berth's test bed: real engines in a box that leaves the host as it was.
 //!
 //! A [`Bed`] is a [`Sandbox`] with containerd in it. Tests reach it through `ctr`, through
-//! containerd's API as a [`Task`], through [`Docker`], or through CRI as a [`Pod`].
+//! containerd's API as a [`Task`], through CRI as a [`Pod`], or through [`Docker`],
+//! [`Kubernetes`] and [`Nomad`].
 
 mod api;
 mod bed;
@@ -9,6 +10,7 @@ mod cri;
 mod docker;
 mod grpc;
 mod image;
+mod kubernetes;
 mod nomad;
 mod podman;
 mod sandbox;
@@ -22,9 +24,10 @@ pub use cri::{Pod, PodContainer};
 pub use docker::{DOCKERS, Docker};
 pub use grpc::{Code, Status};
 pub use image::{IMAGE, ROOTFS};
+pub use kubernetes::Kubernetes;
 pub use nomad::Nomad;
 pub use podman::Podman;
 pub use sandbox::{Daemon, Footprint, Ran, Resident, Sandbox};
 pub use task::{Io, Process, Task};
 pub use tools::{is_guest, shim_binary};
-pub use wait::{eventually, patience};
+pub use wait::{await_eq, eventually, patience};

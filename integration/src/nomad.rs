@@ -29,7 +29,7 @@ server {
 client {
   enabled = true
   network_interface = "lo"
-  cpu_total_compute = 2000
+  cpu_total_compute = 20000
   options = {
     "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
     "driver.allowlist" = "docker"
@@ -40,7 +40,7 @@ client {
 /// A running agent.
 pub struct Nomad<'a> {
     docker: &'a Docker,
-    _agent: Daemon,
+    agent: Option<Daemon>,
 }
 
 impl<'a> Nomad<'a> {
@@ -54,18 +54,24 @@ impl<'a> Nomad<'a> {
         docker.docker("tag", &[IMAGE, Self::IMAGE])?.ok()?;
         docker.write("/run/nomad/agent.hcl", AGENT)?;
         docker.write("/run/nomad/plugin.hcl", PLUGIN)?;
-        let agent = docker.daemon("nomad", &["nomad", "agent", "-config", "/run/nomad"])?;
-        let nomad = Self { docker, _agent: agent };
+        let mut nomad = Self { docker, agent: None };
+        nomad.restart().map(|_| nomad)
+    }
+
+    /// Stops the agent if it runs, and starts it. Returns its pid when it can run tasks.
+    pub fn restart(&mut self) -> Result<u32> {
+        self.agent.take().map_or(Ok(()), |agent| self.docker.stop(agent, "INT"))?;
+        let agent = self.docker.daemon("nomad", &["nomad", "agent", "-config", "/run/nomad"])?;
+        let pid = self.agent.insert(agent).pid;
         let has_driver = || {
-            let node = nomad.run("node status -self -verbose", &[])?.ok()?;
+            let node = self.run("node status -self -verbose", &[])?.ok()?;
             anyhow::ensure!(
                 node.contains("= ready") && node.contains("driver.docker.version"),
                 "{node}"
             );
-            Ok(())
+            Ok(pid)
         };
-        eventually(has_driver).with_context(|| nomad.log())?;
-        Ok(nomad)
+        eventually(has_driver).with_context(|| self.log())
     }
 
     /// Runs `nomad` with `words`, split at spaces, followed by `rest` as it is.
@@ -74,10 +80,15 @@ impl<'a> Nomad<'a> {
             .run(&[&["nomad"], &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
     }
 
+    /// Submits a job, without waiting for it.
+    pub fn submit(&self, hcl: &str) -> Result<()> {
+        self.docker.write("/run/job.hcl", hcl)?;
+        self.run("job run -detach /run/job.hcl", &[])?.ok().map(drop)
+    }
+
     /// Runs a job with one allocation, and returns the id of that when it is running.
     pub fn run_job(&self, name: &str, hcl: &str) -> Result<String> {
-        self.docker.write("/run/job.hcl", hcl)?;
-        self.run("job run -detach /run/job.hcl", &[])?.ok()?;
+        self.submit(hcl)?;
         let running = r#"{{range .}}{{if eq .ClientStatus "running"}}{{.ID}}{{end}}{{end}}"#;
         let allocation = || {
             let id = self.run("job allocs -t", &[running, name])?.ok()?;
@@ -87,6 +98,6 @@ impl<'a> Nomad<'a> {
     }
 
     fn log(&self) -> String {
-        self.docker.read("/var/log/nomad.log").unwrap_or_default()
+        self.docker.sh("tail -n 20 /var/log/nomad.log").unwrap_or_default()
     }
 }

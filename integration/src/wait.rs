@@ -1,5 +1,6 @@
 //! Waiting for something to become true.
 
+use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -9,6 +10,18 @@ use anyhow::Result;
 pub fn patience() -> Duration {
     let seconds = std::env::var("BERTH_PATIENCE").ok().and_then(|text| text.parse().ok());
     Duration::from_secs(seconds.unwrap_or(60))
+}
+
+/// Waits until `read` gives `expected`.
+pub fn await_eq<T: PartialEq<E> + Debug, E: Debug>(
+    mut read: impl FnMut() -> Result<T>,
+    expected: E,
+) -> Result<()> {
+    eventually(|| {
+        let found = read()?;
+        anyhow::ensure!(found == expected, "{found:?} is not {expected:?}");
+        Ok(())
+    })
 }
 
 /// Retries `attempt` until it succeeds. When patience runs out, returns its last error.

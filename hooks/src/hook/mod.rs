@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_config::{ExecCpus, Quoted, Request, Settings, Source};
+use berth_config::{ExecCpus, Quoted, Settings, Source};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, getppid, pidfd_getfd, pidfd_open};
 
@@ -117,7 +117,7 @@ fn borrow_parents_stderr() -> rustix::io::Result<()> {
 
 /// Whether the container can be placed. One that cannot, and asks for nothing, is left as it is.
 fn check(spec: &RawSpec, obstacle: Option<&str>) -> Result<bool> {
-    let request = Request::parse(spec.annotations()?, spec.scope())?;
+    let request = spec.request()?;
     ensure!(
         request.exec_cpus == ExecCpus::All,
         "annotation berth.exec-cpus needs berth's shim: no hook runs for an exec"

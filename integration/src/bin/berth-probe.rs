@@ -1,11 +1,27 @@
-//! Makes, from inside a container, the system calls that busybox cannot, and prints each result.
+//! Does inside a container what busybox cannot.
+//!
+//! Without arguments, it makes some system calls and prints each result. `group COMMAND...` runs a
+//! command in a new process group.
 
 #![allow(unsafe_code, reason = "its purpose is raw system calls")]
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 /// Far above any call that Linux has.
 const FUTURE_CALL: i64 = 4000;
 
 fn main() {
+    match Vec::from_iter(std::env::args().skip(1)).as_slice() {
+        [verb, program, rest @ ..] if verb == "group" => {
+            let error = Command::new(program).args(rest).process_group(0).exec();
+            panic!("{program}: {error}");
+        }
+        _ => try_calls(),
+    }
+}
+
+fn try_calls() {
     let user_namespace = (libc::CLONE_NEWUSER | libc::SIGCHLD) as usize;
     for (name, number, argument) in [
         ("clone", libc::SYS_clone, libc::SIGCHLD as usize),

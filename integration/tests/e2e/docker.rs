@@ -6,7 +6,7 @@ use berth_integration::{BERTH, DOCKERS, Docker, IMAGE, eventually};
 use crate::differential::{OBSERVE, assert_same};
 use crate::{MASK, assert_contains};
 
-fn each_docker(test: impl Fn(&Docker) -> Result<()>) -> Result<()> {
+pub fn each_docker(test: impl Fn(&Docker) -> Result<()>) -> Result<()> {
     DOCKERS.into_iter().try_for_each(|versions| {
         println!("{versions:?}");
         test(&Docker::start(versions)?)

@@ -1,14 +1,10 @@
-//! Limits, updates, statistics and OOM kills, checked against the cgroup's own files.
+//! Limits and updates, checked against the cgroup's own files.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Events, Options, Status};
-use containerd_shim_protos::protobuf::Message;
-use containerd_shim_protos::{cgroups, cgroups_v2};
+use berth_integration::{BERTH, Bed, Events, Status};
 use serde_json::json;
 
-use crate::{IDLE, SIGKILL, assert_contains, reserving};
-
-const MIB: u64 = 1 << 20;
+use crate::{IDLE, MIB, assert_contains, limited, reserving, rounds};
 
 /// Reads a file of container `c`'s cgroup, by its v1 or its v2 name.
 fn file(bed: &Bed, class: &str, v1: &str, v2: &str) -> Result<String> {
@@ -67,58 +63,13 @@ fn a_reservation_has_no_quota_unless_that_is_below_its_cpus() -> Result<()> {
 }
 
 #[test]
-fn statistics_equal_the_kernels_and_outlast_the_exit() -> Result<()> {
-    // systemd removes a scope's cgroup at the exit.
-    let bed = Bed::with(Options { systemd: false, ..Options::default() })?;
-    let mut spec =
-        bed.spec("head -c 8000000 /dev/zero >/dev/shm/held; echo ready; exec sleep 600")?;
-    spec["linux"]["resources"]["memory"] = json!({"limit": 64 * MIB});
-    let task = bed.launch("c", &spec)?;
-    task.await_output("ready")?;
-    let read = || -> Result<[u64; 5]> {
-        let (kind, bytes) = task.metrics()?;
-        if bed.is_cgroup_v2() {
-            assert_eq!(kind, "io.containerd.cgroups.v2.Metrics");
-            let all = cgroups_v2::metrics::Metrics::parse_from_bytes(&bytes)?;
-            return Ok([
-                all.cpu.usage_usec,
-                all.memory.max_usage,
-                all.memory.usage_limit,
-                all.memory.usage,
-                all.pids.current,
-            ]);
-        }
-        assert_eq!(kind, "io.containerd.cgroups.v1.Metrics");
-        let all = cgroups::metrics::Metrics::parse_from_bytes(&bytes)?;
-        let memory = &all.memory.usage;
-        Ok([all.cpu.usage.total, memory.max, memory.limit, memory.usage, all.pids.current])
-    };
-    let [_, _, limit, usage, pids] = read()?;
-    assert!(limit == 64 * MIB && usage > 8_000_000 && pids == 1, "{:?}", read()?);
-
-    task.kill(SIGKILL)?;
-    task.wait()?;
-    let [cpu, peak, ..] = read()?;
-    assert!(cpu > 0 && peak > 8_000_000);
-    assert_eq!(peak.to_string(), file(&bed, "shared", "memory.max_usage_in_bytes", "memory.peak")?);
-    Ok(())
-}
-
-#[test]
-fn an_oom_kill_is_announced_before_the_exit_and_also_without_one() -> Result<()> {
-    const GLUTTON: &str = "dd if=/dev/zero of=/dev/null bs=64M count=1";
-    let bed = Bed::new()?;
-    let mut spec = bed.spec(&format!("exec {GLUTTON}"))?;
-    spec["linux"]["resources"]["memory"] = json!({"limit": 8 * MIB, "swap": 8 * MIB});
-    let mut events = Events::subscribe(&bed)?;
-    assert_eq!(bed.create("c", &spec)?.run()?.status, 137);
-    assert_eq!(events.until("delete")?, ["create", "start", "oom", "exit c 137", "delete"]);
-
-    spec["process"]["args"][2] = format!("{GLUTTON}; exec sleep 600").into();
-    let survivor = bed.launch("c", &spec)?;
-    assert_eq!(events.until("oom")?, ["create", "start", "oom"]);
-    survivor.remove()?;
-    assert_eq!(events.until("delete")?, ["exit c 137", "delete"]);
+fn a_hundred_starts_within_two_mebibytes_see_no_oom_kill() -> Result<()> {
+    let bed = Bed::native()?;
+    let (spec, mut events) = (limited(&bed, "echo fits", 2)?, Events::subscribe(&bed)?);
+    for _ in rounds(100) {
+        assert_eq!(bed.create("c", &spec)?.run()?.ok()?, "fits");
+        assert_eq!(events.until("delete")?, ["create", "start", "exit c 0", "delete"]);
+    }
     Ok(())
 }
 

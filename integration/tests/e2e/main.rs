@@ -9,15 +9,20 @@ mod confinement;
 mod delegate;
 mod differential;
 mod docker;
+mod docker_commands;
+mod execs;
 mod fairness;
 mod hooks;
 mod isolation;
+mod kubernetes;
 mod ledger;
 mod limits;
 mod log_files;
 mod logger;
 mod logs_command;
 mod nomad;
+mod nomad_logs;
+mod oom;
 mod output;
 mod placement;
 mod pods;
@@ -26,6 +31,7 @@ mod protocol;
 mod recovery;
 mod rootfs;
 mod spool;
+mod statistics;
 mod terminal;
 mod topology;
 
@@ -43,6 +49,23 @@ const SIGTERM: u32 = 15;
 const IDLE: &str = "exec sleep 600";
 /// Prints the CPUs of the process that runs it.
 const MASK: &str = "awk '/^Cpus_allowed_list/ {print $2}' /proc/self/status";
+
+const MIB: u64 = 1 << 20;
+/// Needs 64 MiB at once.
+const GLUTTON: &str = "dd if=/dev/zero of=/dev/null bs=64M count=1";
+
+/// `bed.spec(script)` under a limit of some MiB, without swap.
+fn limited(bed: &Bed, script: &str, mebibytes: u64) -> Result<Value> {
+    let mut spec = bed.spec(script)?;
+    spec["linux"]["resources"]["memory"] =
+        json!({"limit": mebibytes * MIB, "swap": mebibytes * MIB});
+    Ok(spec)
+}
+
+/// How many processes in the box have this command line.
+fn count_of(bed: &Bed, command: &str) -> usize {
+    bed.processes().iter().filter(|process| process.command == command).count()
+}
 
 /// `bed.spec(script)` with annotations.
 fn annotated(bed: &Bed, script: &str, annotations: &[(&str, &str)]) -> Result<Value> {

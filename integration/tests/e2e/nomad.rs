@@ -1,149 +1,119 @@
-//! Nomad's log files, written by the shim.
+//! Nomad's tasks, through its Docker driver.
 
 use anyhow::{Result, ensure};
-use berth_integration::{BERTH, Bed, DOCKERS, Docker, Io, Nomad, Status, eventually};
-use serde_json::Value;
+use berth_integration::{BERTH, DOCKERS, Docker, Nomad, await_eq, eventually};
 
-use crate::{assert_contains, await_file, bind, numbers, on_signals, push};
+use crate::{IDLE, MASK, count_of, rounds};
 
-#[test]
-fn alloc_logs_follows_through_rotations_and_a_restart_with_no_logger_process() -> Result<()> {
+fn docker() -> Result<Docker> {
     let docker = Docker::beside(DOCKERS[1], &["nomad"])?;
-    docker.set_settings(&format!(
-        "[logs]\nnomad_alloc_dir = '{}'\nmax_size = '64k'\nmax_files = 50",
-        Nomad::ALLOC_DIR
-    ))?;
-    let nomad = Nomad::start(&docker)?;
-    let script = format!("echo started; echo trouble >&2; {}", on_signals("seq 50000", ""));
-    let job = format!(
-        r#"job "web" {{
-          group "web" {{
+    docker.set_settings(&format!("[logs]\nnomad_alloc_dir = '{}'", Nomad::ALLOC_DIR))?;
+    Ok(docker)
+}
+
+/// A job of `count` tasks that run a script in the host's PID namespace. `stanzas` go in the task.
+fn job(name: &str, count: usize, script: &str, stanzas: &str) -> String {
+    format!(
+        r#"job "{name}" {{
+          group "{name}" {{
+            count = {count}
+            ephemeral_disk {{ size = 10 }}
             task "app" {{
               driver = "docker"
-              kill_timeout = "1s"
+              logs {{
+                max_files = 1
+                max_file_size = 1
+              }}
               config {{
                 image = "{}"
                 runtime = "{BERTH}"
                 network_mode = "none"
+                pid_mode = "host"
                 args = ["sh", "-c", {script:?}]
               }}
+              {stanzas}
             }}
           }}
         }}"#,
         Nomad::IMAGE
-    );
-    let alloc = nomad.run_job("web", &job)?;
-    let _follower =
-        docker.daemon("follower", &["nomad", "alloc", "logs", "-f", "-stdout", &alloc, "app"])?;
-    let mut expected = String::new();
-    let mut await_more = |more: &str| {
-        expected += more;
+    )
+}
+
+fn first_line(nomad: &Nomad<'_>, allocation: &str) -> Result<String> {
+    eventually(|| {
+        let logs = nomad.run("alloc logs", &[allocation])?.stdout;
+        ensure!(logs.ends_with('\n'), "no line yet");
+        Ok(logs.trim().to_owned())
+    })
+}
+
+#[test]
+fn a_tasks_core_is_adopted_and_shared_tasks_are_off_it_from_the_start() -> Result<()> {
+    let docker = docker()?;
+    let nomad = Nomad::start(&docker)?;
+    let shared = format!("echo $$ $({MASK}); {IDLE}");
+    let early = first_line(&nomad, &nomad.run_job("early", &job("early", 1, &shared, ""))?)?;
+    let (early, mask) = early.split_once(' ').unwrap_or_default();
+    assert_eq!(mask, "0-1");
+
+    let look =
+        format!("echo $NOMAD_CPU_CORES $BERTH_CPUS $({MASK}) $({})", MASK.replace("self", early));
+    let owner = job("owner", 1, &format!("{look}; {IDLE}"), "resources { cores = 1 }");
+    let seen = first_line(&nomad, &nomad.run_job("owner", &owner)?)?;
+    assert!(["0 0 0 1", "1 1 1 0"].contains(&seen.as_str()), "{seen}");
+    let late = first_line(&nomad, &nomad.run_job("late", &job("late", 1, &shared, ""))?)?;
+    assert_eq!(late.split(' ').nth(1), seen.split(' ').nth(3));
+
+    nomad.run("job stop -detach owner", &[])?.ok()?;
+    await_eq(|| Ok(docker.ledger("reserved").len()), 0)?;
+    await_eq(|| docker.mask(early.parse()?), "0-1")?;
+
+    let example = include_str!("../../../config/examples/job.nomad.hcl");
+    let db = nomad.run_job("db", &example.replace("busybox", Nomad::IMAGE))?;
+    assert!(["on CPU 0", "on CPU 1"].contains(&first_line(&nomad, &db)?.as_str()));
+    // The example asks for berth_exec_oom = "equal".
+    let score = |id| {
+        nomad.run("alloc exec -i=false -t=false", &[id, "cat", "/proc/self/oom_score_adj"])?.ok()
+    };
+    assert_ne!(score(&db)?, "1000");
+
+    nomad.submit(&job("greedy", 1, IDLE, r#"meta { berth_cores = "1" }"#))?;
+    eventually(|| docker.sh("grep 'ask it with resources.cores' /var/log/nomad.log")).map(drop)
+}
+
+#[test]
+fn an_agent_restart_with_fifty_tasks_leaves_no_logger_and_no_more_descriptors() -> Result<()> {
+    let docker = docker()?;
+    let mut nomad = Nomad::start(&docker)?;
+    let count = rounds(50).len();
+    nomad.submit(&job("many", count, IDLE, "resources {\ncpu = 10\nmemory = 10\n}"))?;
+    let running = r#"{{range .}}{{if eq .ClientStatus "running"}}x{{end}}{{end}}"#;
+    await_eq(|| nomad.run("job allocs -t", &[running, "many"])?.ok(), "x".repeat(count))?;
+    let descriptors = |program: &str| {
+        let processes = docker.processes().into_iter().filter(|it| it.program() == program);
+        processes.map(|it| docker.list(format!("/proc/{}/fd", it.pid)).len()).sum::<usize>()
+    };
+    let counts = || ["containerd-shim-berth-v2", "containerd", "dockerd", "nomad"].map(descriptors);
+    let (before, shims) = (counts(), docker.shims());
+
+    for _ in 0..2 {
+        nomad.restart()?;
         eventually(|| {
-            let followed = docker.read("/var/log/follower.log")?;
+            // The daemons' own connections come and go, but by far less than one for each task.
+            let (now, slack) = (counts(), [0, 10, 10, 10]);
+            ensure!((0..4).all(|at| now[at] <= before[at] + slack[at]), "{before:?}, then {now:?}");
+            // The agent is attached again when it streams each task's statistics, and waits for each.
             ensure!(
-                followed == expected,
-                "it has followed {} bytes: {followed:.200}",
-                followed.len()
+                now[3] + 10 >= before[3],
+                "the agent has {} of {} descriptors",
+                now[3],
+                before[3]
             );
             Ok(())
-        })
-    };
-    for round in 0..2 {
-        if round > 0 {
-            nomad.run("alloc restart", &[&alloc])?.ok()?;
-        }
-        await_more("started\n")?;
-        let init = docker.sh("docker inspect -f {{.State.Pid}} $(docker ps -q)")?.parse()?;
-        await_file(&docker, init, "/tmp/ready")?;
-        docker.kill("USR1", init)?;
-        await_more(&numbers(50_000))?;
+        })?;
     }
-    assert!(nomad.run("alloc logs", &[&alloc, "app"])?.stdout == expected);
-    assert_eq!(nomad.run("alloc logs -stderr", &[&alloc, "app"])?.ok()?, "trouble\ntrouble");
-    assert!(
-        docker
-            .list(format!("{}/{alloc}/alloc/logs", Nomad::ALLOC_DIR))
-            .contains(&"app.stdout.8".into())
-    );
+    assert_eq!((docker.shims(), count_of(&docker, "sleep 600")), (shims, count));
     let is_logger = |command: &str| command.contains("logmon") || command.contains("docker_logger");
-    assert_eq!(docker.processes().iter().filter(|process| is_logger(&process.command)).count(), 0);
+    assert_eq!(docker.processes().iter().filter(|it| is_logger(&it.command)).count(), 0);
     Ok(())
-}
-
-const LOGS: &str = "/run/nomad/alloc/1/alloc/logs";
-
-/// A bed with an allocation, and a file outside it that nothing may touch.
-fn allocation() -> Result<Bed> {
-    let bed = Bed::new()?;
-    bed.set_settings(
-        "[logs]\nnomad_alloc_dir = '/run/nomad/alloc'\nmax_size = '1k'\nmax_files = 99",
-    )?;
-    bed.sh(&format!("mkdir -p {LOGS} /run/outside; echo precious >/run/outside/file"))?;
-    Ok(bed)
-}
-
-fn run_task(bed: &Bed, name: &str, source: &str, script: &str) -> Result<u32> {
-    let mut spec: Value = bed.spec(script)?;
-    push(&mut spec["mounts"], bind(source, "/alloc", &["rbind"]));
-    push(&mut spec["process"]["env"], "NOMAD_ALLOC_DIR=/alloc".into());
-    push(&mut spec["process"]["env"], format!("NOMAD_TASK_NAME={name}").into());
-    let task = bed.create_with(BERTH, "c", &spec, Io::default())?;
-    task.start().and(task.wait()).and(task.delete())
-}
-
-#[track_caller]
-fn assert_untouched(bed: &Bed) -> Result<()> {
-    assert_eq!(bed.sh("cd /run/outside; echo *; cat file")?, "file\nprecious");
-    bed.assert_clean()
-}
-
-#[test]
-fn names_in_the_log_folder_that_are_not_plain_files_are_passed_over() -> Result<()> {
-    let bed = allocation()?;
-    for plant in [
-        "ln -s /run/outside/file",
-        "ln -s /run/outside/new",
-        "ln /run/outside/file",
-        "mkfifo",
-        "mkdir",
-    ] {
-        bed.sh(&format!(
-            "cd {LOGS}; rm -rf *; {plant} app.stdout.0; touch app.stdout.18446744073709551615"
-        ))?;
-        // The task plants links in the way of the next rotations too.
-        let script = "ln -s /run/outside/file /alloc/logs/app.stdout.2; ln -s /run/outside/new /alloc/logs/app.stdout.3; seq 1000";
-        assert_eq!(run_task(&bed, "app", "/run/nomad/alloc/1/alloc", script)?, 0);
-        assert!(
-            bed.sh(&format!("cat {LOGS}/app.stdout.{{1,4,5,6}}"))? + "\n" == numbers(1000),
-            "{plant}"
-        );
-        assert_untouched(&bed)?;
-    }
-    Ok(())
-}
-
-#[test]
-fn a_task_that_removes_the_log_folder_is_still_logged() -> Result<()> {
-    let bed = allocation()?;
-    run_task(&bed, "app", "/run/nomad/alloc/1/alloc", "rm -r /alloc/*; echo after")?;
-    assert_eq!(bed.sh(&format!("cat {LOGS}/app.stdout.*"))?, "after");
-    Ok(())
-}
-
-#[test]
-fn neither_a_tasks_name_nor_its_folders_lead_outside_the_root() -> Result<()> {
-    let bed = allocation()?;
-    let refusal = |name| {
-        anyhow::Ok(Status::of(run_task(&bed, name, "/run/nomad/alloc/1/alloc", "echo x"))?.message)
-    };
-    assert_contains(&refusal("../../../../../outside/x")?, "cannot be part of a file's name");
-    bed.sh(&format!("rmdir {LOGS}; ln -s /run/outside {LOGS}"))?;
-    assert_contains(&refusal("app")?, "open the log folder");
-
-    bed.sh("mkdir /run/other; ln -s /run/outside /run/other/logs")?;
-    for source in ["/run/other", "/run/nomad/alloc/../../other"] {
-        assert_eq!(run_task(&bed, "app", source, "echo x")?, 0);
-    }
-    bed.await_log("gets no log files: its allocation is not beneath")?;
-    assert_untouched(&bed)
 }

@@ -2,23 +2,25 @@
 //! Its directories and its cpuset are the business of `berth_hooks::cgroup`.
 
 mod devices;
+mod figures;
+mod kernel_log;
 mod signal;
 mod systemd;
 mod v1;
 mod v2;
 
 use std::fs::File;
-use std::path::Path;
 
 use anyhow::Result;
 use berth_hooks::cgroup::{Cgroup, Version};
-use berth_hooks::files;
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use oci_spec::runtime::{LinuxMemory, LinuxResources};
 use tokio::io::Interest;
 
 pub use self::devices::DevicePolicy;
-pub use self::signal::{empty, signal_all};
+pub use self::figures::Files;
+pub use self::kernel_log::KernelLog;
+pub use self::signal::{empty, kill_session, signal_all};
 pub use self::systemd::Placeholder;
 use crate::fault::{Fault, Kind};
 
@@ -82,47 +84,6 @@ impl Alarm {
     }
 }
 
-/// A file of `name value` lines.
-struct Table(String);
-
-impl Table {
-    /// `None` if it cannot be read, which costs only its own figures.
-    fn read(dir: &Path, file: &str) -> Option<Self> {
-        files::read(&dir.join(file)).ok().map(Self)
-    }
-
-    fn get(&self, name: &str) -> Option<u64> {
-        self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
-    }
-
-    /// The metrics messages have no way to say "absent" of a single number.
-    fn or_zero(&self, name: &str) -> u64 {
-        self.get(name).unwrap_or(0)
-    }
-}
-
-/// A file of one number. `max` reads as the largest.
-fn number(dir: &Path, file: &str) -> Option<u64> {
-    match files::read(&dir.join(file)).ok()?.trim() {
-        "max" => Some(u64::MAX),
-        text => text.parse().ok(),
-    }
-}
-
-/// The huge page sizes that `dir` has files for, such as `2MB`.
-fn huge_page_sizes(dir: &Path, suffix: &str) -> Vec<String> {
-    let names = std::fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut sizes: Vec<String> = names
-        .filter_map(|entry| {
-            let name = entry.file_name().into_string().ok()?;
-            let size = name.strip_prefix("hugetlb.")?.strip_suffix(suffix)?;
-            (!size.contains('.')).then(|| size.to_owned())
-        })
-        .collect();
-    sizes.sort();
-    sizes
-}
-
 /// In a spec, as in the engines that write one, a limit of 0 is a limit that was not set.
 fn given<T: Default + PartialEq>(value: Option<T>) -> Option<T> {
     value.filter(|value| *value != T::default())
@@ -166,11 +127,3 @@ fn apply_rdma(resources: &LinuxResources, write: impl Fn(String) -> Result<()>) 
     }
     Ok(())
 }
-
-/// Fills fields of a metrics message from the [`Table`] lines of the same names.
-macro_rules! copy_fields {
-    ($table:expr => $message:expr; $($field:ident)*) => {
-        $($message.$field = $table.or_zero(stringify!($field));)*
-    };
-}
-use copy_fields;

@@ -1,19 +1,23 @@
-//! Signalling every process in a cgroup.
+//! Signalling the processes in a cgroup.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use berth_hooks::cgroup::Cgroup;
 use berth_hooks::files;
+use nix::unistd::getsid;
 use rustix::event::PollFlags;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::controls;
 use crate::{ready, sys};
 
 const SIGKILL: u32 = libc::SIGKILL as u32;
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often a session is searched for processes that were forked during the last search.
+const SWEEPS: usize = 8;
 
 /// A paused container stays paused, unless the signal is SIGKILL: on v1 the frozen do not die.
 pub fn signal_all(cgroup: &Cgroup, signal: u32) -> Result<()> {
@@ -39,6 +43,30 @@ pub fn signal_all(cgroup: &Cgroup, signal: u32) -> Result<()> {
         controls.set_frozen(false)?;
     }
     sent
+}
+
+/// Kills what is left of the session that `leader` led, without waiting for it to die.
+pub fn kill_session(cgroup: &Cgroup, leader: u32) -> Result<()> {
+    let session = |pid: &Pid| getsid(Some(nix::unistd::Pid::from_raw(pid.as_raw_pid())));
+    let is_member = |pid: &Pid| session(pid).is_ok_and(|it| it.as_raw() as u32 == leader);
+    let mut killed = BTreeSet::new();
+    for _ in 0..SWEEPS {
+        let before = killed.len();
+        let pids = cgroup.processes()?.into_iter().filter_map(|pid| Pid::from_raw(pid as i32));
+        for pid in pids.filter(is_member) {
+            // Asked again with the pidfd in hand, the answer is about the process that it signals.
+            if killed.insert(pid.as_raw_pid())
+                && let Ok(pidfd) = pidfd_open(pid, PidfdFlags::empty())
+                && is_member(&pid)
+            {
+                let _ = pidfd_send_signal(pidfd, Signal::KILL);
+            }
+        }
+        if killed.len() == before {
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// Kills every process and returns when they are gone.

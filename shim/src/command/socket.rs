@@ -79,6 +79,6 @@ fn answers(server: UnixStream, method: &str, payload: &str, patience: Duration) 
         let mut client = Client::new(tokio::net::UnixStream::from_std(server)?);
         let answer =
             tokio::time::timeout(patience, client.call(SHIM, method, payload.into())).await;
-        Ok(matches!(answer.context("the pod's shim does not answer")?, Ok(Ok(()))))
+        Ok(matches!(answer.context("the pod's shim does not answer")?, Ok(Ok(_))))
     })
 }

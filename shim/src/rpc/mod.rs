@@ -13,7 +13,7 @@ pub use self::server::{Setup, serve};
 pub use self::wire::Client;
 
 /// berth's own service. `Lease` keeps a pod's server alive for the container whose id is the
-/// payload, and `Ping` only answers.
+/// payload, `Account` gives what has been counted for that container, and `Ping` only answers.
 pub const SHIM: &str = "berth.Shim";
 
 /// containerd looks types up by their bare names, without a URL in front.

@@ -45,6 +45,10 @@ impl Service {
                 Ok(Vec::new())
             }
             (SHIM, "Ping") => Ok(Vec::new()),
+            (SHIM, "Account") => {
+                let container = self.tasks.get(str::from_utf8(&request.payload)?)?;
+                Ok(serde_json::to_vec(&container.account())?)
+            }
             (TASK, "Create") => encode(Box::pin(self.create(decode(request)?, call)).await),
             (TASK, "Start") => encode(Box::pin(self.start(decode(request)?, call)).await),
             (TASK, "State") => encode(self.state(&decode(request)?)),

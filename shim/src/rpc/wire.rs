@@ -68,7 +68,7 @@ impl Client {
         service: &str,
         method: &str,
         payload: Vec<u8>,
-    ) -> Result<Result<(), String>> {
+    ) -> Result<Result<Vec<u8>, String>> {
         let id = self.next_id;
         self.next_id = id.checked_add(2).context("the connection has run out of streams")?;
         let request = Request {
@@ -83,9 +83,10 @@ impl Client {
 
         let (header, body) = read(&mut self.stream).await?;
         ensure!(header.stream_id == id, "the answer is for stream {}, not {id}", header.stream_id);
-        let status = Response::parse_from_bytes(&body.context("the answer is too long")?)?.status;
+        let Response { status, payload, .. } =
+            Response::parse_from_bytes(&body.context("the answer is too long")?)?;
         Ok(if status.code.value() == Code::OK as i32 {
-            Ok(())
+            Ok(payload)
         } else {
             Err(status.message.clone())
         })

@@ -5,11 +5,18 @@ use berth_config::WhenFull;
 #[derive(Default)]
 pub struct Gap {
     lost: u64,
+    /// In this gap and all before it.
+    total: u64,
 }
 
 impl Gap {
     pub fn widen(&mut self, bytes: usize) {
         self.lost += bytes as u64;
+        self.total += bytes as u64;
+    }
+
+    pub fn total(&self) -> u64 {
+        self.total
     }
 
     pub fn is_open(&self) -> bool {

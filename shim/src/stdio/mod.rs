@@ -43,6 +43,7 @@ pub use self::open::{Endpoints, Opened};
 use self::output::Output;
 use self::pace::Pace;
 use self::progress::Progress;
+pub use self::progress::Tally;
 use self::relay::Relay;
 use self::scribe::{Book, Scribe};
 use self::source::Source;
@@ -70,7 +71,7 @@ pub struct Streams {
     slave: RefCell<Option<OwnedFd>>,
     /// Each output holds a receiver until it has ended.
     exited: watch::Sender<Option<Instant>>,
-    outputs: Vec<Rc<Progress>>,
+    outputs: [Option<Rc<Progress>>; 2],
     is_hurried: Cell<bool>,
     logger: RefCell<Option<Logger>>,
     /// The settings, if the output goes to berth's own files.
@@ -104,7 +105,7 @@ impl Opened {
         let spools = logs.map_or([None, None], |logs| Spool::pair(logs).map(Some));
 
         let (exited, mut copiers, mut outputs) =
-            (watch::Sender::new(None), JoinSet::new(), Vec::new());
+            (watch::Sender::new(None), JoinSet::new(), [None, None]);
         let sources = [stdout.map_or_else(master, |pipe| Ok(Some(pipe)))?, stderr];
         for (((stream, source), sink), spool) in
             Stream::BOTH.into_iter().zip(sources).zip(sinks).zip(spools)
@@ -127,7 +128,7 @@ impl Opened {
                 None => {}
             }
             let output = Output::new(Source::new(source)?, relay, scribes, Pace::new(memory_limit));
-            outputs.push(output.progress());
+            outputs[stream as usize] = Some(output.progress());
             let copying = output.run(exited.subscribe());
             copiers.spawn_local(async move {
                 copying.await;
@@ -166,6 +167,10 @@ impl Streams {
         self.stdin_writer.take();
     }
 
+    pub fn tallies(&self) -> [Option<Tally>; 2] {
+        self.outputs.each_ref().map(|output| output.as_ref().map(|output| output.tally()))
+    }
+
     /// Does nothing to a process without a terminal.
     pub fn resize(&self, Size { rows, columns }: Size) -> Result<()> {
         let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
@@ -191,9 +196,10 @@ impl Streams {
         mut is_due: impl FnMut() -> bool,
         is_hurried: impl Fn(&Progress) -> bool,
     ) {
-        self.outputs.iter().for_each(|output| output.restart());
+        let outputs = || self.outputs.iter().flatten();
+        outputs().for_each(|output| output.restart());
         // Every output is looked at each time, or its stall would be noticed late.
-        let moving = || self.outputs.iter().filter(|it| it.is_moving(is_hurried(it))).count();
+        let moving = || outputs().filter(|it| it.is_moving(is_hurried(it))).count();
         while moving() > 0 && !is_due() && timeout(CHECK_EVERY, self.exited.closed()).await.is_err()
         {
         }

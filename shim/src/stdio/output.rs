@@ -66,7 +66,9 @@ impl Output {
                     Some(if self.source.is_pipe { self.source.backlog() } else { TERMINAL_BYTES });
                 continue;
             }
-            let step = match self.step().await {
+            let got = self.step().await;
+            self.note_losses();
+            let step = match got {
                 Ok(Got::Bytes(count)) => {
                     self.progress.count(count);
                     self.pace.count(count, &self.source, self.relay.as_ref().map(|it| &*it.fifo));
@@ -86,11 +88,12 @@ impl Output {
             recover(&mut self.complaint, step).await;
         }
         self.write_files(true).await;
+        self.note_losses();
         for scribe in std::mem::take(&mut self.scribes) {
             scribe.close().await;
         }
         if let Some(relay) = &mut self.relay {
-            while !recover(&mut self.complaint, drain(relay).await).await {}
+            while !recover(&mut self.complaint, drain(relay, &self.progress).await).await {}
         }
     }
 
@@ -122,6 +125,12 @@ impl Output {
         }
         self.chunk.clear();
         Ok(got)
+    }
+
+    fn note_losses(&self) {
+        let by_files = self.scribes.iter().map(Scribe::dropped);
+        self.progress.set_dropped(by_files.chain(self.relay.as_ref().map(Relay::dropped)).sum());
+        self.progress.set_spooled(self.relay.as_ref().map_or(0, Relay::backlog));
     }
 
     /// Returns when there may be something to do. While nothing is pending, that takes no timer.
@@ -181,10 +190,11 @@ async fn can_replay(relay: &Option<Relay>) -> io::Result<()> {
 }
 
 /// The kernel signals only that a FIFO is no longer full, not that it is empty, hence the timer.
-async fn drain(relay: &mut Relay) -> io::Result<()> {
+async fn drain(relay: &mut Relay, progress: &Progress) -> io::Result<()> {
     while relay.has_backlog() {
         relay.can_replay().await?;
         relay.replay().await?;
+        progress.set_spooled(relay.backlog());
     }
     let mut pause = Duration::from_millis(1);
     while !relay.fifo.is_spent() {

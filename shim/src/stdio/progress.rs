@@ -1,4 +1,4 @@
-//! Whether an output is worth waiting for.
+//! How an output is getting on, and whether it is worth waiting for.
 //!
 //! Engines stop reading soon after they learn of an exit. So the exit is held until the last byte
 //! has been taken, but never for a destination that has stopped taking.
@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::fifo::Fifo;
@@ -16,9 +17,22 @@ const STALL: Duration = Duration::from_secs(5);
 /// The same when there is no reader, or when the process was killed.
 const BRIEF_STALL: Duration = Duration::from_millis(500);
 
+/// A stream's bytes so far.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Tally {
+    /// Read from the process.
+    pub taken: u64,
+    /// Lost for lack of room, once for each destination that lost them.
+    pub dropped: u64,
+    /// Waiting for the engine now.
+    pub spooled: u64,
+}
+
 pub struct Progress {
     fifo: Weak<Fifo>,
     taken: Cell<u64>,
+    dropped: Cell<u64>,
+    spooled: Cell<u64>,
     is_finished: Cell<bool>,
     /// What was last seen, and since when it has been so.
     seen: Cell<Option<((u64, bool), Instant)>>,
@@ -26,8 +40,21 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(fifo: Option<&Rc<Fifo>>) -> Self {
-        let (taken, is_finished, seen) = Default::default();
-        Self { fifo: fifo.map(Rc::downgrade).unwrap_or_default(), taken, is_finished, seen }
+        let (taken, dropped, spooled, is_finished, seen) = Default::default();
+        let fifo = fifo.map(Rc::downgrade).unwrap_or_default();
+        Self { fifo, taken, dropped, spooled, is_finished, seen }
+    }
+
+    pub fn tally(&self) -> Tally {
+        Tally { taken: self.taken.get(), dropped: self.dropped.get(), spooled: self.spooled.get() }
+    }
+
+    pub fn set_dropped(&self, bytes: u64) {
+        self.dropped.set(bytes);
+    }
+
+    pub fn set_spooled(&self, bytes: u64) {
+        self.spooled.set(bytes);
     }
 
     /// Counts bytes that have left the source.

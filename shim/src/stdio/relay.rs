@@ -41,6 +41,10 @@ impl Relay {
         self.head.len() as u64 + self.spool.as_ref().map_or(0, Spool::len)
     }
 
+    pub fn dropped(&self) -> u64 {
+        self.gap.total()
+    }
+
     /// Returns when some of the backlog can be moved; never, if there is none.
     pub async fn can_replay(&self) -> io::Result<()> {
         if !self.has_backlog() {

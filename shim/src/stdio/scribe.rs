@@ -50,6 +50,10 @@ impl Scribe {
         self.desk.unwritten.len() as u64
     }
 
+    pub fn dropped(&self) -> u64 {
+        self.desk.gap.total()
+    }
+
     pub fn take(&mut self, output: &[u8]) {
         self.desk.unwritten.extend_from_slice(output);
     }

@@ -16,8 +16,8 @@ pub use self::confine::{
     set_schedule,
 };
 pub use self::process::{
-    Side, clone_sibling, close_all_but, exit_now, fork, kill, reset_signals, spawn_with,
-    tie_to_parent, unpin,
+    Reaped, Side, clone_sibling, close_all_but, exit_now, fork, kill, reap, reset_signals,
+    spawn_with, tie_to_parent, unpin,
 };
 
 /// Registers `fd` with the event loop until the result is dropped.

@@ -6,8 +6,9 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
 
 use berth_config::CpuSet;
 use berth_hooks::affinity;
@@ -102,6 +103,32 @@ pub fn kill(pid: u32, signal: u32) -> io::Result<()> {
     };
     // SAFETY: kill takes two integers and touches no memory.
     check(unsafe { libc::kill(pid, signal) }).map(drop)
+}
+
+/// A child that has ended. Its usage includes that of the children that it waited for.
+pub struct Reaped {
+    pub pid: u32,
+    pub status: ExitStatus,
+    pub cpu: Duration,
+    pub peak_bytes: u64,
+}
+
+/// Takes any child that has ended, without waiting.
+pub fn reap() -> Option<Reaped> {
+    let mut status = 0;
+    // SAFETY: the structure holds only integers, for which zero is a value.
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: the kernel writes only to the two variables, which have the types that it expects.
+    let pid = unsafe { libc::wait4(-1, &raw mut status, libc::WNOHANG, &raw mut usage) };
+    let time = |time: libc::timeval| {
+        Duration::from_secs(time.tv_sec as u64) + Duration::from_micros(time.tv_usec as u64)
+    };
+    (pid > 0).then(|| Reaped {
+        pid: pid as u32,
+        status: ExitStatus::from_raw(status),
+        cpu: time(usage.ru_utime) + time(usage.ru_stime),
+        peak_bytes: usage.ru_maxrss as u64 * 1024,
+    })
 }
 
 /// Gives every signal its default action and unblocks it. Ignored and blocked signals would

@@ -15,11 +15,12 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_local;
 
 use super::Shared;
+use super::account::{Account, Execs};
 use super::oom::OomWatch;
 use super::phase::{Event, Exit, Phase};
 use super::process::{Process, SIGKILL};
 use crate::bundle::Bundle;
-use crate::cgroup::controls;
+use crate::cgroup::kill_session;
 use crate::engine::Checkpoint;
 use crate::fault::{Fault, Kind};
 use crate::stdio::Endpoints;
@@ -35,6 +36,7 @@ pub struct Container {
     pub cgroup: Cgroup,
     pub init: Rc<Process>,
     execs: RefCell<BTreeMap<String, Rc<Process>>>,
+    spent: RefCell<Execs>,
     created: Created,
     oom: OomWatch,
     shared: Rc<Shared>,
@@ -60,14 +62,14 @@ impl Container {
         let mut launched = shared.workers.launch(&bundle, job, ends, None, &mut cancelled).await?;
         let created =
             launched.created.take().context("the worker did not describe the container")?;
-        let cgroup = Layout::detect()?.cgroup(created.cgroup.clone());
+        let cgroup = Layout::detect()?.cgroup(created.cgroup.clone()).with_driver(created.driver);
         let streams =
             opened.connect(launched.terminal.take(), Some(&created.output), created.memory_limit);
         init.attach(launched, unless(cancelled, streams).await?)?;
-        let oom = OomWatch::start(&init.id, controls(&cgroup), Rc::clone(&shared.events));
-        let (execs, changing) = Default::default();
+        let oom = OomWatch::start(&init, &cgroup, Rc::clone(&shared.events));
+        let (execs, spent, changing) = Default::default();
         let container =
-            Rc::new(Self { bundle, cgroup, init, execs, created, oom, shared, changing });
+            Rc::new(Self { bundle, cgroup, init, execs, spent, created, oom, shared, changing });
         spawn_local(Rc::clone(&container).see_init_out());
         Ok(container)
     }
@@ -87,6 +89,10 @@ impl Container {
 
     pub fn execs(&self) -> Vec<Rc<Process>> {
         self.execs.borrow().values().cloned().collect()
+    }
+
+    pub fn account(&self) -> Account {
+        Account { execs: *self.spent.borrow(), output: self.init.tallies() }
     }
 
     pub async fn start_init(&self) -> Result<u32> {
@@ -135,6 +141,7 @@ impl Container {
         self.check_accepts_execs()?;
         exec.advance(Event::Start)?;
         if let Err(error) = self.launch_exec(&exec, cancelled).await {
+            self.spent.borrow_mut().add(None);
             exec.advance(Event::Abandon(Exit::now(NEVER_RAN)))?;
             return Err(error);
         }
@@ -302,7 +309,7 @@ impl Container {
     /// Init's exit is announced last: after its leftovers are dead, its CPUs are back in the pool,
     /// and its execs have been announced.
     async fn see_init_out(self: Rc<Self>) -> Result<()> {
-        let exit = self.init.death().await?;
+        let exit = self.init.death().await?.exit;
         // systemd is about to remove the cgroup, and its count of OOM kills with it.
         self.oom.check();
         if let Err(error) = self.bundle.write_exit(exit) {
@@ -329,8 +336,17 @@ impl Container {
     }
 
     async fn see_exec_out(self: Rc<Self>, exec: Rc<Process>) -> Result<()> {
-        let exit = exec.death().await?;
-        self.announce_exit(&exec, exit).await
+        let death = exec.death().await?;
+        self.spent.borrow_mut().add(Some(death));
+        // Engines end a check that is overdue by killing its first process, which is often a shell.
+        // A terminal's jobs get its hang-up instead, which they are free to ignore.
+        if death.by_signal
+            && !exec.endpoints.terminal
+            && let Err(error) = kill_session(&self.cgroup, exec.pid())
+        {
+            log::warn!("exec {:?}: end its children: {error:#}", exec.id);
+        }
+        self.announce_exit(&exec, death.exit).await
     }
 
     async fn announce_exit(&self, process: &Process, exit: Exit) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The containers and processes that a server holds, and their lives.
 
+mod account;
 mod container;
 mod events;
 mod oom;
@@ -10,6 +11,7 @@ mod registry;
 
 use std::rc::Rc;
 
+pub use self::account::Account;
 pub use self::container::Container;
 pub use self::events::Events;
 pub use self::phase::{Exit, Phase};

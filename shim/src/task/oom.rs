@@ -1,14 +1,16 @@
 //! Noticing the OOM killer. An event stands for a kill that the kernel has counted.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
+use berth_hooks::cgroup::Cgroup;
 use containerd_shim_protos::events::task::TaskOOM;
 use tokio::task::JoinSet;
 
 use super::Events;
-use crate::cgroup::{Alarm, Controls};
+use super::process::Process;
+use crate::cgroup::{Alarm, Controls, KernelLog, controls};
 
 /// On v1 the alarm goes off before a victim has been chosen, let alone counted.
 const RECHECKS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(200)];
@@ -22,15 +24,23 @@ pub struct OomWatch {
 struct Counter {
     id: String,
     controls: Box<dyn Controls>,
+    /// For when systemd has removed the cgroup.
+    log: Option<RefCell<KernelLog>>,
     events: Rc<Events>,
     reported: Cell<u64>,
 }
 
 impl OomWatch {
-    pub fn start(id: &str, controls: Box<dyn Controls>, events: Rc<Events>) -> Self {
+    pub fn start(init: &Process, cgroup: &Cgroup, events: Rc<Events>) -> Self {
+        let (id, controls) = (&init.id, controls(cgroup));
         let alarm = controls.oom_alarm();
         let reported = Cell::new(controls.oom_kills().unwrap_or(0));
-        let counter = Rc::new(Counter { id: id.to_owned(), controls, events, reported });
+        let log = cgroup.scope().and_then(|_| {
+            let opened = KernelLog::open(cgroup.path().leaf(), init.pid());
+            opened.inspect_err(|error| log::debug!("open the kernel's log: {error}")).ok()
+        });
+        let log = log.map(RefCell::new);
+        let counter = Rc::new(Counter { id: id.clone(), controls, log, events, reported });
         let mut task = JoinSet::new();
         match alarm {
             Ok(alarm) => drop(task.spawn_local(Rc::clone(&counter).follow(alarm))),
@@ -60,7 +70,8 @@ impl Counter {
     }
 
     fn check(&self) -> bool {
-        let kills = self.controls.oom_kills().unwrap_or(0);
+        let logged = || Some(self.log.as_ref()?.borrow_mut().oom_kills());
+        let kills = self.controls.oom_kills().or_else(logged).unwrap_or(0);
         let grew = kills > self.reported.get();
         if grew {
             self.reported.set(kills);

@@ -9,10 +9,10 @@ use tokio::io::Interest;
 use tokio::sync::watch;
 
 use super::phase::{Event, Exit, Phase};
-use super::reaper::Child;
+use super::reaper::{Child, Death};
 use crate::fault::{Fault, Kind};
 use crate::ready::ready;
-use crate::stdio::{Endpoints, Streams};
+use crate::stdio::{Endpoints, Streams, Tally};
 use crate::worker::{Launched, Size};
 
 pub const SIGKILL: u32 = libc::SIGKILL as u32;
@@ -151,12 +151,16 @@ impl Process {
     }
 
     /// Returns when the process has died and its start, if under way, has been announced.
-    pub(super) async fn death(&self) -> Result<Exit> {
-        let exit = self.child().context("the process was never launched")?.exit().await;
+    pub(super) async fn death(&self) -> Result<Death> {
+        let death = self.child().context("the process was never launched")?.death().await;
         self.until(|phase| phase != Phase::Starting).await;
         self.gate.take();
-        self.advance(Event::Died(exit))?;
-        Ok(exit)
+        self.advance(Event::Died(death.exit))?;
+        Ok(death)
+    }
+
+    pub(super) fn tallies(&self) -> [Option<Tally>; 2] {
+        self.live.get().map(|live| live.streams.tallies()).unwrap_or_default()
     }
 
     pub(super) async fn close_streams(&self) {

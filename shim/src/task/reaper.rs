@@ -7,23 +7,34 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::process::ExitStatusExt;
 use std::rc::{Rc, Weak};
+use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustix::process::{Pid, PidfdFlags, WaitOptions};
+use rustix::process::{Pid, PidfdFlags};
 use tokio::io::Interest;
 use tokio::sync::watch;
 
 use super::Exit;
 use crate::ready::ready;
-use crate::sys;
+use crate::sys::{self, Reaped};
 
-type Exits = RefCell<Vec<(u32, Exit)>>;
+type Exits = RefCell<Vec<(u32, Death)>>;
+
+/// All that the kernel tells of a child's end.
+#[derive(Debug, Clone, Copy)]
+pub struct Death {
+    pub exit: Exit,
+    pub by_signal: bool,
+    pub cpu: Duration,
+    pub peak_bytes: u64,
+}
 
 pub struct Reaper {
     signals: SignalFd,
-    children: RefCell<BTreeMap<u32, watch::Sender<Option<Exit>>>>,
+    children: RefCell<BTreeMap<u32, watch::Sender<Option<Death>>>>,
     windows: RefCell<Vec<Weak<Exits>>>,
 }
 
@@ -31,7 +42,7 @@ pub struct Reaper {
 #[derive(Clone)]
 pub struct Child {
     pid: u32,
-    exit: watch::Receiver<Option<Exit>>,
+    exit: watch::Receiver<Option<Death>>,
 }
 
 /// Remembers the exits of unknown children for as long as it exists.
@@ -57,15 +68,16 @@ impl Reaper {
     pub async fn run(self: Rc<Self>) {
         loop {
             while let Ok(Some(_)) = self.signals.read_signal() {}
-            while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-                let status =
-                    status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-                self.record(pid.as_raw_pid() as u32, Exit::now(status.unwrap_or(255) as u32));
+            while let Some(Reaped { pid, status, cpu, peak_bytes }) = sys::reap() {
+                let code = status.code().or(status.signal().map(|signal| 128 + signal));
+                let exit = Exit::now(code.unwrap_or(255) as u32);
+                let by_signal = status.signal().is_some();
+                self.record(pid, Death { exit, by_signal, cpu, peak_bytes });
             }
             if let Err(error) = ready(&self.signals, Interest::READABLE).await {
                 // The kernel is short of memory. Exits must still be noticed.
                 log::error!("wait for children: {error}");
-                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+                tokio::time::sleep(Duration::from_millis(100)).await;
             }
         }
     }
@@ -86,7 +98,7 @@ impl Reaper {
         Window { reaper: self, exits }
     }
 
-    fn record(&self, pid: u32, exit: Exit) {
+    fn record(&self, pid: u32, exit: Death) {
         if let Some(child) = self.children.borrow_mut().remove(&pid) {
             child.send_replace(Some(exit));
             return;
@@ -116,6 +128,10 @@ impl Child {
     }
 
     pub async fn exit(&self) -> Exit {
+        self.death().await.exit
+    }
+
+    pub async fn death(&self) -> Death {
         let mut exit = self.exit.clone();
         match exit.wait_for(Option::is_some).await.ok().and_then(|exit| *exit) {
             Some(exit) => exit,

@@ -134,6 +134,7 @@ pub fn create(
     Ok((
         Created {
             cgroup: record.cgroup.clone(),
+            driver: record.driver,
             is_reserved: record.reserved.is_some(),
             needs_start,
             output,

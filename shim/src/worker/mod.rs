@@ -14,6 +14,7 @@ mod teardown;
 mod update;
 
 use berth_config::{CgroupPath, CpuSet};
+use berth_hooks::cgroup::Driver;
 use serde::{Deserialize, Serialize};
 
 pub use self::client::{Launched, Workers};
@@ -111,6 +112,7 @@ struct Done {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Created {
     pub cgroup: CgroupPath,
+    pub driver: Driver,
     pub is_reserved: bool,
     /// Whether starting it takes a [`Job::Start`].
     pub needs_start: bool,

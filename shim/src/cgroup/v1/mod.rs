@@ -18,7 +18,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use tokio::io::Interest;
 
 use super::systemd::Journal;
-use super::{Alarm, Controls, DevicePolicy, Table};
+use super::{Alarm, Controls, DevicePolicy, Files};
 use crate::fault::Fault;
 use crate::rpc::pack;
 
@@ -99,11 +99,11 @@ impl Controls for V1 {
     }
 
     fn stats(&self) -> Result<Any> {
-        pack("io.containerd.cgroups.v1.Metrics", &stats::read(&self.cgroup))
+        pack("io.containerd.cgroups.v1.Metrics", &stats::read(|name| self.cgroup.dir(name)))
     }
 
     fn oom_kills(&self) -> Option<u64> {
-        Table::read(&self.cgroup.dir("memory")?, "memory.oom_control")?.get("oom_kill")
+        Files::new(self.cgroup.dir("memory")).table("memory.oom_control").get("oom_kill")
     }
 
     fn oom_alarm(&self) -> Result<Alarm> {

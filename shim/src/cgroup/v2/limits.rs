@@ -7,7 +7,7 @@ use berth_hooks::files::unless_gone;
 use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 
 use super::V2;
-use crate::cgroup::{apply_rdma, check_usage, file_name_part, given, number, or_max};
+use crate::cgroup::{apply_rdma, check_usage, file_name_part, given, or_max};
 use crate::fault::{Fault, Kind, unsupported};
 
 /// `unified` keys that would get around the ledger or the lifecycle.
@@ -103,7 +103,7 @@ fn weight(shares: u64) -> u64 {
 }
 
 fn memory(cgroup: &V2, memory: &LinuxMemory) -> Result<()> {
-    check_usage(memory, || number(&cgroup.dir, "memory.current"))?;
+    check_usage(memory, || cgroup.files().number("memory.current"))?;
     let limit = given(memory.limit());
     if let Some(swap) = swap_alone(limit, given(memory.swap()))? {
         match cgroup.write("memory.swap.max", or_max(swap)) {

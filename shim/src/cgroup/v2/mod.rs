@@ -18,7 +18,7 @@ use rustix::event::PollFlags;
 use tokio::io::Interest;
 
 use super::systemd::Journal;
-use super::{Alarm, Controls, DevicePolicy, Table};
+use super::{Alarm, Controls, DevicePolicy, Files};
 use crate::fault::Fault;
 use crate::rpc::pack;
 use crate::{ready, sys};
@@ -40,6 +40,10 @@ impl V2 {
         let text = files::read(&self.dir.join("cpu.max")).ok()?;
         let (quota, period) = text.trim().split_once(' ')?;
         Some((quota.parse().unwrap_or(-1), period.parse().ok()?))
+    }
+
+    fn files(&self) -> Files {
+        Files::new(self.dir.clone())
     }
 
     fn open(&self, file: &str) -> Result<File> {
@@ -96,11 +100,11 @@ impl Controls for V2 {
     }
 
     fn stats(&self) -> Result<Any> {
-        pack("io.containerd.cgroups.v2.Metrics", &stats::read(&self.dir))
+        pack("io.containerd.cgroups.v2.Metrics", &stats::read(&self.files()))
     }
 
     fn oom_kills(&self) -> Option<u64> {
-        Table::read(&self.dir, "memory.events")?.get("oom_kill")
+        self.files().table("memory.events").get("oom_kill")
     }
 
     fn oom_alarm(&self) -> Result<Alarm> {

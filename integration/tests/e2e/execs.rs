@@ -1,0 +1,67 @@
+//! Checks cannot hurt the application.
+
+use anyhow::Result;
+use berth_integration::{Bed, Events, Io, Options, Pod, await_eq};
+
+use crate::{IDLE, SIGKILL, SIGTERM, await_file, count_of, limited};
+
+/// Holds some MiB, and then makes `/tmp/MARK`.
+fn hold(mebibytes: u32, mark: &str) -> String {
+    let reader = format!("head -c 1 >/dev/null; touch /tmp/{mark}; sleep 600");
+    format!("dd if=/dev/zero bs={mebibytes}M count=1 | ({reader})")
+}
+
+#[test]
+fn a_check_that_does_not_fit_beside_the_application_dies_in_its_place() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &limited(&bed, &hold(22, "ready"), 32)?)?;
+    await_file(&bed, task.pid, "/tmp/ready")?;
+    let mut events = Events::subscribe(&bed)?;
+    let check = task.process("exec dd if=/dev/zero of=/dev/null bs=14M count=1");
+    assert_eq!(task.add_exec("check", &check, Io::to_file())?.run()?.status, 137);
+    let events = events.until("exit")?;
+    assert!(events.contains(&"oom".into()) && events.ends_with(&["exit check 137".into()]));
+    assert_eq!(task.exec("cat /proc/[0-9]*/comm | grep -x dd")?, "dd");
+    Ok(())
+}
+
+#[test]
+fn a_killed_exec_takes_its_children_along_and_nobody_elses() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    task.exec("sleep 700 >&- 2>&- &")?;
+    // A child may have a process group of its own. A daemon has left the session.
+    let script = "setsid sleep 701 & (sleep 800 &); berth-probe group sleep 800 & sleep 800; true";
+    for (round, signal) in [(1, SIGKILL), (2, SIGTERM)] {
+        let exec = task.add_exec("e", &task.process(script), Io::to_file())?;
+        exec.start()?;
+        await_eq(|| Ok(["sleep 800", "sleep 701"].map(|it| count_of(&bed, it))), [3, round])?;
+        exec.kill(signal)?;
+        assert_eq!([exec.wait()?, exec.delete()?], [128 + signal; 2]);
+        await_eq(|| Ok(count_of(&bed, "sleep 800")), 0)?;
+    }
+    assert_eq!(["sleep 600", "sleep 700", "sleep 701"].map(|it| count_of(&bed, it)), [1, 1, 2]);
+    Ok(())
+}
+
+#[test]
+fn an_exec_leaves_the_shim_as_it_was_however_it_ends() -> Result<()> {
+    let bed = Bed::with(Options { cri: true, ..Options::default() })?;
+    bed.import_image("k8s.io")?;
+    let pod = Pod::run(&bed, "berth", "p", &[])?;
+    let app = pod.start("app", 0, IDLE)?;
+    let shim = bed.shims()[0].pid;
+    let bundle = format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{}", app.id);
+    let entries = || [bed.list(format!("/proc/{shim}/fd")).len(), bed.list(&bundle).len()];
+    let [descriptors, files] = entries();
+    for script in ["true", "exit 3", "kill -SEGV $$", "exec /missing", "yes | head -c 300000"] {
+        app.probe(script, 60)?;
+    }
+    assert!(app.probe("sleep 800; true", 1).is_err());
+    let left = || {
+        let children = bed.read(format!("/proc/{shim}/task/{shim}/children"))?;
+        let grown = [entries()[0].saturating_sub(descriptors), entries()[1] - files];
+        Ok((children.split_whitespace().count(), grown, count_of(&bed, "sleep 800")))
+    };
+    await_eq(left, (2, [0, 0], 0))
+}

@@ -1,0 +1,196 @@
+//! A runtime class under a real kubelet and API server.
+
+use anyhow::{Context, Result, ensure};
+use berth_integration::{IMAGE, Kubernetes, await_eq, eventually};
+use serde_json::{Value, json};
+
+use crate::{GLUTTON, IDLE, MASK, MIB, assert_contains};
+
+const READY: &str = r#"{.status.conditions[?(@.type=="Ready")].status}"#;
+
+fn container(name: &str, script: &str) -> Value {
+    json!({"name": name, "command": ["sh", "-c", script]})
+}
+
+fn logs(cluster: &Kubernetes, pod: &str, container: &str) -> Result<String> {
+    cluster.kubectl("logs", &[pod, "-c", container])?.ok()
+}
+
+/// The pid of a running container's init.
+fn pid(cluster: &Kubernetes, pod: &str, name: &str) -> Result<u32> {
+    let template = format!(r#"{{.status.containerStatuses[?(@.name=="{name}")].containerID}}"#);
+    let id = cluster.field(&format!("pod/{pod}"), &template)?.replace("containerd://", "");
+    let file = format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}/init.pid");
+    Ok(cluster.read(file)?.parse()?)
+}
+
+/// The masks of the pause containers and of the shims.
+fn bystanders(cluster: &Kubernetes) -> Result<Vec<String>> {
+    let pauses = cluster.processes().into_iter().filter(|it| it.command == "sleep 86400");
+    let masks = pauses.map(|pause| cluster.mask(pause.pid));
+    masks.chain(cluster.shim_masks()?.into_iter().map(Ok)).collect()
+}
+
+fn delete_all(cluster: &Kubernetes) -> Result<()> {
+    cluster.kubectl("delete pods --all", &[])?.ok()?;
+    let left = || Ok(["reserved", "pooled", "shims"].map(|shelf| cluster.ledger(shelf).len()));
+    await_eq(left, [0; 3]).and(await_eq(|| Ok(cluster.helpers()), []))
+}
+
+/// A cluster takes a while to start, so this one is used for much.
+#[test]
+fn pods_live_their_whole_lives_without_a_cpu_manager() -> Result<()> {
+    let cluster = &Kubernetes::start("none")?;
+    create_web(cluster)?;
+    let mut glutton = container("app", &format!("exec {GLUTTON}"));
+    glutton["resources"] = json!({"limits": {"memory": "16Mi"}});
+    let spec =
+        json!({"runtimeClassName": "berth", "restartPolicy": "Never", "containers": [glutton]});
+    cluster.create_pod("glutton", json!({}), spec)?;
+    let spec = json!({"runtimeClassName": "berth", "containers": [container("app", IDLE)]});
+    cluster.create_pod("typo", json!({"berth.core": "1"}), spec)?;
+
+    for step in [placed, streams, resized, measured, kubelet_restarts, container_restarts] {
+        step(cluster)?;
+    }
+    let reason = "{.status.containerStatuses[0].state.terminated.reason}";
+    cluster.await_field("pod/glutton", reason, "OOMKilled")?;
+    let events = cluster.kubectl("get events --field-selector involvedObject.name=typo", &[])?;
+    assert_contains(&events.ok()?, "the nearest valid key is berth.cores");
+    delete_all(cluster)?;
+
+    let example = include_str!("../../../config/examples/pod.yaml")
+        .replace("image: busybox", &format!("image: {IMAGE}\n      imagePullPolicy: Never"))
+        .replace("\nspec:", "\nspec:\n  nodeName: node");
+    cluster.create(&example)?;
+    await_eq(|| logs(cluster, "db", "db"), "on CPU 1")
+}
+
+/// An init container and the application each reserve the one CPU, and a sidecar never has it.
+fn create_web(cluster: &Kubernetes) -> Result<()> {
+    let one_cpu = json!({"requests": {"cpu": "1", "memory": "32Mi"}, "limits": {"memory": "32Mi"}});
+    let mut prepare = container("prepare", MASK);
+    prepare["resources"] = one_cpu.clone();
+    let mut sidecar = container("sidecar", IDLE);
+    sidecar["restartPolicy"] = "Always".into();
+    let serve = r#"head -c 9000000 /dev/zero >/dev/shm/held; touch /tmp/ready
+        while read line; do [ "$line" != quit ] || exit 3; echo "heard $line"; done"#;
+    let mut app = container("app", &format!("{MASK}; {serve}"));
+    (app["resources"], app["stdin"]) = (one_cpu, true.into());
+    app["readinessProbe"] =
+        json!({"exec": {"command": ["test", "-e", "/tmp/ready"]}, "periodSeconds": 1});
+    let spec = json!({"runtimeClassName": "berth-by-path", "initContainers": [prepare, sidecar], "containers": [app]});
+    cluster.create_pod("web", json!({"berth.cores/prepare": "1", "berth.cores/app": "1"}), spec)
+}
+
+fn placed(cluster: &Kubernetes) -> Result<()> {
+    cluster.await_field("pod/web", READY, "True")?;
+    assert_eq!([logs(cluster, "web", "prepare")?, logs(cluster, "web", "app")?], ["1", "1"]);
+    assert_eq!(cluster.kubectl("exec web -c sidecar -- sh -c", &[MASK])?.ok()?, "0");
+    // The shims of the pod that is refused come and go, and are moved only at their first create.
+    eventually(|| {
+        let masks = bystanders(cluster)?;
+        ensure!(masks.len() > 1 && masks.iter().all(|mask| mask == "0"), "{masks:?}");
+        Ok(())
+    })?;
+    let uid = cluster.field("pod/web", "{.metadata.uid}")?;
+    for cgroup in cluster.cgroups(pid(cluster, "web", "app")?)? {
+        let pod = cgroup.rsplit('/').nth(1).unwrap_or_default().replace('_', "-");
+        assert!(cgroup.starts_with("/kubepods") && pod.contains(&uid), "{cgroup}");
+    }
+    Ok(())
+}
+
+fn streams(cluster: &Kubernetes) -> Result<()> {
+    let kubectl = "kubectl --kubeconfig /run/kube/config";
+    assert_eq!(cluster.sh(&format!("seq 20000 | {kubectl} exec -i web -c app -- wc -l"))?, "20000");
+    let ran =
+        cluster.kubectl("exec web -c app -- sh -c", &["echo $BERTH_CPUS; echo e >&2; exit 4"])?;
+    assert_eq!((ran.status, &*ran.stdout, ran.stderr.lines().next()), (4, "1\n", Some("e")));
+
+    let attach = format!("(echo hello; sleep 700) | {kubectl} attach -qi web -c app");
+    let _client = cluster.daemon("attach", &["sh", "-c", &attach])?;
+    await_eq(|| cluster.read("/var/log/attach.log"), "heard hello\n")?;
+    await_eq(|| logs(cluster, "web", "app"), "1\nheard hello")
+}
+
+fn resized(cluster: &Kubernetes) -> Result<()> {
+    let app = pid(cluster, "web", "app")?;
+    let resources = json!({"limits": {"memory": "48Mi"}});
+    let patch = json!({"spec": {"containers": [{"name": "app", "resources": resources}]}});
+    cluster.kubectl("patch pod web --subresource resize -p", &[&patch.to_string()])?.ok()?;
+    cluster.await_field(
+        "pod/web",
+        "{.status.containerStatuses[0].resources.limits.memory}",
+        "48Mi",
+    )?;
+    let file = if cluster.is_cgroup_v2() { "memory.max" } else { "memory.limit_in_bytes" };
+    let dir = cluster.cgroup_dir("memory", &cluster.cgroups(app)?[0]);
+    await_eq(|| Ok(cluster.read(format!("{dir}/{file}"))?.trim().parse::<u64>()?), 48 * MIB)?;
+    assert_eq!(cluster.mask(app)?, "1");
+    Ok(())
+}
+
+fn measured(cluster: &Kubernetes) -> Result<()> {
+    let named = |list: &Value, pointer: &str, name: &str| {
+        let is_it = |item: &&Value| item.pointer(pointer).is_some_and(|it| it == name);
+        list.as_array().into_iter().flatten().find(is_it).cloned().context("no statistics yet")
+    };
+    eventually(|| {
+        let summary = cluster.ask_kubelet("stats/summary?only_cpu_and_memory=true")?;
+        let pod = named(&summary["pods"], "/podRef/name", "web")?;
+        for figures in [&named(&pod["containers"], "/name", "app")?, &pod] {
+            let memory = figures["memory"]["workingSetBytes"].as_u64();
+            let cpu = figures["cpu"]["usageCoreNanoSeconds"].as_u64();
+            ensure!(memory > Some(9_000_000) && cpu > Some(0), "{figures}");
+        }
+        Ok(())
+    })
+}
+
+fn kubelet_restarts(cluster: &Kubernetes) -> Result<()> {
+    let app = pid(cluster, "web", "app")?;
+    cluster.restart_kubelet()?;
+    eventually(|| cluster.kubectl("exec web -c app -- rm /tmp/ready", &[])?.ok())?;
+    cluster.await_field("pod/web", READY, "False")?;
+    assert_eq!((pid(cluster, "web", "app")?, cluster.mask(app)?.as_str()), (app, "1"));
+    Ok(())
+}
+
+fn container_restarts(cluster: &Kubernetes) -> Result<()> {
+    cluster.sh(&format!("echo quit >/proc/{}/fd/0", pid(cluster, "web", "app")?))?;
+    let status =
+        "{.status.containerStatuses[0]['restartCount','ready']} {..lastState.terminated.exitCode}";
+    cluster.await_field("pod/web", status, "1 true 3")?;
+    await_eq(|| logs(cluster, "web", "app"), "1")
+}
+
+#[test]
+fn the_static_policys_cpu_is_adopted_and_empty_before_its_owner_starts() -> Result<()> {
+    let cluster = &Kubernetes::start("static")?;
+    let spec = json!({"runtimeClassName": "berth", "containers": [container("app", IDLE)]});
+    cluster.create_pod("neighbour", json!({}), spec)?;
+    cluster.await_field("pod/neighbour", READY, "True")?;
+    let neighbour = pid(cluster, "neighbour", "app")?;
+    assert_eq!(cluster.mask(neighbour)?, "0-1");
+
+    let look =
+        format!("echo $BERTH_CPUS $({MASK}) $({})", MASK.replace("self", &neighbour.to_string()));
+    let mut owner = container("app", &format!("{look}; {IDLE}"));
+    owner["resources"] = json!({"limits": {"cpu": "1", "memory": "32Mi"}});
+    let spec = json!({"runtimeClassName": "berth", "hostPID": true, "containers": [owner]});
+    cluster.create_pod("owner", json!({}), spec)?;
+    await_eq(|| logs(cluster, "owner", "app"), "1 1 0")?;
+    assert_eq!(bystanders(cluster)?, ["0"; 3]);
+
+    // A kubelet that has restarted sends every container its cpuset again.
+    cluster.restart_kubelet()?;
+    eventually(|| cluster.sh(r#"grep '"pinned","cpus":"0"' /run/berth/ledger/pooled/*"#))?;
+    assert_eq!(
+        [cluster.mask(pid(cluster, "owner", "app")?)?, cluster.mask(neighbour)?],
+        ["1", "0"]
+    );
+    cluster.kubectl("delete pod owner", &[])?.ok()?;
+    await_eq(|| bystanders(cluster), ["0-1"; 2])?;
+    delete_all(cluster)
+}
