@@ -8,10 +8,12 @@ endif
 endif
 
 PREFIX ?= /usr/local
+IMAGE ?= berth-installer:latest
+ENGINES := $(or $(BERTH_ENGINES),target/engines)
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test test-delegate test-guest test-guest-core bench lint install
+.PHONY: build demo test test-delegate test-guest test-guest-core bench lint install dist image
 
 build:
 	@integration/setup.sh build
@@ -32,7 +34,7 @@ test-delegate:
 	[ -e /sys/fs/cgroup/cgroup.controllers ] || $(CARGO) test --locked --workspace --test e2e -- --ignored crun_
 
 # The first needs a boot of its own, and the others need programs that the guest lacks.
-GUEST_SKIPS := --skip isolcpus --skip kubernetes::
+GUEST_SKIPS := --skip isolcpus --skip kubernetes:: --skip packages:: --skip promtool --skip on_a_terminal
 test-guest:
 	@integration/setup.sh guest
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_SKIPS)' 'BERTH_TEST_DRIVER=systemd $(GUEST_SKIPS)'
@@ -55,7 +57,14 @@ lint:
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) check --locked --workspace
-	shellcheck .ci/run integration/*.sh
+	$(ENGINES)/cargo-deny/bin/cargo-deny --locked check --hide-inclusion-graph bans licenses sources
+	shellcheck .ci/run integration/*.sh integration/packaging/*.sh
 
 install: build
 	install -D -t $(DESTDIR)$(PREFIX)/bin target/release/containerd-shim-berth-v2 target/release/berth-hook target/release/berth
+
+dist: build
+	integration/packaging/dist.sh target/release target/dist
+
+image: dist
+	integration/packaging/image.sh target/dist --tag $(IMAGE)

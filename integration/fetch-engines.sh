@@ -4,7 +4,7 @@
 #
 # usage: fetch-engines.sh DIR ENGINE...
 #   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28
-#   runc-1.1 runc-1.4 crun podman nomad kubernetes cni busybox guest
+#   runc-1.1 runc-1.4 crun podman nomad kubernetes cni promtool busybox guest cargo-deny
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -130,6 +130,8 @@ for engine in "$@"; do
     nomad) conda "$engine" 'nomad=1.11' ;;
     kubernetes) conda "$engine" kubernetes-{node,server,client}=1.34 etcd ;;
     cni) unpack bookworm "$engine" containernetworking-plugins ;;
+    promtool) unpack trixie "$engine" promtool ;;
+    cargo-deny) conda "$engine" 'cargo-deny=0.19' ;;
     guest) guest ;;
     *) die "unknown engine $engine" ;;
     esac

@@ -28,7 +28,7 @@ cp "$(built e2e test --no-run --workspace --test e2e)" "$payload/e2e"
 cp "$(built berth-probe build --workspace --bin berth-probe)" "$payload"
 for engine in "$engines"/*; do
     case ${engine##*/} in
-    conda | guest | keys-* | kubernetes | cni) ;;
+    conda | guest | keys-* | kubernetes | cni | promtool | cargo-deny | youki) ;;
     # conda-forge builds it without what cgroup v2 and systemd take.
     crun) mkdir -p "$payload/engines/crun/bin" && ln -s /usr/bin/crun "$payload/engines/crun/bin" ;;
     *) cp -al "$engine/." "$payload/engines/${engine##*/}" ;;

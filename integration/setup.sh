@@ -46,12 +46,19 @@ tested=(runc-1.4 crun podman nomad containerd-1.6 containerd-1.7 containerd-2.1 
 case ${1:-} in
 build) build ;;
 demo) boxes containerd-1.6 runc-1.1 busybox ;;
-test) apt_install openssl strace && boxes "${tested[@]}" kubernetes cni ;;
+test)
+    apt_install openssl strace tmux
+    boxes "${tested[@]}" kubernetes cni promtool
+    ;;
 guest)
     apt_install e2fsprogs mmdebstrap qemu-system-x86
     boxes "${tested[@]}" guest
     ;;
 bench) boxes runc-1.4 containerd-2.1 busybox ;;
-lint) build && apt_install shellcheck ;;
+lint)
+    build
+    apt_install shellcheck
+    "$here/fetch-engines.sh" "$engines" cargo-deny
+    ;;
 *) die "usage: setup.sh build | demo | test | guest | bench | lint" ;;
 esac

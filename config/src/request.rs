@@ -240,6 +240,13 @@ mod tests {
     }
 
     #[test]
+    fn the_manual_lists_exactly_the_keys() {
+        let rows = include_str!("../../docs/settings.md").lines();
+        let keys = rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next());
+        assert_eq!(Vec::from_iter(keys.filter(|key| key.starts_with(PREFIX))), KEYS);
+    }
+
+    #[test]
     fn other_peoples_annotations_are_left_alone() {
         let annotations = [("io.kubernetes.cri.x", "y"), ("berthing", "1"), ("ééé€", "")];
         assert_eq!(parse(&annotations, Scope::Alone), Ok(Request::default()));

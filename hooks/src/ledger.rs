@@ -82,7 +82,8 @@ impl From<Class> for Shelf {
 #[derive(Debug)]
 pub struct Ledger {
     dir: PathBuf,
-    _lock: File,
+    /// `None` for a survey, which only reads.
+    lock: Option<File>,
 }
 
 impl Ledger {
@@ -90,12 +91,17 @@ impl Ledger {
     pub fn lock(state_dir: &Path) -> Result<Self, FileError> {
         let dir = state_dir.join("ledger");
         files::private_dir(&dir)?;
-        Ok(Self { _lock: files::lock(&dir.join("lock"))?, dir })
+        Ok(Self { lock: Some(files::lock(&dir.join("lock"))?), dir })
+    }
+
+    pub(crate) fn unlocked(state_dir: &Path) -> Self {
+        Self { dir: state_dir.join("ledger"), lock: None }
     }
 
     /// Everything on a shelf, in the order of the file names.
     pub fn claims(&self, shelf: Shelf) -> Result<Vec<Result<Claim, Corrupt>>, FileError> {
-        list_files(&self.shelf(shelf))?.iter().map(|path| read(path)).collect()
+        let paths = self.files_in(&self.shelf(shelf))?;
+        paths.iter().filter_map(|path| unless_gone(read(path)).transpose()).collect()
     }
 
     /// The claim of `cgroup`, on either shelf.
@@ -142,6 +148,21 @@ impl Ledger {
         self.dir.join("shims")
     }
 
+    /// The files in one of its folders, sorted.
+    pub(crate) fn files_in(&self, dir: &Path) -> Result<Vec<PathBuf>, FileError> {
+        let listing = fs::read_dir(dir).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let entries = unless_gone(listing.map_err(FileError::at("list", dir)))?.unwrap_or_default();
+        let is_draft = |name: &OsString| name.as_encoded_bytes().starts_with(b".");
+        let (drafts, mut names): (Vec<_>, Vec<_>) =
+            entries.iter().map(fs::DirEntry::file_name).partition(is_draft);
+        // Only a writer that died leaves a draft, for writers hold the lock.
+        if self.lock.is_some() {
+            drafts.iter().try_for_each(|draft| files::remove(&dir.join(draft)))?;
+        }
+        names.sort();
+        Ok(names.iter().map(|name| dir.join(name)).collect())
+    }
+
     fn shelf(&self, shelf: Shelf) -> PathBuf {
         self.dir.join(match shelf {
             Shelf::Reserved => "reserved",
@@ -156,19 +177,6 @@ pub(crate) fn file_name(label: &str, key: &[u8]) -> String {
     let label: String = label.chars().take(160).map(plain).collect();
     let hash: String = Sha256::digest(key)[..12].iter().map(|byte| format!("{byte:02x}")).collect();
     format!("{label}.{hash}.json")
-}
-
-/// The files in one of the ledger's folders, sorted.
-pub(crate) fn list_files(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
-    let listing = fs::read_dir(dir).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    let entries = unless_gone(listing.map_err(FileError::at("list", dir)))?.unwrap_or_default();
-    let is_draft = |name: &OsString| name.as_encoded_bytes().starts_with(b".");
-    let (drafts, mut names): (Vec<_>, Vec<_>) =
-        entries.iter().map(fs::DirEntry::file_name).partition(is_draft);
-    // Only a writer that died leaves a draft, for writers hold the lock.
-    drafts.iter().try_for_each(|draft| files::remove(&dir.join(draft)))?;
-    names.sort();
-    Ok(names.iter().map(|name| dir.join(name)).collect())
 }
 
 pub(crate) fn write_file(path: &Path, value: &impl Serialize) -> Result<(), FileError> {

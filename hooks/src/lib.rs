@@ -27,7 +27,7 @@ pub use creator::start_time;
 pub use error::Error;
 pub use hook::main as hook_main;
 pub use locality::Locality;
-pub use node::Node;
+pub use node::{Node, Survey};
 pub use parent::{Location, ParentError};
 pub use spec::{RawSpec, export_cpus, quota_is_redundant};
 pub use topology::Topology;

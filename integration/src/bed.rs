@@ -189,6 +189,12 @@ impl Bed {
         self.run(&["bash", "-o", "pipefail", "-c", &format!("berth --config {SETTINGS} {words}")])
     }
 
+    /// What a command of the tool prints with `--json`, whether it succeeds or not.
+    pub fn berth_json(&self, words: &str) -> Result<serde_json::Value> {
+        let ran = self.berth(&format!("{words} --json"))?;
+        serde_json::from_str(&ran.stdout).with_context(|| format!("{ran:#?}"))
+    }
+
     /// A task's bundle, in the box.
     pub fn bundle(&self, id: &str) -> String {
         format!("{BUNDLES}/{NAMESPACE}/{id}")
@@ -276,12 +282,14 @@ impl Drop for Bed {
 }
 
 /// Version 2 of the format, which every tested containerd reads. CRI has berth under two handlers:
-/// `berth` by its type, and `berth-by-path` as in the example that is shipped.
+/// `berth` and `berth-by-path`, from the two examples that are shipped.
 fn configuration(options: &Options<'_>, shim: &Path) -> String {
     let level = if options.debug { "debug" } else { "warn" };
     let cri = if options.cri { "" } else { r#", "io.containerd.grpc.v1.cri""# };
     let (image, systemd) = (image::IMAGE, options.systemd);
-    let by_path = include_str!("../../config/examples/containerd.toml")
+    let by_type = include_str!("../../config/examples/containerd-v2.toml");
+    let by_path = include_str!("../../config/examples/containerd-v3.toml")
+        .replace("io.containerd.cri.v1.runtime", "io.containerd.grpc.v1.cri")
         .replace("runtimes.berth]", "runtimes.berth-by-path]")
         .replace("/usr/bin/containerd-shim-berth-v2", &shim.to_string_lossy());
     format!(
@@ -297,9 +305,6 @@ cni.bin_dir = "/run/cni/bin"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "{RUNC}"
 options.SystemdCgroup = {systemd}
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.berth]
-runtime_type = "{BERTH}"
-pod_annotations = ["berth.*", "berth.*/*"]
-{by_path}"#
+{by_type}{by_path}"#
     )
 }

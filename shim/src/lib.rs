@@ -5,7 +5,7 @@
 //! Whatever could block or would change the process runs in a `worker`, which places the
 //! container, sets up its `cgroup` and has an `engine` launch it.
 //!
-//! A second binary is the operator's `tool`, which reads the `logs` that the server writes.
+//! A second binary is the operator's `tool`, which shows the node and reads the servers' `logs`.
 //!
 //! All `unsafe` code is in `sys`.
 
@@ -33,4 +33,5 @@ pub use tool::main as tool_main;
 
 /// The name of the shim's executable.
 const BINARY: &str = "containerd-shim-berth-v2";
+const RUNTIME: &str = "io.containerd.berth.v2";
 const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -20,7 +20,7 @@ const MEMBER: &str = "member";
 
 impl Cgroup {
     /// Fails where no partition can be made, if that shows before the cgroup exists.
-    pub(crate) fn check_can_isolate(&self) -> Result<(), Error> {
+    pub fn check_can_isolate(&self) -> Result<(), Error> {
         match self.layout.version() {
             Version::V1 => Err(Error::NoPartition("this host has cgroup v1; it needs v2".into())),
             Version::V2 => Ok(()),

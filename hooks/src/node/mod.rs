@@ -7,6 +7,7 @@
 mod pool;
 mod salvage;
 mod shims;
+mod survey;
 
 use std::cell::RefCell;
 use std::path::Path;
@@ -15,6 +16,7 @@ use std::rc::Rc;
 use berth_config::{CgroupPath, CpuSet};
 
 use self::pool::Pool;
+pub use self::survey::Survey;
 use crate::cgroup::systemd::Opening;
 use crate::cgroup::{Cgroup, Layout, Version};
 use crate::ledger::{Claim, Corrupt, Creator, Ledger, Record, Shelf};
@@ -36,7 +38,16 @@ pub struct Node<'a> {
 impl<'a> Node<'a> {
     /// Waits for the lock, and gives back the CPUs of reservations that have died.
     pub fn lock(state_dir: &Path, layout: &'a Layout) -> Result<Self, Error> {
-        let ledger = Ledger::lock(state_dir)?;
+        let (node, dead) = Self::read(Ledger::lock(state_dir)?, layout)?;
+        // The container of an unreadable record may have ended too.
+        if !dead.is_empty() || !node.corrupt.is_empty() {
+            node.release(&dead)?;
+        }
+        Ok(node)
+    }
+
+    /// Also returns the reservations that have died.
+    fn read(ledger: Ledger, layout: &'a Layout) -> Result<(Self, Vec<Claim>), Error> {
         let (owners, corrupt, pool) = Default::default();
         let mut node = Self { ledger, layout, owners, corrupt, pool };
         let mut dead = Vec::new();
@@ -47,11 +58,7 @@ impl<'a> Node<'a> {
                 Err(corrupt) => node.corrupt.push((corrupt.clone(), node.salvage(&corrupt)?)),
             }
         }
-        // The container of an unreadable record may have ended too.
-        if !dead.is_empty() || !node.corrupt.is_empty() {
-            node.release(&dead)?;
-        }
-        Ok(node)
+        Ok((node, dead))
     }
 
     /// The containers that hold CPUs.

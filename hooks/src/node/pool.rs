@@ -58,15 +58,22 @@ impl Node<'_> {
         if let Some(pool) = &*self.pool.borrow() {
             return Ok(Rc::clone(pool));
         }
-        let mut pool = Pool::default();
+        let (pool, dead) = self.read_pool()?;
+        dead.iter().try_for_each(|claim| self.bury(claim))?;
+        Ok(Rc::clone(self.pool.borrow_mut().insert(Rc::new(pool))))
+    }
+
+    /// Also returns the claims of the dead.
+    pub(super) fn read_pool(&self) -> Result<(Pool, Vec<Claim>), Error> {
+        let (mut pool, mut dead) = (Pool::default(), Vec::new());
         for entry in self.ledger.claims(Shelf::Pooled)? {
             match entry {
                 Ok(claim) if self.is_alive(&claim)? => pool.live.push(claim),
-                Ok(claim) => self.bury(&claim)?,
+                Ok(claim) => dead.push(claim),
                 Err(corrupt) => pool.corrupt.push(corrupt),
             }
         }
-        Ok(Rc::clone(self.pool.borrow_mut().insert(Rc::new(pool))))
+        Ok((pool, dead))
     }
 
     /// The pool as placement sees it: each container with the CPUs that it is on now.

@@ -40,11 +40,16 @@ impl Node<'_> {
         Ok(files::remove_replaced(&self.shim_file(bundle))?)
     }
 
+    /// The pid of a bundle's shim, if that is listed and alive.
+    pub(super) fn shim_of(&self, bundle: &Path) -> Option<u32> {
+        let Shim { process, .. } = read(&self.shim_file(bundle))?;
+        process.is_alive().ok()??.then_some(process.pid())
+    }
+
     pub(super) fn move_shims(&self, reserved: &CpuSet) -> Result<(), Error> {
         let mut shims = BTreeMap::new();
-        for path in ledger::list_files(&self.ledger.shims())? {
-            let shim = files::read(&path).ok().and_then(|json| serde_json::from_str(&json).ok());
-            let Some(Shim { process, avoids }) = shim else {
+        for path in self.ledger.files_in(&self.ledger.shims())? {
+            let Some(Shim { process, avoids }) = read(&path) else {
                 log::warn!("{path:?} is unreadable, so its shim stays where it is");
                 continue;
             };
@@ -62,6 +67,10 @@ impl Node<'_> {
         let label = bundle.file_name().unwrap_or_default().to_string_lossy();
         self.ledger.shims().join(ledger::file_name(&label, bundle.as_os_str().as_encoded_bytes()))
     }
+}
+
+fn read(path: &Path) -> Option<Shim> {
+    serde_json::from_str(&files::read(path).ok()?).ok()
 }
 
 /// The server moves first, so that workers which start from then on inherit its new mask.

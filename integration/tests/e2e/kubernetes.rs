@@ -59,6 +59,9 @@ fn pods_live_their_whole_lives_without_a_cpu_manager() -> Result<()> {
     assert_contains(&events.ok()?, "the nearest valid key is berth.cores");
     delete_all(cluster)?;
 
+    cluster
+        .write("/run/installer.yaml", include_str!("../../../config/examples/installer.yaml"))?;
+    cluster.kubectl("create --validate=strict -f /run/installer.yaml", &[])?.ok()?;
     let example = include_str!("../../../config/examples/pod.yaml")
         .replace("image: busybox", &format!("image: {IMAGE}\n      imagePullPolicy: Never"))
         .replace("\nspec:", "\nspec:\n  nodeName: node");
@@ -182,6 +185,7 @@ fn the_static_policys_cpu_is_adopted_and_empty_before_its_owner_starts() -> Resu
     cluster.create_pod("owner", json!({}), spec)?;
     await_eq(|| logs(cluster, "owner", "app"), "1 1 0")?;
     assert_eq!(bystanders(cluster)?, ["0"; 3]);
+    assert_contains(&cluster.berth("cores 1")?.ok()?, "(owner/app), reserved: kubelet chose them");
 
     // A kubelet that has restarted sends every container its cpuset again.
     cluster.restart_kubelet()?;

@@ -18,7 +18,7 @@ use oci_spec::runtime::{LinuxMemory, LinuxResources};
 use tokio::io::Interest;
 
 pub use self::devices::DevicePolicy;
-pub use self::figures::Files;
+pub use self::figures::{Files, field};
 pub use self::kernel_log::KernelLog;
 pub use self::signal::{empty, kill_session, signal_all};
 pub use self::systemd::Placeholder;

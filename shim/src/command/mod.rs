@@ -15,9 +15,8 @@ use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use containerd_shim_protos::types::introspection::{RuntimeInfo, RuntimeVersion};
 
 use crate::options::Options;
-use crate::{BINARY, VERSION, engine, fault, worker};
+use crate::{BINARY, RUNTIME, VERSION, engine, fault, worker};
 
-const RUNTIME: &str = "io.containerd.berth.v2";
 const FEATURES_TYPE: &str = "types.containerd.io/opencontainers/runtime-spec/1/features/Features";
 const MAX_INPUT_BYTES: u64 = 10 << 20;
 

@@ -17,7 +17,8 @@ use rustix::fs::{Uid, fchown};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::select::{Needs, features, select};
+pub use self::native::kernel_is_too_old;
+pub use self::select::{Needs, features, installed, locate, select};
 pub use self::validate::check_process;
 use crate::bundle::{Bundle, Record};
 use crate::stdio::ChildEnds;

@@ -89,12 +89,13 @@ fn named<'a>(choice: &'a Choice, options: &'a Options) -> Option<&'a str> {
     }
 }
 
-fn installed() -> Option<PathBuf> {
+/// The runtime to which `auto` delegates.
+pub fn installed() -> Option<PathBuf> {
     RUNTIMES.into_iter().find_map(|name| locate(name).ok())
 }
 
 /// A name is looked up on `PATH`, and a path must be absolute.
-pub(super) fn locate(name: &str) -> Result<PathBuf, Fault> {
+pub fn locate(name: &str) -> Result<PathBuf, Fault> {
     let is_program = |path: &PathBuf| {
         path.is_absolute()
             && path

@@ -12,6 +12,8 @@ use crate::stdio::Tally;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Account {
     pub execs: Execs,
+    /// The pids of the execs that are running, and so not yet counted.
+    pub running: Vec<u32>,
     /// Of init's stdout and stderr, if the server reads them.
     pub output: [Option<Tally>; 2],
 }

@@ -92,7 +92,9 @@ impl Container {
     }
 
     pub fn account(&self) -> Account {
-        Account { execs: *self.spent.borrow(), output: self.init.tallies() }
+        let running = self.execs().into_iter().filter(|exec| exec.phase() == Phase::Running);
+        let running = running.map(|exec| exec.pid()).collect();
+        Account { execs: *self.spent.borrow(), running, output: self.init.tallies() }
     }
 
     pub async fn start_init(&self) -> Result<u32> {

@@ -9,6 +9,7 @@ use chrono::{DateTime, NaiveDate, NaiveTime};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
+use super::inventory;
 use super::terminal::defuse;
 use crate::logs::store::{self, Folder};
 use crate::logs::{Piece, Reader, Start, Stream, format_time};
@@ -16,9 +17,8 @@ use crate::logs::{Piece, Reader, Start, Stream, format_time};
 /// Nothing announces the end of a lock, and the host may have no inotify instance to spare.
 const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 const BUFFER_BYTES: usize = 64 << 10;
-const MAX_SHOWN: usize = 5;
 
-/// Prints a container's output from berth's log files.
+/// Prints a container's output from berth's log files
 ///
 /// Those exist with the annotation berth.log=file or both, or the setting logs.to. The container's
 /// stdout goes to stdout and its stderr to stderr, byte for byte. On a terminal, control characters
@@ -91,23 +91,13 @@ fn find(logs: &Logs, Arguments { id, namespace, .. }: &Arguments) -> Result<Fold
         folders => folders.with_context(|| format!("read {dir:?}"))?,
     };
     folders.retain(|folder| namespace.as_ref().is_none_or(|name| *name == folder.namespace));
-    let is_exact = folders.iter().any(|folder| folder.id == *id);
-    folders
-        .retain(|it| if is_exact || id.is_empty() { it.id == *id } else { it.id.starts_with(id) });
-    let id = Quoted::new(id);
-    match folders.as_slice() {
-        [folder] => Ok(folder.clone()),
-        [] => bail!(
-            "{dir:?} has no logs of a container {id}; berth keeps them only with berth.log=file or both"
-        ),
-        several => {
-            let names =
-                several.iter().take(MAX_SHOWN).map(|it| format!("{}/{}", it.namespace, it.id));
-            let more = if several.len() > MAX_SHOWN { ", …" } else { "" };
-            let fix = if is_exact { "give --namespace" } else { "give more of the id" };
-            bail!("{id} could be {}{more}; {fix}", Vec::from_iter(names).join(", "))
-        }
-    }
+    let names = folders.iter().map(|folder| (folder.namespace.as_str(), folder.id.as_str()));
+    let found = inventory::find(names, id)?;
+    let is_it = |folder: &&Folder| Some((&*folder.namespace, &*folder.id)) == found;
+    folders.iter().find(is_it).cloned().with_context(|| {
+        let id = Quoted::new(id);
+        format!("{dir:?} has no logs of a container {id}; berth keeps them only with berth.log=file or both")
+    })
 }
 
 /// Writes to the two streams through one buffer, which keeps their order.

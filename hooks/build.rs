@@ -21,15 +21,21 @@ const LIBRARIES: [(&str, &[&str]); 4] = [
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed=../hooks/build.rs");
     if env::var("CARGO_CFG_TARGET_ENV")? != "gnu" {
         return Ok(());
     }
     let dir = PathBuf::from(env::var("OUT_DIR")?);
-    for (library, archives) in LIBRARIES {
+    // berth-hooks is also a library, whose users need nothing static.
+    let is_hooks = env::var("CARGO_PKG_NAME")? == "berth-hooks";
+    for (library, archives) in LIBRARIES.into_iter().filter(|it| !is_hooks || it.0 != "seccomp") {
         let mut script = "GROUP(".to_owned();
         for archive in archives {
             let Some(path) = locate(archive)? else {
+                if is_hooks {
+                    println!("cargo::warning={archive} is missing, so berth-hook is not static");
+                    return Ok(());
+                }
                 return Err(
                     format!("{archive} is missing; install libc6-dev and libseccomp-dev").into()
                 );

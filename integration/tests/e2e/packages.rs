@@ -1,0 +1,94 @@
+//! The packages, installed in the box as on a host that has no checkout.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use berth_integration::{Bed, DOCKERS, Docker, IMAGE, Io, Options, await_eq, shim_binary};
+
+use crate::{IDLE, MASK, await_file, count_of, on_signals, reserving};
+
+const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging");
+/// Starts containerd without the first directory of `PATH`, which is where berth was built.
+const WITHOUT_CHECKOUT: &[&str] =
+    &["sh", "-c", r#"PATH=${PATH#*:}:/usr/local/bin exec "$@""#, "sh"];
+
+/// Puts the packages in `/run/dist`, and makes `/usr` the box's own to change.
+fn provide(bed: &Bed) -> Result<()> {
+    let (shim, dist) = (shim_binary()?, tempfile::tempdir()?);
+    let mut pack = Command::new(format!("{PACKAGING}/dist.sh"));
+    let packed = pack.arg(shim.parent().context("no directory")?).arg(dist.path()).output()?;
+    ensure!(packed.status.success(), "{}", String::from_utf8_lossy(&packed.stderr));
+    bed.sh(&format!(
+        "cp -r {:?} /run/dist; cd /run/dist; sha256sum -c SHA256SUMS; mkdir /run/upper /run/work
+        mount -t overlay -o lowerdir=/usr,upperdir=/run/upper,workdir=/run/work overlay /usr
+        mkdir -p /var/lib/dpkg/{{info,updates}}; touch /var/lib/dpkg/status",
+        dist.path()
+    ))
+    .map(drop)
+}
+
+#[test]
+fn either_package_runs_containers_and_an_upgrade_disturbs_none() -> Result<()> {
+    let bed = Bed::with(Options { wrapper: WITHOUT_CHECKOUT, ..Options::default() })?;
+    provide(&bed)?;
+    assert!(bed.create("early", &bed.spec(IDLE)?).is_err());
+    for (prefix, install, remove) in [
+        ("/usr", "dpkg -i /run/dist/*.deb", "dpkg --force-all -r berth"),
+        ("/usr/local", "tar -C /usr/local -xzf /run/dist/*.tar.gz", "rm /usr/local/bin/*berth*"),
+    ] {
+        // containerd remembers where it has found a shim.
+        bed.stop_containerd("TERM").and_then(|()| bed.start_containerd())?;
+        bed.sh(install)?;
+        // Nothing else is in this root, so they need no library.
+        for program in ["containerd-shim-berth-v2 -v", "berth --version", "berth-hook --version"] {
+            bed.sh(&format!("chroot {prefix}/bin /{program}"))?;
+        }
+        bed.sh(&format!(
+            "cd {prefix}/share; test -s man/man1/berth-ps.1.gz; . bash-completion/completions/berth"
+        ))?;
+        let web = bed.launch("web", &bed.spec(&on_signals("echo after", ""))?)?;
+        let db = bed.launch("db", &reserving(&bed, IDLE)?)?;
+        let exec = db.add_exec("e", &db.process("sleep 700"), Io::default())?;
+        exec.start().and_then(|_| await_file(&bed, web.pid, "/tmp/ready"))?;
+
+        bed.sh(install)?;
+        let shim = std::fs::read_link(bed.path(format!("/proc/{}/exe", bed.shims()[0].pid)))?;
+        assert_eq!(
+            shim.to_string_lossy(),
+            format!("{prefix}/bin/containerd-shim-berth-v2 (deleted)")
+        );
+        bed.kill("USR1", web.pid).and_then(|()| web.await_output("after"))?;
+        assert_eq!([db.exec(MASK)?, web.exec(MASK)?], ["1", "0"]);
+        assert_eq!(count_of(&bed, "sleep 700"), 1);
+        bed.sh(&format!("{prefix}/bin/berth doctor"))?;
+        db.remove()?;
+        let next = bed.launch("next", &reserving(&bed, IDLE)?)?;
+        assert_eq!([next.exec(MASK)?, web.exec(MASK)?], ["1", "0"]);
+        next.remove().and(web.remove()).and(bed.assert_clean())?;
+        bed.sh(remove)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_installers_image_sets_a_node_up_and_restarts_containerd_once() -> Result<()> {
+    let docker = Docker::start(DOCKERS[1])?;
+    provide(&docker)?;
+    docker.sh(&format!(
+        "DOCKER_BUILDKIT=0 {PACKAGING}/image.sh /run/dist --tag installer --build-arg BASE={IMAGE}"
+    ))?;
+    docker.write("/run/node/config.toml", "version = 2\n")?;
+    let install = |flags: &str, restart: &str| {
+        let run =
+            format!("run --rm --privileged {flags} -e CONTAINERD_CONFIG=/run/node/config.toml -e");
+        anyhow::Ok(
+            docker.docker(&run, &[&format!("CONTAINERD_RESTART={restart}"), "installer"])?.status,
+        )
+    };
+    let restart = "echo restarted >>/run/node/log";
+    assert_eq!([install("", restart)?, install("--pid host", "false")?], [1, 1]);
+    assert_eq!([install("--pid host", restart)?, install("--pid host", restart)?], [0, 0]);
+    await_eq(|| docker.read("/run/node/log"), "restarted\n")?;
+    let shim = "/usr/local/bin/containerd-shim-berth-v2";
+    docker.sh(&format!("grep -F {shim} /run/node/config.toml; {shim} -v")).map(drop)
+}

@@ -1,0 +1,75 @@
+//! The host's processes and threads, from `/proc`. Any of them can be gone by the next read.
+
+use std::path::PathBuf;
+
+use berth_config::CpuSet;
+use berth_hooks::affinity;
+
+/// In the flags of `/proc/PID/stat`.
+const KERNEL_THREAD: u64 = 0x0020_0000;
+
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+}
+
+/// Every process that is neither the kernel's nor a zombie, except this one.
+pub fn processes() -> impl Iterator<Item = Process> {
+    numbers("/proc".into()).filter(|&pid| pid != std::process::id()).filter_map(|pid| {
+        let stat = read(pid, "stat")?;
+        let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        let flags: u64 = fields.split(' ').nth(6)?.parse().ok()?;
+        let is_dead = fields.starts_with('Z') && numbers(format!("/proc/{pid}/task")).count() < 2;
+        (flags & KERNEL_THREAD == 0 && !is_dead).then(|| Process { pid, name: name.to_owned() })
+    })
+}
+
+/// The CPUs that any thread of a process can run on.
+pub fn mask(pid: u32) -> CpuSet {
+    let masks = numbers(format!("/proc/{pid}/task")).filter_map(|tid| affinity::get(tid).ok());
+    Vec::from_iter(masks).iter().sum()
+}
+
+impl Process {
+    /// The CPUs on which its threads last ran.
+    pub fn last_cpus(&self) -> CpuSet {
+        let cpu = |tid| {
+            let stat = read(self.pid, &format!("task/{tid}/stat"))?;
+            stat.rsplit_once(") ")?.1.split(' ').nth(36)?.parse::<u32>().ok()
+        };
+        numbers(format!("/proc/{}/task", self.pid)).filter_map(cpu).collect()
+    }
+
+    /// Whether it has our user ids, and sees the same processes and files.
+    pub fn is_our_equal(&self) -> bool {
+        let standing = |pid| {
+            let namespace = |kind| std::fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();
+            let status = read(pid, "status").unwrap_or_default();
+            let ids = status.lines().find(|line| line.starts_with("Uid:")).map(str::to_owned);
+            (["pid", "mnt", "user"].map(namespace), ids)
+        };
+        standing(self.pid) == standing(std::process::id())
+    }
+
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let environment = read(self.pid, "environ")?;
+        let mut entries = environment.split('\0');
+        entries.find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    }
+
+    /// The path that it was given after any of `names`, or else `default`.
+    pub fn flag(&self, names: &[&str], default: &str) -> PathBuf {
+        let line = read(self.pid, "cmdline").unwrap_or_default();
+        let mut words = line.split('\0').flat_map(|word| word.splitn(2, '='));
+        words.find(|word| names.contains(word)).and_then(|_| words.next()).unwrap_or(default).into()
+    }
+}
+
+fn numbers(dir: String) -> impl Iterator<Item = u32> {
+    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+fn read(pid: u32, file: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/{file}")).ok()?).into_owned())
+}
