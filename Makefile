@@ -13,7 +13,7 @@ ENGINES := $(or $(BERTH_ENGINES),target/engines)
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test test-delegate test-guest test-guest-core bench lint install dist image
+.PHONY: build demo test test-delegate test-guest test-guest-core soak bench lint install dist image
 
 build:
 	@integration/setup.sh build
@@ -47,6 +47,13 @@ test-guest-core:
 	@integration/setup.sh guest
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE) whole_cores_fill partitions_hold' \
 		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound'
+
+# The tests of faults and the fuzzers, for long and with a new seed unless BERTH_SEED gives one.
+soak: export BERTH_SOAK := 1
+soak: export BERTH_SEED ?= $(shell date +%s)
+soak:
+	@integration/setup.sh test
+	$(CARGO) test --locked --workspace -- --nocapture --test-threads=1 fuzz faults:: exhaustion:: endurance::
 
 bench:
 	@integration/setup.sh bench

@@ -4,7 +4,7 @@
 #
 # usage: fetch-engines.sh DIR ENGINE...
 #   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28
-#   runc-1.1 runc-1.4 crun podman nomad kubernetes cni promtool busybox guest cargo-deny
+#   runc-1.1 runc-1.4 crun youki podman nomad kubernetes cni promtool busybox guest cargo-deny
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -94,6 +94,13 @@ conda() {
     ln -s "conda/$name" "$dir/$name"
 }
 
+crate() {
+    local name=$1
+    shift
+    cargo install --quiet --locked --root "$dir/.$name" "$@"
+    mv "$dir/.$name" "$dir/$name"
+}
+
 # A disk with Debian trixie and systemd, and its kernel. It runs /payload/run from a second disk.
 guest() {
     local work keyring url
@@ -132,6 +139,7 @@ for engine in "$@"; do
     cni) unpack bookworm "$engine" containernetworking-plugins ;;
     promtool) unpack trixie "$engine" promtool ;;
     cargo-deny) conda "$engine" 'cargo-deny=0.19' ;;
+    youki) crate "$engine" youki@0.7.0 --features v1,v2,systemd,seccomp ;;
     guest) guest ;;
     *) die "unknown engine $engine" ;;
     esac

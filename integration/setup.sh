@@ -54,7 +54,7 @@ guest)
     apt_install e2fsprogs mmdebstrap qemu-system-x86
     boxes "${tested[@]}" guest
     ;;
-bench) boxes runc-1.4 containerd-2.1 busybox ;;
+bench) boxes runc-1.4 crun youki containerd-2.1 busybox ;;
 lint)
     build
     apt_install shellcheck

@@ -125,4 +125,17 @@ mod tests {
         assert!(!path("/ab").is_within(&path("/a")));
         assert!(!path("/a").is_within(&path("/a/b")));
     }
+
+    #[test]
+    fn fuzz_a_path_that_is_accepted_stays_below_the_root() {
+        crate::fuzz::fuzz(&["/berth/reserved", "/a/./b//c.slice"], |_, text| {
+            if let Ok(path) = text.parse::<CgroupPath>() {
+                assert!(
+                    path.components()
+                        .all(|it| !["", ".", ".."].contains(&it) && !it.contains('\0'))
+                );
+                assert_eq!(path.to_string().parse::<CgroupPath>().unwrap(), path);
+            }
+        });
+    }
 }

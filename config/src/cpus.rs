@@ -263,4 +263,14 @@ mod tests {
             assert_eq!(set(&a).to_string().parse(), Ok(set(&a)));
         }
     }
+
+    #[test]
+    fn fuzz_a_list_that_is_accepted_is_printed_as_the_same_set() {
+        crate::fuzz::fuzz(&["0-3,8", " 2 - 5, 7,9", "8191"], |_, text| {
+            match text.parse::<CpuSet>() {
+                Ok(set) => assert_eq!(set.to_string().parse::<CpuSet>().unwrap(), set),
+                Err(error) => assert!(!error.to_string().contains(char::is_control)),
+            }
+        });
+    }
 }

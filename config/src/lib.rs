@@ -3,6 +3,8 @@
 
 mod cgroup_path;
 mod cpus;
+#[cfg(test)]
+mod fuzz;
 mod logs;
 mod meta;
 mod request;

@@ -320,4 +320,28 @@ mod tests {
     fn a_mistake_for_another_container_still_fails() {
         assert!(parse(&[("berth.cores/app", "x")], Scope::Pause).is_err());
     }
+
+    #[test]
+    fn fuzz_a_request_is_read_or_refused_in_one_line() {
+        let samples = [
+            "berth.cores/app=2",
+            "berth.cpuset=2-3,8",
+            "berth.numa=1",
+            "berth.cgroup-parent=/a",
+            "NOMAD_META_berth_log=both",
+        ];
+        crate::fuzz::fuzz(&samples, |_, text| {
+            let annotations = Vec::from_iter(text.split_once('='));
+            let requests = [
+                Request::parse(annotations.clone(), Scope::InPod("app")),
+                Request::parse_with_meta(&annotations, [text]),
+            ];
+            assert!(
+                requests
+                    .into_iter()
+                    .filter_map(Result::err)
+                    .all(|it| !it.to_string().contains(char::is_control))
+            );
+        });
+    }
 }

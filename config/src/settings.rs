@@ -342,4 +342,22 @@ mod tests {
         let error = Document::read(Path::new("/dev/zero")).err().unwrap();
         assert!(error.to_string().contains("larger than"), "{error}");
     }
+
+    #[test]
+    fn fuzz_settings_are_read_or_refused_in_one_line() {
+        crate::fuzz::fuzz(
+            &[
+                "[cores]\nsystem = '0-1'\nmax_reserved = 4",
+                "[logs]\nmax_size = '1m'\nto = 'file'\ndir = '/a'",
+                "cgroups.allowed_parents = ['/a']",
+            ],
+            |bytes, _| {
+                assert!(
+                    Document::parse(bytes, "x")
+                        .err()
+                        .is_none_or(|it| !it.to_string().contains(char::is_control))
+                );
+            },
+        );
+    }
 }

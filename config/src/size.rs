@@ -52,4 +52,15 @@ mod tests {
             assert!(text.parse::<Size>().is_err(), "{text}");
         }
     }
+
+    #[test]
+    fn fuzz_a_size_is_read_or_refused_in_one_line() {
+        crate::fuzz::fuzz(&["64MiB", " 1 k", "17179869183G"], |_, text| {
+            assert!(
+                text.parse::<Size>()
+                    .err()
+                    .is_none_or(|it| !it.to_string().contains(char::is_control))
+            );
+        });
+    }
 }

@@ -247,4 +247,16 @@ mod tests {
             assert!(matches!(&listed[..], [Err(corrupt)] if corrupt.path == path));
         }
     }
+
+    #[test]
+    fn fuzz_a_record_that_is_accepted_is_stored_as_the_same_claim() {
+        crate::fuzz::fuzz(&[FORMAT_1], |bytes, _| {
+            if let Ok(claim) = serde_json::from_slice::<Claim>(bytes) {
+                assert_eq!(
+                    serde_json::from_slice::<Claim>(&serde_json::to_vec(&claim).unwrap()).unwrap(),
+                    claim
+                );
+            }
+        });
+    }
 }

@@ -12,6 +12,9 @@ mod claim;
 mod creator;
 mod error;
 pub mod files;
+#[cfg(test)]
+#[path = "../../config/src/fuzz.rs"]
+mod fuzz;
 mod hook;
 pub mod ledger;
 mod locality;

@@ -33,11 +33,20 @@ impl RawSpec {
     /// What the container asks of berth.
     pub(crate) fn request(&self) -> Result<Request, Error> {
         Ok(match self.origin() {
-            Origin::Nomad { .. } => {
+            Origin::Nomad { .. } if self.has_allocation() => {
                 Request::parse_with_meta(&self.annotations()?, self.environment())
             }
             _ => Request::parse(self.annotations()?, self.scope()),
         }?)
+    }
+
+    /// An image can have Nomad's variables, but cannot mount an allocation's shared folder.
+    fn has_allocation(&self) -> bool {
+        let is_shared_folder = |mount: &Value| {
+            mount["destination"].as_str() == self.env("NOMAD_ALLOC_DIR")
+                && mount["source"].as_str().is_some_and(|source| source.ends_with("/alloc"))
+        };
+        self.0["mounts"].as_array().into_iter().flatten().any(is_shared_folder)
     }
 
     fn annotations(&self) -> Result<Vec<(&str, &str)>, Error> {
@@ -212,6 +221,20 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_image_alone_cannot_bring_meta_keys() {
+        let env = ["NOMAD_ALLOC_ID=1", "NOMAD_ALLOC_DIR=/alloc", "NOMAD_META_berth_log=file"];
+        let is_read = |source| {
+            let mounts = json!([{"destination": "/alloc", "source": source}]);
+            RawSpec(json!({"process": {"env": env}, "mounts": mounts}))
+                .request()
+                .unwrap()
+                .log
+                .is_some()
+        };
+        assert_eq!(["/opt/nomad/alloc/1/alloc", "/volumes/3f9c/_data"].map(is_read), [true, false]);
+    }
+
+    #[test]
     fn injection_changes_only_what_it_means_to() {
         let spec = |path, cpu, env| {
             json!({
@@ -273,5 +296,31 @@ mod tests {
         assert!(quota_is_redundant(Some(100_000), Some(50_000), &two));
         assert!(!quota_is_redundant(Some(199_999), Some(100_000), &two));
         assert!(!quota_is_redundant(Some(-1), None, &two));
+    }
+
+    #[test]
+    fn fuzz_a_spec_that_is_planned_has_a_cgroup_of_its_own_and_takes_its_injection() {
+        let samples = [
+            r#"{"annotations":{"berth.cores":"1"},"linux":{"cgroupsPath":"a-b.slice:p:c","resources":{"cpu":{"cpus":"0-3","quota":5,"period":1}}}}"#,
+            r#"{"process":{"env":["NOMAD_ALLOC_ID=1","NOMAD_CPU_CORES=2"]},"linux":{"cgroupsPath":"/docker/c","resources":{"cpu":{"cpus":"2"}}}}"#,
+            r#"{"annotations":{"io.kubernetes.cri.container-type":"container"},"linux":{"cgroupsPath":"/kubepods/p/c","resources":{"cpu":{"shares":1024,"cpus":"1"}}}}"#,
+        ];
+        crate::fuzz::fuzz(&samples, |bytes, _| {
+            let applicant = crate::Applicant { namespace: "n", id: "c", bundle: "/".as_ref() };
+            let Ok(mut spec) = RawSpec::parse(bytes) else { return };
+            let Ok(plan) = crate::plan(&Default::default(), applicant, &spec) else { return };
+            assert!(plan.location.path.parent().is_some());
+            let cpus = "1".parse().unwrap();
+            if spec
+                .set_placement(&plan.location.in_spec, &cpus)
+                .and(spec.set_reserved(&cpus))
+                .is_ok()
+            {
+                assert_eq!(
+                    (spec.cpuset().unwrap(), spec.env("BERTH_CPUS")),
+                    (Some(cpus), Some("1"))
+                );
+            }
+        });
     }
 }

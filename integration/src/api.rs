@@ -33,7 +33,7 @@ messages! {
     }
     CheckpointTask { id: String = (string, tag = "1"), options: Option<Any> = (message, optional, tag = "3") }
     Checkpointed { descriptors: Vec<Vec<u8>> = (bytes = "vec", repeated, tag = "1") }
-    RuncOptions { systemd_cgroup: bool = (bool, tag = "9") }
+    RuncOptions { binary_name: String = (string, tag = "6"), systemd_cgroup: bool = (bool, tag = "9") }
     Created { pid: u32 = (uint32, tag = "2") }
     Exec {
         id: String = (string, tag = "1"),
@@ -115,17 +115,29 @@ impl Events {
 
     /// The events up to and including the first that starts with `last`.
     pub fn until(&mut self, last: &str) -> Result<Vec<Event>> {
+        Ok(self.until_of("", last)?.into_iter().map(|(_, event)| event).collect())
+    }
+
+    /// The same with each event's container, and ending only with one of `container` if that is named.
+    pub fn until_of(&mut self, container: &str, last: &str) -> Result<Vec<(String, Event)>> {
         let mut events = Vec::new();
-        while !events.last().is_some_and(|event: &Event| event.starts_with(last)) {
+        let is_last = |(id, event): &(String, Event)| {
+            event.starts_with(last) && [id, ""].contains(&container)
+        };
+        while !events.last().is_some_and(is_last) {
             let Envelope { topic, event } =
                 self.first.take().map_or_else(|| self.replies.next(), Ok)?;
-            match topic.strip_prefix("/tasks/") {
-                Some("exit") => {
-                    let exit = event::TaskExit::parse_from_bytes(&event.unwrap_or_default().value)?;
-                    events.push(format!("exit {} {}", exit.id, exit.exit_status));
+            let Some(topic) = topic.strip_prefix("/tasks/") else { continue };
+            let bytes = event.unwrap_or_default().value;
+            let event = match topic {
+                "exit" => {
+                    let exit = event::TaskExit::parse_from_bytes(&bytes)?;
+                    format!("exit {} {}", exit.id, exit.exit_status)
                 }
-                topic => events.extend(topic.map(str::to_owned)),
-            }
+                topic => topic.to_owned(),
+            };
+            // Every task event begins with the container's id, which is all that this one has.
+            events.push((event::TaskOOM::parse_from_bytes(&bytes)?.container_id, event));
         }
         Ok(events)
     }

@@ -1,10 +1,9 @@
 //! A box with containerd in it.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 
@@ -72,7 +71,7 @@ pub struct Bed {
     pub systemd: bool,
     engine: String,
     launch: Vec<String>,
-    containerd: RefCell<Option<Daemon>>,
+    containerd: Mutex<Option<Daemon>>,
 }
 
 impl Deref for Bed {
@@ -133,7 +132,7 @@ impl Bed {
             systemd: options.systemd,
             engine: options.engine.to_owned(),
             launch,
-            containerd: RefCell::default(),
+            containerd: Mutex::default(),
         };
         bed.set_settings("")?;
         bed.start_containerd()?;
@@ -149,7 +148,7 @@ impl Bed {
     /// Starts containerd, and returns when it serves.
     pub fn start_containerd(&self) -> Result<()> {
         let launch: Vec<_> = self.launch.iter().map(String::as_str).collect();
-        self.containerd.replace(Some(self.daemon("containerd", &launch)?));
+        self.containerd().replace(self.daemon("containerd", &launch)?);
         let serves =
             || self.connect()?.call::<_, ()>("containerd.services.version.v1.Version/Version", &());
         eventually(serves).with_context(|| self.log())
@@ -157,7 +156,7 @@ impl Bed {
 
     /// Ends containerd with a signal, by name.
     pub fn stop_containerd(&self, signal: &str) -> Result<()> {
-        self.stop(self.containerd.take().context("containerd is not running")?, signal)
+        self.stop(self.containerd().take().context("containerd is not running")?, signal)
     }
 
     /// containerd's log, which includes its shims'.
@@ -235,30 +234,49 @@ impl Bed {
 
     /// Waits until no container has left a process, mount, cgroup, socket or claim.
     pub fn assert_clean(&self) -> Result<()> {
+        self.assert_only(&[])
+    }
+
+    /// Waits until nothing is left but `kept`, which are earlier [`traces`](Self::traces).
+    pub fn assert_only(&self, kept: &[String]) -> Result<()> {
         eventually(|| {
-            let is_ours = |process: &Resident| {
-                process.pid == 1
-                    || ["sleep infinity", "containerd -c", "dockerd ", "/usr/bin/dbus-daemon"]
-                        .iter()
-                        .any(|name| process.command.starts_with(name))
-            };
-            let processes = self.processes().into_iter().filter(|process| !is_ours(process));
-            let mut left: Vec<_> = processes.map(|process| format!("{process:?}")).collect();
-            let mounts = self.read("/proc/1/mounts")?;
-            left.extend(mounts.lines().filter(|line| line.contains(BUNDLES)).map(str::to_owned));
-            left.extend(
-                self.list("/run/containerd/s").into_iter().map(|name| format!("socket {name}")),
-            );
-            left.extend(
-                ["reserved", "pooled", "shims"].iter().flat_map(|shelf| self.ledger(shelf)),
-            );
-            let cgroups = self.sh(
-                "find /sys/fs/cgroup/ -type d -regex '.*/berth\\(/[a-z]*\\|-[a-z]*.slice\\)/.*'",
-            )?;
-            left.extend(cgroups.lines().map(str::to_owned));
+            let left = self.traces_beyond(kept)?;
             ensure!(left.is_empty(), "left behind: {left:#?}");
             Ok(())
         })
+    }
+
+    /// The traces that are not among `kept`. A process is the same whatever it has executed since.
+    pub fn traces_beyond(&self, kept: &[String]) -> Result<Vec<String>> {
+        let is_kept =
+            |it: &String| kept.iter().any(|old| old.split('\t').next() == it.split('\t').next());
+        Ok(self.traces()?.into_iter().filter(|it| !is_kept(it)).collect())
+    }
+
+    /// The processes, mounts, cgroups, sockets and claims of containers.
+    pub fn traces(&self) -> Result<Vec<String>> {
+        let daemons = ["sleep infinity", "containerd -c", "dockerd ", "/usr/bin/dbus-daemon"];
+        let is_ours =
+            |it: &Resident| it.pid == 1 || daemons.iter().any(|name| it.command.starts_with(name));
+        let processes = self.processes().into_iter().filter(|process| !is_ours(process));
+        let mut traces: Vec<_> =
+            processes.map(|it| format!("process {}\t{}", it.pid, it.command)).collect();
+        let mounts = self.read("/proc/1/mounts")?;
+        traces.extend(mounts.lines().filter(|line| line.contains(BUNDLES)).map(str::to_owned));
+        let sockets = self.list("/run/containerd/s").into_iter().filter(|it| !it.starts_with('.'));
+        traces.extend(sockets.map(|name| format!("socket {name}")));
+        traces.extend(["reserved", "pooled", "shims"].iter().flat_map(|shelf| self.ledger(shelf)));
+        // A cgroup can go while it is being looked at.
+        let cgroups = eventually(|| {
+            self.sh(
+                "find /sys/fs/cgroup/ -type d -regex '.*/berth\\(/[a-z]*\\|-[a-z]*.slice\\)/.*'",
+            )
+        })?;
+        Ok(traces.into_iter().chain(cgroups.lines().map(str::to_owned)).collect())
+    }
+
+    fn containerd(&self) -> MutexGuard<'_, Option<Daemon>> {
+        self.containerd.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn connect(&self) -> Result<Connection> {

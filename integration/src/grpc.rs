@@ -1,8 +1,9 @@
 //! Just enough of a blocking gRPC client for containerd's API and CRI.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::Path;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -12,6 +13,16 @@ use tokio::runtime::Runtime;
 pub use ttrpc::Code;
 
 use crate::{NAMESPACE, patience};
+
+thread_local!(static DEADLINE: Cell<Option<Duration>> = const { Cell::new(None) });
+
+/// Has containerd cancel each call that `calls` makes, once that has taken `deadline`.
+pub fn with_deadline<T>(deadline: Duration, calls: impl FnOnce() -> T) -> T {
+    let outer = DEADLINE.replace(Some(deadline));
+    let result = calls();
+    DEADLINE.set(outer);
+    result
+}
 
 /// A call that the server refused.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -79,7 +90,11 @@ impl Connection {
 
     /// Makes a call without waiting for its answers.
     pub fn send(&self, method: &str, request: &impl Message) -> Result<Replies> {
-        let head = http::Request::post(format!("http://localhost/{method}"))
+        let mut head = http::Request::post(format!("http://localhost/{method}"));
+        if let Some(deadline) = DEADLINE.get() {
+            head = head.header("grpc-timeout", format!("{}u", deadline.as_micros().max(1)));
+        }
+        let head = head
             .header("content-type", "application/grpc")
             .header("te", "trailers")
             .header("containerd-namespace", NAMESPACE)

@@ -22,7 +22,7 @@ pub use api::{Event, Events, State};
 pub use bed::{BERTH, Bed, CONTAINERDS, NAMESPACE, Options, RUNC, SETTINGS};
 pub use cri::{Pod, PodContainer};
 pub use docker::{DOCKERS, Docker};
-pub use grpc::{Code, Status};
+pub use grpc::{Code, Status, with_deadline};
 pub use image::{IMAGE, ROOTFS};
 pub use kubernetes::Kubernetes;
 pub use nomad::Nomad;

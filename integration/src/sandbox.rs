@@ -8,6 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Signal, pidfd_send_signal};
 
 use crate::{eventually, patience};
 
@@ -209,9 +210,17 @@ impl Sandbox {
         self.sh(&format!("kill -{signal} {pid}")).map(drop)
     }
 
+    /// Sends SIGKILL without the delay of starting a program for it. Returns whether it was there.
+    pub fn kill_now(&self, pid: u32) -> bool {
+        let process = fs::File::open(self.path(format!("/proc/{pid}")));
+        process.is_ok_and(|process| pidfd_send_signal(process, Signal::KILL).is_ok())
+    }
+
     /// Ends a daemon with a signal, and returns when it has gone.
     pub fn stop(&self, mut daemon: Daemon, signal: &str) -> Result<()> {
-        self.kill(signal, daemon.pid)?;
+        // It may have been killed already.
+        self.kill(signal, daemon.pid)
+            .or_else(|error| self.status(daemon.pid, "State").err().map(drop).ok_or(error))?;
         eventually(|| daemon.launcher.try_wait()?.map(drop).context("the daemon still runs"))
     }
 

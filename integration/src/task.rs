@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::api::{self, About, Any, State};
 use crate::grpc::Connection;
-use crate::{BERTH, Bed, NAMESPACE, ROOTFS, Ran};
+use crate::{BERTH, Bed, Code, NAMESPACE, ROOTFS, Ran, Status, patience, with_deadline};
 
 const SIGKILL: u32 = 9;
 
@@ -27,6 +27,8 @@ pub struct Io {
     pub terminal: bool,
     /// Not a stream: what [`Task::checkpoint`] returned, to create the task from.
     pub checkpoint: Option<Vec<u8>>,
+    /// Nor this: the stock shim's OCI runtime, if not runc.
+    pub binary_name: String,
 }
 
 impl Io {
@@ -102,6 +104,34 @@ impl Bed {
         Ok(task)
     }
 
+    /// Removes whatever containerd has of a container, as an engine does that has lost track of it.
+    /// Returns the status of its task, if it had one.
+    pub fn purge(&self, id: &str) -> Result<Option<u32>> {
+        let is_gone = |error: &anyhow::Error| {
+            error.downcast_ref().is_some_and(|it: &Status| it.code == Code::NOT_FOUND)
+        };
+        crate::eventually(|| {
+            let connection = Rc::new(RefCell::new(self.connect()?));
+            let (id, exec_id, io) = (id.to_owned(), String::new(), Io::default());
+            let init = Process { bed: self, connection, id, exec_id, io };
+            let _ = init.kill(SIGKILL);
+            let status = match init.call::<api::Deleted>("Delete", &init.about(0, 0)) {
+                Err(error) if is_gone(&error) => None,
+                deleted => Some(deleted?.status),
+            };
+            match init.container_call("Delete", &init.about(0, 0)) {
+                Err(error) if !is_gone(&error) => Err(error),
+                _ => Ok(status),
+            }
+        })
+    }
+
+    /// Has containerd ask every task for its statistics.
+    pub fn poll_metrics(&self) -> Result<()> {
+        let method = "containerd.services.tasks.v1.Tasks/Metrics";
+        self.connect()?.call::<_, api::Metrics>(method, &api::Filters::default()).map(drop)
+    }
+
     /// Runs a spec from create to delete.
     pub fn run_spec(&self, runtime: &str, spec: &Value) -> Result<Ran> {
         self.create_with(runtime, &unique("run"), spec, Io::to_file())?.run()
@@ -143,12 +173,15 @@ impl Bed {
         let runtime = Some(api::Runtime { name: runtime.to_owned() });
         let container =
             Some(api::Container { id: id.to_owned(), runtime, spec: Any::oci("Spec", &spec) });
-        init.container_call("Create", &api::CreateContainer { container })?;
-        let Io { stdin, stdout, stderr, terminal, checkpoint } = io;
+        with_deadline(patience(), || {
+            init.container_call("Create", &api::CreateContainer { container })
+        })?;
+        let Io { stdin, stdout, stderr, terminal, checkpoint, binary_name } = io;
         // The stock shim has to be told the driver.
         let systemd_cgroup =
             spec["linux"]["cgroupsPath"].as_str().is_some_and(|path| path.contains(':'));
-        let options = Some(api::RuncOptions { systemd_cgroup }).filter(|_| systemd_cgroup);
+        let options = Some(api::RuncOptions { binary_name, systemd_cgroup });
+        let options = options.filter(|options| *options != api::RuncOptions::default());
         let options = options.map(|options| Any {
             type_url: "containerd.runc.v1.Options".into(),
             value: options.encode_to_vec(),

@@ -15,6 +15,9 @@ mod channel;
 mod command;
 mod engine;
 mod fault;
+#[cfg(test)]
+#[path = "../../config/src/fuzz.rs"]
+mod fuzz;
 mod logger;
 mod logs;
 mod options;

@@ -27,7 +27,16 @@ fn a_check_that_does_not_fit_beside_the_application_dies_in_its_place() -> Resul
 
 #[test]
 fn a_killed_exec_takes_its_children_along_and_nobody_elses() -> Result<()> {
-    let bed = Bed::new()?;
+    kill_execs(Bed::new()?)
+}
+
+#[test]
+#[ignore = "needs cgroup v1 or the guest: conda-forge builds crun without the eBPF that v2 takes"]
+fn under_crun_a_killed_exec_takes_its_children_along_too() -> Result<()> {
+    kill_execs(Bed::with(Options { engine: "crun", ..Options::default() })?)
+}
+
+fn kill_execs(bed: Bed) -> Result<()> {
     let task = bed.launch("c", &bed.spec(IDLE)?)?;
     task.exec("sleep 700 >&- 2>&- &")?;
     // A child may have a process group of its own. A daemon has left the session.

@@ -6,7 +6,7 @@ use berth_integration::{
 };
 use serde_json::{Value, json};
 
-use crate::{IDLE, MASK, annotated, assert_contains, nest, reserving, rounds};
+use crate::{GROUP, IDLE, MASK, annotated, assert_contains, nest, reserving, rounds};
 
 const RESERVED: &str = "/run/berth/ledger/reserved";
 /// Every call by which a claim or a release changes something.
@@ -122,11 +122,10 @@ fn a_hook_killed_at_any_step_of_a_claim_or_a_release_loses_no_cpu() -> Result<()
 fn a_worker_killed_at_any_step_of_a_claim_or_a_release_loses_no_cpu() -> Result<()> {
     let bed = Bed::native()?;
     // The owner joins this one's server, so that strace can be there first.
-    let group = ("io.containerd.runc.v2.group", "g");
-    let shared = bed.launch("shared", &annotated(&bed, IDLE, &[group])?)?;
+    let shared = bed.launch("shared", &annotated(&bed, IDLE, &[GROUP])?)?;
     nest(&bed, &shared)?;
     let server = bed.shims()[0].pid;
-    let spec = annotated(&bed, "true", &[group, ("berth.cores", "1")])?;
+    let spec = annotated(&bed, "true", &[GROUP, ("berth.cores", "1")])?;
     let files = ["", "/a", "/a/b"].map(|child| {
         format!(
             "-P {}{child}/cpuset.cpus",

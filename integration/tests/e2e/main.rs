@@ -11,8 +11,11 @@ mod differential;
 mod docker;
 mod docker_commands;
 mod doctor;
+mod endurance;
 mod execs;
+mod exhaustion;
 mod fairness;
+mod faults;
 mod hooks;
 mod isolation;
 mod kubernetes;
@@ -90,6 +93,22 @@ fn reserving(bed: &Bed, script: &str) -> Result<Value> {
 fn rounds(count: usize) -> std::ops::Range<usize> {
     0..if berth_integration::is_guest() { count / 20 } else { count }
 }
+
+/// [`rounds`] of which there are `long` under `make soak`.
+fn soak(short: usize, long: usize) -> std::ops::Range<usize> {
+    let count = if std::env::var_os("BERTH_SOAK").is_some() { long } else { short };
+    0..rounds(count).end.max(2)
+}
+
+/// The source of a test's random choices: `$BERTH_SEED`, or else 1.
+fn seeded() -> fastrand::Rng {
+    let seed = std::env::var("BERTH_SEED").ok().and_then(|seed| seed.parse().ok()).unwrap_or(1);
+    println!("BERTH_SEED={seed}");
+    fastrand::Rng::with_seed(seed)
+}
+
+/// Containers with this annotation share a shim.
+const GROUP: (&str, &str) = ("io.containerd.runc.v2.group", "g");
 
 /// A file of the cgroup that berth gives an API task of a class.
 fn cgroup_file(bed: &Bed, class: &str, id: &str, file: &str) -> Result<String> {

@@ -105,7 +105,10 @@ fn nomad_accepts_its_file_and_podmans_hooks_name_the_installed_program() -> Resu
     bed.write("/run/nomad.d/docker.hcl", "plugin \"docker\" {}")?;
     assert_contains(&bed.berth(write)?.stderr, "configures the docker plugin already");
 
+    let tuned = r#"{"hook": {"path": "/old/berth-hook", "args": ["--expire=5"]}}"#;
+    bed.write("/run/hooks.d/berth-precreate.json", tuned)?;
     bed.berth("setup podman --write --file /run/hooks.d")?.ok()?;
     assert_eq!(bed.sh(r#"grep -lF "\"$(command -v berth-hook)\"" /run/hooks.d/* | wc -l"#)?, "3");
+    assert_contains(&bed.read("/run/hooks.d/berth-precreate.json")?, "--expire=5");
     Ok(())
 }

@@ -10,6 +10,9 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 /// The inode of the first PID namespace, whose pids the log has.
 const HOST_PIDS: u64 = 0xefff_fffc;
+/// How the kernel begins the record of a kill. Other records hold names that a container can choose.
+const CAUSES: [&str; 3] =
+    ["Memory cgroup out of memory", "Out of memory", "Out of memory (oom_kill_allocating_task)"];
 
 /// The log, from the time at which a container was created.
 pub struct KernelLog {
@@ -58,7 +61,7 @@ fn victim(record: &str, leaf: &str, init: Option<u32>) -> Option<u32> {
     }
     let (cause, rest) = message.split_once(": Killed process ")?;
     let pid = rest.split(' ').next()?.parse().ok();
-    pid.filter(|_| pid == init && cause.to_lowercase().contains("out of memory"))
+    pid.filter(|_| pid == init && CAUSES.contains(&cause))
 }
 
 #[cfg(test)]
@@ -78,6 +81,21 @@ mod tests {
         assert_eq!(read(6, details, "cc.scope", None), None);
         assert_eq!(read(3, verdict, "c.scope", Some(4)), None);
         assert_eq!(read(3, verdict, "c.scope", None), None);
+        assert_eq!(
+            read(6, "a[7]: segfault in Out of memory: Killed process 40 x", "c.scope", Some(40)),
+            None
+        );
         assert_eq!(read(14, details, "c.scope", None), None);
+    }
+
+    #[test]
+    fn fuzz_no_record_is_taken_for_a_kill_of_another_process() {
+        let samples = [
+            "6,1,1,-;oom-kill:a,task_memcg=/a/b,task=dd,pid=41,uid=0",
+            "3,1,1,-;Out of memory: Killed process 41 (sh)",
+        ];
+        crate::fuzz::fuzz(&samples, |_, text| {
+            assert_eq!(victim(text, "mine.scope", Some(777_777_777)), None)
+        });
     }
 }

@@ -45,10 +45,10 @@ pub fn signal_all(cgroup: &Cgroup, signal: u32) -> Result<()> {
     sent
 }
 
-/// Kills what is left of the session that `leader` led, without waiting for it to die.
-pub fn kill_session(cgroup: &Cgroup, leader: u32) -> Result<()> {
+/// Kills what is left of a session, without waiting for it to die.
+pub fn kill_session(cgroup: &Cgroup, id: u32) -> Result<()> {
     let session = |pid: &Pid| getsid(Some(nix::unistd::Pid::from_raw(pid.as_raw_pid())));
-    let is_member = |pid: &Pid| session(pid).is_ok_and(|it| it.as_raw() as u32 == leader);
+    let is_member = |pid: &Pid| session(pid).is_ok_and(|it| it.as_raw() as u32 == id);
     let mut killed = BTreeSet::new();
     for _ in 0..SWEEPS {
         let before = killed.len();

@@ -1,11 +1,14 @@
 //! The server's socket. Binding and removing a dead one happen under a lock on its directory, so
 //! that two commands never both take the other's socket for a dead one.
+//!
+//! containerd runs `delete` only for a shim that it has reached. So a socket is listed as new until
+//! then, and each `start` removes the new ones that have died.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -16,6 +19,7 @@ const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_millis(500);
 /// A server that is exiting can be met once; more often, something else is listening.
 const ATTEMPTS: u32 = 5;
+const NEW: &str = ".berth-new";
 
 pub fn path(address: &str) -> &Path {
     Path::new(address.strip_prefix("unix://").unwrap_or(address))
@@ -24,10 +28,12 @@ pub fn path(address: &str) -> &Path {
 /// A listener at `path`, or `None` if the server that is there has promised to stay for `id`.
 pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<UnixListener>> {
     let dir = path.parent().context("the socket has no directory")?;
-    DirBuilder::new().recursive(true).mode(0o711).create(dir)?;
+    DirBuilder::new().recursive(true).mode(0o711).create(dir.join(NEW))?;
     for _ in 0..ATTEMPTS {
         let lock = lock(dir)?;
         let Some(server) = connect_or_remove(path)? else {
+            remove_stillborn(dir)?;
+            File::create(listing(path))?;
             let listener = UnixListener::bind(path)?;
             fs::set_permissions(path, Permissions::from_mode(0o600))?;
             return Ok(Some(listener));
@@ -38,6 +44,20 @@ pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<UnixListener>> {
         }
     }
     bail!("whatever listens there does not answer as berth")
+}
+
+/// The file that says that the socket at `path` is new. Its server removes it.
+pub fn listing(path: &Path) -> PathBuf {
+    path.with_file_name(NEW).join(path.file_name().unwrap_or_default())
+}
+
+fn remove_stillborn(dir: &Path) -> Result<()> {
+    for entry in fs::read_dir(dir.join(NEW))?.flatten() {
+        if let Ok(None) = connect_or_remove(&dir.join(entry.file_name())) {
+            berth_hooks::files::remove(&entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 /// A socket with a live server stays: it may serve the rest of a pod.

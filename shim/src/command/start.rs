@@ -44,7 +44,17 @@ pub fn start(flags: &Flags, input: &[u8]) -> Result<()> {
             logger::init(opts.debug);
             let events_socket = socket::path(&opts.ttrpc_address).to_owned();
             let (namespace, id) = (opts.namespace.clone(), opts.id.clone());
-            rpc::serve(rpc::Setup { listener, socket, events_socket, namespace, id })
+            let bundle = bundle.dir().to_owned();
+            let listing = socket::listing(&socket);
+            rpc::serve(rpc::Setup {
+                listener,
+                socket,
+                listing,
+                events_socket,
+                namespace,
+                id,
+                bundle,
+            })
         }
         Err(error) => files::remove(&socket).map_err(Into::into).and(Err(error)),
     }

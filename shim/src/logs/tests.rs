@@ -235,3 +235,18 @@ fn pruning_takes_the_oldest_that_have_ended_and_nothing_foreign() {
     assert!(has(&folder("old").join("notes.log")) && !has(&folder("older")));
     assert!(has(&folder("foreign/20270115.log")));
 }
+
+#[test]
+fn fuzz_a_damaged_record_gives_no_more_than_it_holds() {
+    let samples = [
+        "2027-01-15T08:00:00.000000005Z stdout P text\n",
+        r#"{"log":"a\n","stream":"stderr","time":"2027-01-15T08:00:00Z","base64":"/wo="}"#,
+    ];
+    crate::fuzz::fuzz(&samples, |bytes, _| {
+        assert!(
+            decode(bytes).is_none_or(
+                |it| it.output.len() < bytes.len() && format_time(it.time).ends_with('Z')
+            )
+        );
+    });
+}

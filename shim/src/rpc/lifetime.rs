@@ -6,17 +6,23 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout};
 
 /// A lease outlives a containerd that dies straight after `start` by this much.
 const LEASE: Duration = Duration::from_secs(15);
+/// containerd can give a shim up without ever calling it, and only removes the bundle then.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Lifetime {
-    leases: RefCell<BTreeMap<String, Instant>>,
+    /// Each lasts until its time, or until its bundle, if that is known, has gone.
+    leases: RefCell<BTreeMap<String, (Instant, Option<PathBuf>)>>,
+    /// The file that lists the socket as new, until containerd has called.
+    listing: RefCell<Option<PathBuf>>,
     connections: Cell<usize>,
     calls: Cell<usize>,
     is_dismissed: Cell<bool>,
@@ -24,13 +30,18 @@ pub struct Lifetime {
 }
 
 impl Lifetime {
-    pub fn lease(&self, id: String) {
-        self.leases.borrow_mut().insert(id, Instant::now() + LEASE);
+    pub fn new(listing: PathBuf) -> Self {
+        Self { listing: RefCell::new(Some(listing)), ..Self::default() }
+    }
+
+    pub fn lease(&self, id: String, bundle: Option<PathBuf>) {
+        self.leases.borrow_mut().insert(id, (Instant::now() + LEASE, bundle));
         self.is_dismissed.set(false);
     }
 
     pub fn end_lease(&self, id: &str) {
         self.leases.borrow_mut().remove(id);
+        self.listing.take().map(std::fs::remove_file);
     }
 
     /// containerd has no more use for the server, as far as container `id` goes.
@@ -51,13 +62,17 @@ impl Lifetime {
     /// Returns when nothing holds the server any longer.
     pub async fn ended(&self, has_no_tasks: impl Fn() -> bool) {
         loop {
-            self.leases.borrow_mut().retain(|_, expiry| *expiry > Instant::now());
-            let next_expiry = self.leases.borrow().values().min().copied();
+            self.leases.borrow_mut().retain(|_, (expiry, bundle)| {
+                *expiry > Instant::now() && bundle.as_ref().is_none_or(|bundle| bundle.exists())
+            });
+            let is_leased = !self.leases.borrow().is_empty();
             let is_wanted = self.connections.get() > 0 && !self.is_dismissed.get();
-            match next_expiry {
-                Some(expiry) => drop(timeout_at(expiry, self.changed.notified()).await),
-                None if !is_wanted && self.calls.get() == 0 && has_no_tasks() => return,
-                None => self.changed.notified().await,
+            if is_leased {
+                let _ = timeout(LOOK_EVERY, self.changed.notified()).await;
+            } else if !is_wanted && self.calls.get() == 0 && has_no_tasks() {
+                return;
+            } else {
+                self.changed.notified().await;
             }
         }
     }

@@ -26,10 +26,13 @@ use crate::worker::Workers;
 pub struct Setup {
     pub listener: StdListener,
     pub socket: PathBuf,
+    /// A file to remove once containerd has called.
+    pub listing: PathBuf,
     pub events_socket: PathBuf,
     pub namespace: String,
     /// The container that the server was started for.
     pub id: String,
+    pub bundle: PathBuf,
 }
 
 /// The circumstances of one call. A call always runs to its end; those that can wait long ask here
@@ -65,7 +68,7 @@ pub fn serve(setup: Setup) -> Result<()> {
 }
 
 async fn run(setup: Setup) -> Result<()> {
-    let Setup { listener, socket, events_socket, namespace, id } = setup;
+    let Setup { listener, socket, listing, events_socket, namespace, id, bundle } = setup;
     listener.set_nonblocking(true)?;
     let listener = UnixListener::from_std(listener)?;
     let reaper = Reaper::install().context("become a subreaper")?;
@@ -75,8 +78,8 @@ async fn run(setup: Setup) -> Result<()> {
     let workers =
         Workers::new(Rc::clone(&reaper), socket.parent().context("the socket has no directory")?);
     let tasks = Registry::new(Shared { namespace, reaper, workers, events });
-    let service = Rc::new(Service { tasks, lifetime: Lifetime::default() });
-    service.lifetime.lease(id);
+    let service = Rc::new(Service { tasks, lifetime: Lifetime::new(listing) });
+    service.lifetime.lease(id, Some(bundle));
 
     loop {
         tokio::select! {

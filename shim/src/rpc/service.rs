@@ -41,7 +41,7 @@ impl Service {
         // The long calls are boxed, so that a pending Wait does not take as much memory as they do.
         match (service, method) {
             (SHIM, "Lease") => {
-                self.lifetime.lease(String::from_utf8(request.payload.clone())?);
+                self.lifetime.lease(String::from_utf8(request.payload.clone())?, None);
                 Ok(Vec::new())
             }
             (SHIM, "Ping") => Ok(Vec::new()),

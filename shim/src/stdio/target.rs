@@ -91,4 +91,15 @@ mod tests {
         assert!(parse("file:///cut%2").unwrap_err().contains("is not a file:///PATH"));
         assert!(parse("npipe:///a").unwrap_err().contains("\"npipe\" URIs"));
     }
+
+    #[test]
+    fn fuzz_a_uri_that_is_accepted_names_an_absolute_path() {
+        crate::fuzz::fuzz(&["file:///a%20b?x#y", "binary://bin/log?a=b&c"], |_, text| {
+            if let Ok(Target::File(path) | Target::Logger(Program { path, .. })) =
+                Target::parse(text)
+            {
+                assert!(path.is_absolute());
+            }
+        });
+    }
 }

@@ -14,13 +14,13 @@ use containerd_shim_protos::events::task::{
 use tokio::sync::Mutex;
 use tokio::task::spawn_local;
 
-use super::Shared;
 use super::account::{Account, Execs};
 use super::oom::OomWatch;
 use super::phase::{Event, Exit, Phase};
 use super::process::{Process, SIGKILL};
+use super::{Child, Shared};
 use crate::bundle::Bundle;
-use crate::cgroup::kill_session;
+use crate::cgroup::{controls, kill_session};
 use crate::engine::Checkpoint;
 use crate::fault::{Fault, Kind};
 use crate::stdio::Endpoints;
@@ -147,6 +147,7 @@ impl Container {
             exec.advance(Event::Abandon(Exit::now(NEVER_RAN)))?;
             return Err(error);
         }
+        let session = exec.child().and_then(Child::session);
         // It exists now. If it dies at the gate, that is an exit like any other.
         tokio::select! {
             biased;
@@ -162,7 +163,7 @@ impl Container {
             ..Default::default()
         });
         exec.advance(Event::Started)?;
-        spawn_local(Rc::clone(self).see_exec_out(exec));
+        spawn_local(Rc::clone(self).see_exec_out(exec, session));
         Ok(pid)
     }
 
@@ -219,7 +220,9 @@ impl Container {
             }
             // What init leaves behind is killed when it dies. But on v1 the frozen do not die.
             let _changing = self.changing.lock().await;
-            if process.phase() == Phase::Paused {
+            if process.phase() == Phase::Paused
+                || controls(&self.cgroup).is_frozen().unwrap_or(false)
+            {
                 self.run(Job::Signal(signal)).await?;
             }
         } else if all && is_init && !process.phase().is_dead() {
@@ -337,14 +340,14 @@ impl Container {
         self.announce_exit(&self.init, exit).await
     }
 
-    async fn see_exec_out(self: Rc<Self>, exec: Rc<Process>) -> Result<()> {
+    async fn see_exec_out(self: Rc<Self>, exec: Rc<Process>, session: Option<u32>) -> Result<()> {
         let death = exec.death().await?;
         self.spent.borrow_mut().add(Some(death));
         // Engines end a check that is overdue by killing its first process, which is often a shell.
         // A terminal's jobs get its hang-up instead, which they are free to ignore.
         if death.by_signal
             && !exec.endpoints.terminal
-            && let Err(error) = kill_session(&self.cgroup, exec.pid())
+            && let Some(Err(error)) = session.map(|session| kill_session(&self.cgroup, session))
         {
             log::warn!("exec {:?}: end its children: {error:#}", exec.id);
         }

@@ -21,6 +21,8 @@ use crate::rpc::{self, pack};
 const SERVICE: &str = "containerd.services.events.ttrpc.v1.Events";
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LAST_RETRY: Duration = Duration::from_secs(1);
+/// Events come in bursts, and a new connection costs containerd more than an event does.
+const LINGER: Duration = Duration::from_millis(50);
 /// How long a client that has called again needs to subscribe again.
 const RESUBSCRIBE: Duration = Duration::from_millis(500);
 
@@ -167,10 +169,11 @@ impl Events {
         }
     }
 
-    /// Uses a new connection, so that none is kept open, and none is ever stale.
+    /// Uses a new connection, so that an idle shim keeps none open.
     async fn send_queue(&self) -> Result<()> {
         let mut client = rpc::Client::new(UnixStream::connect(&self.socket).await?);
         loop {
+            let _ = timeout(LINGER, self.until(|| !self.queue.borrow().is_empty())).await;
             let audience = self.audience.get();
             if let Some(wait) = self.time_until_due() {
                 let _ = timeout(wait, self.until(|| self.audience.get() != audience)).await;

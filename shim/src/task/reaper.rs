@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::getsid;
 use rustix::process::{Pid, PidfdFlags};
 use tokio::io::Interest;
 use tokio::sync::watch;
@@ -149,6 +150,14 @@ impl Child {
         if let Some(pid) = self.live_pid() {
             let _ = rustix::process::kill_process_group(pid, rustix::process::Signal::KILL);
         }
+    }
+
+    /// Its session, unless that is the server's. It need not lead it: under crun, its parent did.
+    pub fn session(&self) -> Option<u32> {
+        let session =
+            |pid| getsid(Some(nix::unistd::Pid::from_raw(pid))).map(|it| it.as_raw() as u32);
+        let own = self.live_pid().and_then(|pid| session(pid.as_raw_pid()).ok());
+        Some(own.unwrap_or(self.pid)).filter(|&own| Ok(own) != session(0))
     }
 
     pub fn pidfd(&self) -> io::Result<OwnedFd> {

@@ -93,9 +93,17 @@ impl Reader<'_> {
         self.files(file).table(file).get(name)
     }
 
-    /// The sum over the lines of a file that have a figure.
+    /// The sum over a file's devices. One that is stacked on others would count their bytes again.
     fn sum(&self, file: &str, figure: impl Fn(&str) -> Option<u64>) -> Option<u64> {
-        self.files(file).text(file)?.lines().filter_map(figure).reduce(u64::saturating_add)
+        let is_stacked = |line: &str| {
+            let below =
+                format!("/sys/dev/block/{}/slaves", line.split(' ').next().unwrap_or_default());
+            std::fs::read_dir(below).is_ok_and(|mut below| below.next().is_some())
+        };
+        let text = self.files(file).text(file)?;
+        text.lines()
+            .filter_map(|line| figure(line).filter(|_| !is_stacked(line)))
+            .reduce(u64::saturating_add)
     }
 }
 

@@ -42,7 +42,8 @@ pub struct Container {
     pub engine: String,
     /// Why it has its class.
     pub reason: String,
-    bundle: Bundle,
+    /// A claim that waits for its container has none.
+    bundle: Option<Bundle>,
 }
 
 /// What a container is called, in JSON and in labels.
@@ -89,7 +90,8 @@ pub fn accounts(containers: &[Container]) -> Result<Vec<Option<Account>>> {
         for (containers, accounts) in containers.chunks(AT_ONCE).zip(accounts.chunks_mut(AT_ONCE)) {
             let mut calls = JoinSet::new();
             for (at, container) in containers.iter().enumerate() {
-                let Ok(Some(address)) = container.bundle.read_address() else { continue };
+                let address = container.bundle.as_ref().and_then(|it| it.read_address().ok()?);
+                let Some(address) = address else { continue };
                 let call = tokio::time::timeout(PATIENCE, ask(address, container.claim.id.clone()));
                 calls.spawn(async move { (at, call.await.ok().flatten()) });
             }
@@ -148,8 +150,8 @@ pub fn find<'a>(
 
 impl Container {
     fn new(claim: Claim, layout: &Layout) -> Self {
-        let bundle = Bundle::new(&claim.bundle);
-        let spec = bundle.read_spec().ok();
+        let bundle = claim.bundle.is_absolute().then(|| Bundle::new(&claim.bundle));
+        let spec = bundle.as_ref().and_then(|bundle| bundle.read_spec().ok());
         let annotation = |name: &str| {
             let annotations = &spec.as_ref()?.value()["annotations"];
             Some(annotations[format!("io.kubernetes.cri.{name}")].as_str()?.to_owned())
@@ -164,7 +166,8 @@ impl Container {
             nomad_job: variable("NOMAD_JOB_NAME"),
             task: variable("NOMAD_TASK_NAME"),
         };
-        let engine = match bundle.read_record().ok().flatten().map(|record| record.runtime) {
+        let record = bundle.as_ref().and_then(|bundle| bundle.read_record().ok()?);
+        let engine = match record.map(|record| record.runtime) {
             Some(Some(runtime)) => runtime.file_name().unwrap_or_default().display().to_string(),
             Some(None) => "native".to_owned(),
             None => "hook".to_owned(),
@@ -184,7 +187,7 @@ impl Container {
         let started =
             |&pid: &u32| (berth_hooks::start_time(pid).ok().flatten().unwrap_or(u64::MAX), pid);
         let oldest = || self.cgroup.processes().ok()?.into_iter().min_by_key(started);
-        self.bundle.read_pid().ok().flatten().or_else(oldest)
+        self.bundle.as_ref().and_then(|bundle| bundle.read_pid().ok()?).or_else(oldest)
     }
 
     pub fn class(&self) -> &'static str {

@@ -149,8 +149,10 @@ fn redraw(mut lines: Vec<String>, height: usize) -> Result<usize> {
 impl Spent {
     fn of(subject: &Subject<'_>) -> Self {
         let running = subject.account.iter().flat_map(|account| &account.running);
-        let running: f64 = running.filter_map(|&pid| cpu_seconds(pid)).sum();
-        let execs = (figures::EXEC_CPU.read)(subject).map(|ended| ended + running);
+        // One that has ended since the shim answered is in neither figure.
+        let running: Option<f64> = running.map(|&pid| cpu_seconds(pid)).sum();
+        let execs =
+            (figures::EXEC_CPU.read)(subject).zip(running).map(|(ended, running)| ended + running);
         Self { at: Instant::now(), all: (figures::CPU.read)(subject), execs }
     }
 

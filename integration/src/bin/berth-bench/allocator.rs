@@ -7,10 +7,12 @@ use anyhow::Result;
 use berth_config::{Cores, CpuSet, Numa, Reservation, Smt};
 use berth_hooks::placement::{Class, Conditions, Demand, Placement, Tenant, grant};
 use berth_hooks::{Locality, Topology};
-use berth_integration::{BERTH, Bed};
+use berth_integration::Bed;
 
-use crate::measure::{ROUNDS, RUNTIMES, launch, median, medians, milliseconds, time_start};
+use crate::measure::{OURS, Rig, Samples, WITH_RUNC, in_turn, medians, milliseconds};
+use crate::page::{Table, figure, ratio};
 
+const ROUNDS: usize = 50;
 const CORES: u32 = 1024;
 const CROWDS: [usize; 4] = [0, 50, 100, 200];
 
@@ -29,7 +31,7 @@ fn large_machine() -> (Topology, Locality) {
 }
 
 /// Times the choice alone, on a made-up machine that is empty and one that is in use.
-pub fn choice() -> Result<()> {
+pub fn choice() -> Result<String> {
     let (topology, locality) = large_machine();
     let tenant =
         |class, cpus| Tenant { name: "c".to_owned(), placement: Placement { class, cpus } };
@@ -39,7 +41,7 @@ pub fn choice() -> Result<()> {
     let shared = (0..200).map(|_| tenant(Class::Shared, topology.online.clone()));
     let in_use: Vec<_> = owners.chain(shared).collect();
 
-    println!("| A choice on 2,048 CPUs, ms | empty | beside 400 containers |\n|---|--:|--:|");
+    let mut table = Table::new(&["A choice on 2,048 CPUs, ms", "empty", "beside 400 containers"]);
     for (name, count, smt, numa) in [
         ("2 CPUs", 2_u32, Smt::Pack, Numa::Prefer),
         ("64 CPUs, `numa=require`", 64, Smt::Pack, Numa::Require),
@@ -57,33 +59,33 @@ pub fn choice() -> Result<()> {
                 black_box(grant(&topology, &locality, &policy, tenants, &demand, &conditions)?);
                 Ok(milliseconds(began.elapsed()))
             });
-            anyhow::Ok(median(samples.collect::<Result<_>>()?))
+            anyhow::Ok(format!("{:.2}", Samples::new(samples.collect::<Result<_>>()?).median()))
         };
-        println!("| {name} | {:.2} | {:.2} |", time(&[])?, time(&in_use)?);
+        table.row(name, [time(&[])?, time(&in_use)?]);
     }
-    Ok(())
+    Ok(table.0)
 }
 
 /// Times the start of a reserved container beside ever more shared ones, all of which must move.
-pub fn crowd() -> Result<()> {
-    let bed = Bed::new()?;
-    let mut plain = bed.spec("")?;
-    plain["process"]["args"] = ["sleep", "3600"].into();
-    let mut reserving = plain.clone();
+pub fn crowd() -> Result<String> {
+    let rig = Rig::new(Bed::new()?)?;
+    let mut reserving = rig.spec.clone();
     reserving["annotations"]["berth.cores"] = "1".into();
-
-    println!(
-        "| Create + Start, ms | stock shim + runc | berth, reserving | ratio |\n|---|--:|--:|--:|"
-    );
+    let mut table =
+        Table::new(&["Create + Start, ms", WITH_RUNC.name, "berth, reserving", "ratio"]);
     let mut running = 0;
     for crowd in CROWDS {
         for index in running..crowd {
-            launch(&bed, BERTH, &format!("c{index}"), &plain)?;
+            rig.launch(OURS, &format!("c{index}"), &rig.spec)?;
         }
         running = crowd;
-        let [[stock, berth]] =
-            medians(|at| Ok([time_start(&bed, RUNTIMES[at], [&plain, &reserving][at])?]))?;
-        println!("| beside {crowd} containers | {stock:.1} | {berth:.1} | {:.2} |", berth / stock);
+        let stacks = [(WITH_RUNC, &rig.spec), (OURS, &reserving)];
+        let [times] = in_turn(ROUNDS, |at| Ok([rig.time_start(stacks[at].0, stacks[at].1)?]))?;
+        let [stock, berth] = medians(&times);
+        table.row(
+            &format!("beside {crowd} containers"),
+            [figure(stock), figure(berth), ratio(berth, stock)],
+        );
     }
-    Ok(())
+    Ok(table.0)
 }

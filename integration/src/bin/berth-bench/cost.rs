@@ -1,82 +1,90 @@
 //! What a container and an exec cost.
 
-use std::thread::sleep;
-use std::time::{Duration, Instant};
-
 use anyhow::{Context, Result};
-use berth_integration::{BERTH, Bed, Footprint, RUNC, Task};
-use serde_json::Value;
+use berth_integration::{Bed, Options, Task};
+use serde_json::json;
 
-use crate::measure::{PAUSE, RUNTIMES, launch, medians, milliseconds, time_start};
+use crate::chart;
+use crate::measure::{
+    OURS, Rig, Samples, Stack, WITH_CRUN, WITH_RUNC, WITH_YOUKI, in_turn, medians,
+};
+use crate::page::{DOCS, Table, figure, ratio};
 
+const STACKS: [Stack; 4] = [WITH_RUNC, WITH_CRUN, WITH_YOUKI, OURS];
+const ROUNDS: usize = 100;
 const RESIDENTS: usize = 30;
+const LIMITS_KIB: [u64; 12] =
+    [256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16_384];
+/// How often in a row a limit must do.
+const TRIES: usize = 10;
 
-pub fn run() -> Result<()> {
-    let bed = Bed::new()?;
-    let mut spec = bed.spec("")?;
-    spec["process"]["args"] = ["sleep", "600"].into();
-    println!("| | stock shim + runc | berth | ratio |\n|---|--:|--:|--:|");
-
-    let [start, life] = medians(|runtime| {
-        let cpu = cpu_time(&bed)?;
-        let start = time_start(&bed, RUNTIMES[runtime], &spec)?;
-        sleep(PAUSE);
-        Ok([start, milliseconds(cpu_time(&bed)? - cpu)])
-    })?;
-    row("Create + Start, ms", start);
-    row("CPU for a whole life, ms", life);
-
-    let hosts = [launch(&bed, RUNC, "a", &spec)?, launch(&bed, BERTH, "b", &spec)?];
-    let mut process = spec["process"].clone();
-    process["args"] = ["true"].into();
-    let [exec, exec_cpu] = medians(|runtime| {
-        let (cpu, began) = (cpu_time(&bed)?, Instant::now());
-        hosts[runtime].exec_process(&process)?.ok()?;
-        let time = began.elapsed();
-        sleep(PAUSE);
-        Ok([milliseconds(time), milliseconds(cpu_time(&bed)? - cpu)])
-    })?;
-    row("Exec of `true`, ms", exec);
-    row("CPU per exec, ms", exec_cpu);
+pub fn run() -> Result<String> {
+    let rig = Rig::new(Bed::with(Options {
+        engines: &["runc-1.4", "crun", "youki"],
+        ..Options::default()
+    })?)?;
+    let [start, life] =
+        in_turn(ROUNDS, |at| rig.with_cpu(|| rig.time_start(STACKS[at], &rig.spec)))?;
+    let hosts = STACKS
+        .iter()
+        .zip('a'..)
+        .map(|(&stack, id)| Ok(rig.launch(stack, &id.to_string(), &rig.spec)?.0));
+    let hosts = hosts.collect::<Result<Vec<_>>>()?;
+    let [exec, exec_cpu] = in_turn(ROUNDS, |at| rig.with_cpu(|| rig.time_exec(&hosts[at])))?;
     hosts.into_iter().try_for_each(Task::remove)?;
+    let [pss, threads, descriptors] = in_turn(1, |at| footprint(&rig, STACKS[at]))?;
+    let [smallest] = in_turn(1, |at| Ok([smallest_limit(&rig, STACKS[at])?]))?;
 
-    let idle = [footprint(&bed, RUNC, &spec)?, footprint(&bed, BERTH, &spec)?];
-    row(&format!("PSS per container of {RESIDENTS}, KiB"), idle.map(|sums| sums[0]));
-    row("Threads per container", idle.map(|sums| sums[1]));
-    row("Descriptors per container", idle.map(|sums| sums[2]));
-    Ok(())
+    let p99 = |samples: &[Samples; 4]| samples.each_ref().map(Samples::p99);
+    let names = STACKS.map(|stack| stack.name);
+    let mut table = Table::new(&[&[""], &names[..], &["ratio to runc"]].concat());
+    for (name, values) in [
+        ("Create + Start, ms", medians(&start)),
+        ("its p99", p99(&start)),
+        ("CPU for a whole life, ms", medians(&life)),
+        ("Exec of `true`, ms", medians(&exec)),
+        ("its p99", p99(&exec)),
+        ("CPU per exec, ms", medians(&exec_cpu)),
+        (&format!("PSS per container of {RESIDENTS}, KiB"), medians(&pss)),
+        ("Threads per container", medians(&threads)),
+        ("Descriptors per container", medians(&descriptors)),
+        ("Smallest memory limit, KiB", medians(&smallest)),
+    ] {
+        table.row(name, values.map(figure).into_iter().chain([ratio(values[3], values[0])]));
+    }
+    let drawn = [
+        ("Create + Start", &start),
+        ("CPU for a whole life", &life),
+        ("Exec", &exec),
+        ("CPU per exec", &exec_cpu),
+        ("Memory per container", &pss),
+    ];
+    let chart = chart::draw(names, &drawn.map(|(name, samples)| (name, medians(samples))));
+    std::fs::write(format!("{DOCS}/benchmarks.svg"), chart)?;
+    Ok(table.0)
 }
 
-/// PSS, threads and descriptors of the shims, per container.
-fn footprint(bed: &Bed, runtime: &str, spec: &Value) -> Result<[f64; 3]> {
-    bed.assert_clean()?;
-    let tasks = (0..RESIDENTS).map(|index| launch(bed, runtime, &format!("c{index}"), spec));
+fn footprint(rig: &Rig, stack: Stack) -> Result<[f64; 3]> {
+    rig.bed.assert_clean()?;
+    let tasks =
+        (0..RESIDENTS).map(|index| Ok(rig.launch(stack, &format!("c{index}"), &rig.spec)?.0));
     let tasks = tasks.collect::<Result<Vec<_>>>()?;
-    sleep(PAUSE);
-    let mut means = [0.0; 3];
-    for helper in bed.helpers() {
-        let Footprint { pss_kib, threads, descriptors } = bed.footprint(helper.pid)?;
-        for (mean, value) in means.iter_mut().zip([pss_kib, threads, descriptors]) {
-            *mean += value as f64 / RESIDENTS as f64;
-        }
-    }
-    tasks.into_iter().try_for_each(Task::remove)?;
-    Ok(means)
+    let means = rig.footprint(RESIDENTS)?;
+    tasks.into_iter().try_for_each(Task::remove).map(|()| means)
 }
 
-/// Of everything in the box: containerd, the shims and the containers.
-fn cpu_time(bed: &Bed) -> Result<Duration> {
-    if !bed.is_cgroup_v2() {
-        return Ok(Duration::from_nanos(
-            bed.read("/sys/fs/cgroup/cpuacct/cpuacct.usage")?.trim().parse()?,
-        ));
-    }
-    let stat = bed.read("/sys/fs/cgroup/cpu.stat")?;
-    let usage =
-        stat.lines().find_map(|line| line.strip_prefix("usage_usec ")).context("no usage")?;
-    Ok(Duration::from_micros(usage.parse()?))
-}
-
-fn row(name: &str, [stock, berth]: [f64; 2]) {
-    println!("| {name} | {stock:.1} | {berth:.1} | {:.2} |", berth / stock);
+/// In which a container starts, takes an exec, and is still running.
+fn smallest_limit(rig: &Rig, stack: Stack) -> Result<f64> {
+    const RUNNING: i32 = 2;
+    let fits = |kib: u64| {
+        let (mut spec, id) =
+            (rig.spec.clone(), format!("{}-{kib}", stack.name.replace(['+', ' '], "")));
+        spec["linux"]["resources"]["memory"] = json!({"limit": kib << 10, "swap": kib << 10});
+        let lives = rig
+            .launch(stack, &id, &spec)
+            .and_then(|(task, _)| rig.time_exec(&task).and(task.state()));
+        rig.bed.purge(&id).is_ok() && lives.is_ok_and(|state| state.status == RUNNING)
+    };
+    let smallest = LIMITS_KIB.into_iter().find(|&kib| (0..TRIES).all(|_| fits(kib)));
+    Ok(smallest.with_context(|| format!("{} fits no limit", stack.name))? as f64)
 }

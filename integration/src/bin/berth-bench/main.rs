@@ -1,18 +1,23 @@
-//! Measures berth beside the stock shim with runc, in one run, through containerd's API.
+//! Measures berth beside its peers, in one run, through containerd's API. It prints each table, and
+//! puts it into `docs/benchmarks.md`.
 //!
 //! The arguments name the parts to run; without any, all run.
 
 mod allocator;
+mod chart;
 mod cost;
 mod measure;
 mod output;
+mod page;
+mod scale;
 
 use anyhow::{Result, bail};
 
-type Part = (&'static str, fn() -> Result<()>);
+type Part = (&'static str, fn() -> Result<String>);
 
-const PARTS: [Part; 6] = [
+const PARTS: [Part; 7] = [
     ("cost", cost::run),
+    ("scale", scale::run),
     ("choice", allocator::choice),
     ("crowd", allocator::crowd),
     ("fifo", output::fifo),
@@ -27,9 +32,10 @@ fn main() -> Result<()> {
     }
     for (name, run) in PARTS {
         if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
-            run()?;
-            println!();
+            let table = run()?;
+            println!("{table}");
+            page::replace(name, &table)?;
         }
     }
-    Ok(())
+    page::replace("machine", &page::machine()?)
 }

@@ -1,52 +1,146 @@
 //! How figures are taken.
 
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use berth_integration::{BERTH, Bed, Io, RUNC, Task};
+use anyhow::{Context, Result, ensure};
+use berth_integration::{BERTH, Bed, Footprint, Io, RUNC, Task};
 use serde_json::Value;
 
-pub const RUNTIMES: [&str; 2] = [RUNC, BERTH];
-pub const ROUNDS: usize = 50;
 /// Back to back, operations share one wait for the kernel's grace period, which hides it.
 pub const PAUSE: Duration = Duration::from_millis(60);
 
-/// The median of what `measure` gives for each runtime, taking them in turn.
-pub fn medians<const N: usize>(
+/// A shim, and the OCI runtime that it is told to use.
+#[derive(Clone, Copy)]
+pub struct Stack {
+    pub name: &'static str,
+    pub runtime: &'static str,
+    binary: &'static str,
+}
+
+pub const WITH_RUNC: Stack = Stack { name: "stock shim + runc", runtime: RUNC, binary: "" };
+pub const WITH_CRUN: Stack = Stack { name: "+ crun", runtime: RUNC, binary: "crun" };
+pub const WITH_YOUKI: Stack = Stack { name: "+ youki", runtime: RUNC, binary: "youki" };
+pub const OURS: Stack = Stack { name: "berth", runtime: BERTH, binary: "" };
+
+/// The values of one figure, sorted.
+pub struct Samples(Vec<f64>);
+
+impl Samples {
+    pub fn new(mut values: Vec<f64>) -> Self {
+        values.sort_by(f64::total_cmp);
+        Self(values)
+    }
+
+    pub fn median(&self) -> f64 {
+        self.0[self.0.len() / 2]
+    }
+
+    pub fn p99(&self) -> f64 {
+        self.0[(self.0.len() * 99).div_ceil(100) - 1]
+    }
+}
+
+/// Each of the `N` figures that `measure` gives, for each of `S` stacks, taking those in turn.
+pub fn in_turn<const S: usize, const N: usize>(
+    rounds: usize,
     mut measure: impl FnMut(usize) -> Result<[f64; N]>,
-) -> Result<[[f64; 2]; N]> {
-    let mut samples = [(); N].map(|()| [Vec::new(), Vec::new()]);
-    for _ in 0..ROUNDS {
-        for runtime in 0..RUNTIMES.len() {
-            sleep(PAUSE);
-            for (figure, value) in samples.iter_mut().zip(measure(runtime)?) {
-                figure[runtime].push(value);
+) -> Result<[[Samples; S]; N]> {
+    let mut samples = [(); N].map(|()| [(); S].map(|()| Vec::new()));
+    for stack in (0..rounds).flat_map(|_| 0..S) {
+        sleep(PAUSE);
+        samples.iter_mut().zip(measure(stack)?).for_each(|(all, one)| all[stack].push(one));
+    }
+    Ok(samples.map(|figure| figure.map(Samples::new)))
+}
+
+pub fn medians<const S: usize>(samples: &[Samples; S]) -> [f64; S] {
+    samples.each_ref().map(Samples::median)
+}
+
+/// A bed whose containers sleep, and whose output goes to two FIFOs as under Docker and CRI.
+pub struct Rig {
+    pub bed: Bed,
+    pub spec: Value,
+    _readers: Vec<File>,
+}
+
+const FIFOS: [&str; 2] = ["/run/stdout", "/run/stderr"];
+
+impl Rig {
+    pub fn new(bed: Bed) -> Result<Self> {
+        let mut spec = bed.spec("")?;
+        spec["process"]["args"] = ["sleep", "3600"].into();
+        let open = |path| {
+            rustix::fs::mkfifoat(rustix::fs::CWD, bed.path(path), 0o700.into())?;
+            Ok(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(bed.path(path))?)
+        };
+        Ok(Self { _readers: FIFOS.into_iter().map(open).collect::<Result<_>>()?, bed, spec })
+    }
+
+    /// Also returns the milliseconds that Create and Start took.
+    pub fn launch(&self, stack: Stack, id: &str, spec: &Value) -> Result<(Task<'_>, f64)> {
+        let io = Io { binary_name: stack.binary.into(), ..streams() };
+        let task = self.bed.create_with(stack.runtime, id, spec, io).context(stack.name)?;
+        let began = Instant::now();
+        task.start()?;
+        let time = task.created_in + began.elapsed();
+        Ok((task, milliseconds(time)))
+    }
+
+    /// The milliseconds that Create and Start take for a task, which is then removed.
+    pub fn time_start(&self, stack: Stack, spec: &Value) -> Result<f64> {
+        let (task, time) = self.launch(stack, "timed", spec)?;
+        task.remove().map(|()| time)
+    }
+
+    /// The milliseconds from Exec to Delete of `true`.
+    pub fn time_exec(&self, task: &Task<'_>) -> Result<f64> {
+        let mut process = self.spec["process"].clone();
+        process["args"] = ["true"].into();
+        let began = Instant::now();
+        let exec = task.add_exec("probe", &process, streams())?;
+        let status = exec.start().and_then(|_| exec.wait()).and_then(|_| exec.delete())?;
+        ensure!(status == 0, "the exec's status is {status}");
+        Ok(milliseconds(began.elapsed()))
+    }
+
+    /// What `timed` returns, and the CPU milliseconds of everything in the box from then until a
+    /// pause later: containerd, the shims and the containers.
+    pub fn with_cpu(&self, timed: impl FnOnce() -> Result<f64>) -> Result<[f64; 2]> {
+        let (before, time) = (self.cpu_time()?, timed()?);
+        sleep(PAUSE);
+        Ok([time, milliseconds(self.cpu_time()? - before)])
+    }
+
+    /// PSS, threads and descriptors of all shims, divided by `containers`.
+    pub fn footprint(&self, containers: usize) -> Result<[f64; 3]> {
+        sleep(PAUSE);
+        let mut means = [0.0; 3];
+        for helper in self.bed.helpers() {
+            let Footprint { pss_kib, threads, descriptors } = self.bed.footprint(helper.pid)?;
+            for (mean, value) in means.iter_mut().zip([pss_kib, threads, descriptors]) {
+                *mean += value as f64 / containers as f64;
             }
         }
+        Ok(means)
     }
-    Ok(samples.map(|figure| figure.map(median)))
+
+    fn cpu_time(&self) -> Result<Duration> {
+        if !self.bed.is_cgroup_v2() {
+            let usage = self.bed.read("/sys/fs/cgroup/cpuacct/cpuacct.usage")?;
+            return Ok(Duration::from_nanos(usage.trim().parse()?));
+        }
+        let stat = self.bed.read("/sys/fs/cgroup/cpu.stat")?;
+        let usage = stat.lines().find_map(|line| line.strip_prefix("usage_usec "));
+        Ok(Duration::from_micros(usage.context("no usage")?.parse()?))
+    }
 }
 
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
-pub fn launch<'a>(bed: &'a Bed, runtime: &str, id: &str, spec: &Value) -> Result<Task<'a>> {
-    let task = bed.create_with(runtime, id, spec, Io::to_file())?;
-    task.start()?;
-    Ok(task)
-}
-
-/// The milliseconds that Create and Start take for a task, which is then removed.
-pub fn time_start(bed: &Bed, runtime: &str, spec: &Value) -> Result<f64> {
-    let task = bed.create_with(runtime, "timed", spec, Io::to_file())?;
-    let began = Instant::now();
-    task.start()?;
-    let time = task.created_in + began.elapsed();
-    task.remove()?;
-    Ok(milliseconds(time))
+fn streams() -> Io {
+    Io { stdout: FIFOS[0].into(), stderr: FIFOS[1].into(), ..Io::default() }
 }
 
 pub fn milliseconds(time: Duration) -> f64 {

@@ -8,24 +8,14 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use berth_integration::{BERTH, Bed, Io, Options, Pod, eventually};
 
-use crate::measure::{RUNTIMES, median};
+use crate::measure::{OURS, WITH_RUNC, in_turn, medians};
+use crate::page::{Table, figure, ratio};
 
 const ROUNDS: usize = 5;
 const GIB: u64 = 1 << 30;
 /// With its newline, 100 bytes.
 const LINE: &str = "2027-01-15T08:00:00Z INFO request served method=GET path=/api/items status=200 bytes=5120 took=3ms.";
 const LINES: u32 = 2_000_000;
-
-/// The median of each figure that `measure` gives for each of `S` stacks, taking them in turn.
-fn in_turn<const S: usize, const N: usize>(
-    mut measure: impl FnMut(usize) -> Result<[f64; N]>,
-) -> Result<[[f64; N]; S]> {
-    let mut samples = [(); S].map(|()| [(); N].map(|()| Vec::new()));
-    for stack in (0..ROUNDS).flat_map(|_| 0..S) {
-        samples[stack].iter_mut().zip(measure(stack)?).for_each(|(all, one)| all.push(one));
-    }
-    Ok(samples.map(|figures| figures.map(median)))
-}
 
 /// The CPU seconds so far of containerd, or of the shims, with threads that have ended.
 fn cpu_seconds(bed: &Bed, is_counted: impl Fn(&str) -> bool) -> Result<f64> {
@@ -40,20 +30,20 @@ fn cpu_seconds(bed: &Bed, is_counted: impl Fn(&str) -> bool) -> Result<f64> {
 }
 
 /// A container writes to the engine's FIFO, whose reader discards.
-pub fn fifo() -> Result<()> {
+pub fn fifo() -> Result<String> {
     let bed = Bed::new()?;
     rustix::fs::mkfifoat(rustix::fs::CWD, bed.path("/run/out"), 0o700.into())?;
-    println!("| To a FIFO | stock shim + runc | berth | ratio |\n|---|--:|--:|--:|");
+    let mut table = Table::new(&["To a FIFO", WITH_RUNC.name, OURS.name, "ratio"]);
     for (block, total) in [(65_536, 2 * GIB), (4096, 2 * GIB), (128, GIB / 8)] {
         let spec = bed.spec(&format!("exec dd if=/dev/zero bs={block} count={}", total / block))?;
-        let [stock, berth] = in_turn(|at| {
+        let figures = in_turn(ROUNDS, |at| {
             let mut output = File::options()
                 .read(true)
                 .custom_flags(libc::O_NONBLOCK)
                 .open(bed.path("/run/out"))?;
             rustix::io::ioctl_fionbio(&output, false)?;
             let task = bed.create_with(
-                RUNTIMES[at],
+                [WITH_RUNC, OURS][at].runtime,
                 "c",
                 &spec,
                 Io { stdout: "/run/out".into(), stderr: "/dev/null".into(), ..Io::default() },
@@ -72,23 +62,23 @@ pub fn fifo() -> Result<()> {
             task.wait().and(task.delete())?;
             bed.assert_clean().map(|()| figures)
         })?;
-        for (at, name) in ["MiB/s", "shim's CPU per GiB, ms"].iter().enumerate() {
-            let (stock, berth) = (stock[at], berth[at]);
-            println!(
-                "| writes of {block} bytes: {name} | {stock:.0} | {berth:.0} | {:.2} |",
-                berth / stock
+        for (samples, name) in figures.iter().zip(["MiB/s", "shim's CPU per GiB, ms"]) {
+            let [stock, berth] = medians(samples);
+            table.row(
+                &format!("writes of {block} bytes: {name}"),
+                [figure(stock), figure(berth), ratio(berth, stock)],
             );
         }
     }
-    Ok(())
+    Ok(table.0)
 }
 
 /// A pod's container writes lines, which end up framed in a file.
-pub fn files() -> Result<()> {
+pub fn files() -> Result<String> {
     let bed = Bed::with(Options { cri: true, ..Options::default() })?;
     bed.import_image("k8s.io")?;
     let stacks = [("runc", "engine", "cri"), ("berth", "file", "cri"), ("berth", "file", "json")];
-    let rates: [_; 3] = in_turn(|at| {
+    let [rates] = in_turn(ROUNDS, |at| {
         let (handler, to, format) = stacks[at];
         bed.set_settings(&format!("[logs]\nto = '{to}'\nformat = '{format}'\nmax_files = 99"))?;
         let pod = Pod::run(&bed, handler, "p", &[])?;
@@ -113,22 +103,21 @@ pub fn files() -> Result<()> {
         pod.remove()?;
         bed.sh("rm -rf /var/log/{pods,berth}").map(|_| [rate])
     })?;
-    let [[stock], [cri], [json]] = rates;
-    println!("| To framed files | stock shim + CRI's logger | berth | ratio |\n|---|--:|--:|--:|");
+    let [stock, cri, json] = medians(&rates);
+    let mut table =
+        Table::new(&["To framed files", "stock shim + CRI's logger", OURS.name, "ratio"]);
     for (format, berth) in [("cri", cri), ("json", json)] {
-        println!(
-            "| `{format}`: thousand lines per CPU second | {stock:.0} | {berth:.0} | {:.1} |",
-            berth / stock
-        );
+        let name = format!("`{format}`: thousand lines per CPU second");
+        table.row(&name, [figure(stock), figure(berth), figure(berth / stock)]);
     }
-    Ok(())
+    Ok(table.0)
 }
 
 /// The shim's peak memory as its container's log grows.
-pub fn memory() -> Result<()> {
+pub fn memory() -> Result<String> {
     let bed = Bed::new()?;
     bed.set_settings("[logs]\nto = 'file'")?;
-    println!("| Output to `cri` files | shim's peak resident memory, KiB |\n|---|--:|");
+    let mut table = Table::new(&["Output to `cri` files", "shim's peak resident memory, KiB"]);
     for (name, megabytes) in [("100 MB", 100), ("10 GB", 10_000)] {
         let script = format!(
             "yes {LINE} | head -n 10000 >/tmp/mb; for n in $(seq {megabytes}); do echo /tmp/mb; done | xargs cat"
@@ -136,12 +125,9 @@ pub fn memory() -> Result<()> {
         let task = bed.create_with(BERTH, "c", &bed.spec(&script)?, Io::default())?;
         task.start()?;
         ensure!(task.wait()? == 0, "the writer failed");
-        println!(
-            "| {name} | {} |",
-            bed.status(bed.shims()[0].pid, "VmHWM")?.trim_end_matches(" kB")
-        );
+        table.row(name, [bed.status(bed.shims()[0].pid, "VmHWM")?.replace(" kB", "")]);
         task.delete()?;
         bed.assert_clean()?;
     }
-    Ok(())
+    Ok(table.0)
 }

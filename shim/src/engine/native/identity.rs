@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result};
 use libcontainer::capabilities::CapabilityExt;
-use nix::unistd::{Gid, Uid, getgroups, setgroups, setresgid, setresuid};
+use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
 use oci_spec::runtime::{Capabilities, LinuxCapabilities, Process};
 use rustix::io::Errno;
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use rustix::process::{DumpableBehavior, getgroups, set_dumpable_behavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 /// Becomes root of the user namespace just entered, so that new files have an owner in it.

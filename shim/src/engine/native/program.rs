@@ -115,4 +115,11 @@ mod tests {
         assert_eq!(find_home(&passwd[..], 7).as_deref(), Some("/srv"));
         assert_eq!(find_home(&passwd[..], 8), None);
     }
+
+    #[test]
+    fn fuzz_a_home_from_any_passwd_can_be_a_variable() {
+        crate::fuzz::fuzz(&["root:x:0:0::/root:/bin/sh\napp:x:7:7::/srv:\n"], |bytes, _| {
+            assert!(find_home(bytes, 7).is_none_or(|home| !home.contains(['\0', '\n'])));
+        });
+    }
 }

@@ -86,7 +86,10 @@ fn ledger(survey: &Survey<'_>, all: &[Container], owners: &[&Container]) -> Resu
 /// A thread may narrow its own mask, so only a wider one is a fault.
 fn placement(container: &Container, due: &CpuSet, pids: &[u32]) -> Option<Finding> {
     let (title, cpus) = (container.title(), container.cpus()?);
-    if cpus != *due {
+    // Nomad gives its shared tasks its own pool, which may be smaller.
+    let is_nomads =
+        container.identity.task.is_some() && container.claim.placement.class == Class::Shared;
+    if cpus != *due && !(is_nomads && cpus.is_subset(due)) {
         let fix = format!(
             "{REPAIR}; if this comes back, find what else writes to {}",
             container.claim.cgroup

@@ -14,7 +14,8 @@ const DOCKER: Check = Check("docker");
 
 pub fn check() -> Vec<Finding> {
     // What they name is executed here, so they must be root's, and not in any container.
-    let daemons = Vec::from_iter(threads::processes().filter(Process::is_our_equal));
+    let daemons = threads::processes().filter(|it| ["containerd", "dockerd"].contains(&&*it.name));
+    let daemons = Vec::from_iter(daemons.filter(Process::is_our_equal));
     let named = |name: &'static str| daemons.iter().filter(move |process| process.name == name);
     let mut findings = Vec::new();
     for daemon in named("containerd") {

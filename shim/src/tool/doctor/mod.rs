@@ -103,19 +103,28 @@ fn examine(source: &Source, repair: bool) -> Vec<Finding> {
     {
         findings.push(failed(error.into(), "remove that cause, and repair again"));
     }
-    let audit = || {
-        let fix = "make state_dir a directory that root can read";
-        audit::check(&settings, &layout).unwrap_or_else(|error| vec![failed(error, fix)])
-    };
-    let mut audited = audit();
-    if audited.iter().any(|finding| finding.status == Status::Fail) {
-        std::thread::sleep(SECOND_LOOK);
-        let first = std::mem::replace(&mut audited, audit());
-        let has_failed =
-            |check| first.iter().any(|it| (it.check, it.status) == (check, Status::Fail));
-        audited.retain(|finding| finding.status != Status::Fail || has_failed(finding.check));
+    match audit_twice(&settings, &layout) {
+        Ok(audited) => findings.extend(audited),
+        Err(error) => findings.push(failed(error, "make state_dir a directory that root can read")),
     }
-    findings.into_iter().chain(audited).collect()
+    findings
+}
+
+fn audit_twice(settings: &Settings, layout: &Layout) -> Result<Vec<Finding>> {
+    let first = audit::check(settings, layout)?;
+    if first.iter().all(|finding| finding.status != Status::Fail) {
+        return Ok(first);
+    }
+    std::thread::sleep(SECOND_LOOK);
+    // What follows a colon is a list that may differ.
+    let gist = |finding: &Finding| finding.message.split(": ").next().map(str::to_owned);
+    let confirm = |finding: Finding| match finding.status {
+        Status::Fail if first.iter().all(|earlier| gist(earlier) != gist(&finding)) => {
+            Check(finding.check).warn(finding.message, "look again; it may be a change under way")
+        }
+        _ => finding,
+    };
+    Ok(audit::check(settings, layout)?.into_iter().map(confirm).collect())
 }
 
 fn tell(findings: &[Finding]) -> String {

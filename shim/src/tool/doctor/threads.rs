@@ -40,15 +40,22 @@ impl Process {
         numbers(format!("/proc/{}/task", self.pid)).filter_map(cpu).collect()
     }
 
-    /// Whether it has our user ids, and sees the same processes and files.
+    /// Whether it is the program that its name says, started by our user, and sees the processes and
+    /// files that we see. Anyone can start a set-user-id program under any name.
     pub fn is_our_equal(&self) -> bool {
+        let program = std::fs::read_link(format!("/proc/{}/exe", self.pid)).unwrap_or_default();
+        let program = program.file_name().unwrap_or_default().to_string_lossy();
+        let vector = std::fs::read(format!("/proc/{}/auxv", self.pid)).unwrap_or_default();
+        let is_not_raised = [libc::AT_SECURE as usize, 0].map(usize::to_ne_bytes).concat();
+        let is_genuine = program.trim_end_matches(" (deleted)") == self.name
+            && vector.chunks(is_not_raised.len()).any(|entry| entry == is_not_raised);
         let standing = |pid| {
             let namespace = |kind| std::fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();
             let status = read(pid, "status").unwrap_or_default();
             let ids = status.lines().find(|line| line.starts_with("Uid:")).map(str::to_owned);
             (["pid", "mnt", "user"].map(namespace), ids)
         };
-        standing(self.pid) == standing(std::process::id())
+        is_genuine && standing(self.pid) == standing(std::process::id())
     }
 
     pub fn variable(&self, name: &str) -> Option<String> {

@@ -33,12 +33,8 @@ pub fn handlers(text: &str) -> Vec<Handler> {
         let has_type = text_of(handler, "runtime_type") == Some(RUNTIME);
         Some(Handler { name: name.to_owned(), path, has_type, lacks: lacks(handler) })
     };
-    PLUGINS
-        .into_iter()
-        .filter_map(runtimes)
-        .flat_map(TableLike::iter)
-        .filter_map(describe)
-        .collect()
+    let runtimes = plugin(&document).ok().and_then(runtimes);
+    runtimes.into_iter().flat_map(TableLike::iter).filter_map(describe).collect()
 }
 
 /// The handler alone, in the version of the `present` file.
@@ -65,6 +61,10 @@ pub fn merge(old: &str, shim: &str) -> Result<String> {
         .any(|name| name == "cri" || PLUGINS.contains(&name))
     {
         log::warn!("disabled_plugins turns CRI off, so the handler has no effect yet");
+    }
+    let imports = document.get("imports").and_then(Item::as_array);
+    if plugin == PLUGINS[0] && imports.is_some_and(|imports| !imports.is_empty()) {
+        log::warn!("under containerd 1.x, an imported file with a CRI section hides the handler");
     }
     let cri = descend(document.as_table_mut(), &["plugins", plugin, "containerd"])?;
     let has_runc_by_default =
@@ -138,6 +138,11 @@ fn runs_berth(handler: &dyn TableLike) -> bool {
 fn lacks(handler: &dyn TableLike) -> Vec<&'static str> {
     let list = handler.get("pod_annotations").and_then(Item::as_array);
     let has = |pattern: &str| list.into_iter().flatten().any(|item| item.as_str() == Some(pattern));
+    // An operator who lists keys means to keep the others from tenants.
+    let mut entries = list.into_iter().flatten().filter_map(|item| item.as_str());
+    if entries.any(|entry| entry.starts_with("berth.") && !PATTERNS.contains(&entry)) {
+        return Vec::new();
+    }
     PATTERNS.into_iter().filter(|it| !has(it) && !has(&it.replace("berth.", ""))).collect()
 }
 
@@ -183,6 +188,12 @@ mod tests {
     }
 
     #[test]
+    fn a_list_that_gives_tenants_only_some_keys_is_not_widened() {
+        let old = merge("", SHIM).unwrap().replace("berth.*", "berth.cores");
+        assert_eq!(merge(&old, SHIM).unwrap(), old);
+    }
+
+    #[test]
     fn a_refusal_says_why() {
         let other = "version = 2\nplugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.berth.runtime_type = 'x'";
         for (old, reason) in [
@@ -193,5 +204,18 @@ mod tests {
         ] {
             assert!(merge(old, SHIM).unwrap_err().to_string().contains(reason), "{old}");
         }
+    }
+
+    #[test]
+    fn fuzz_a_file_that_is_accepted_gains_one_handler() {
+        let samples = [
+            "version = 2\n[plugins.'io.containerd.grpc.v1.cri']\ncontainerd.a = 1 # b\n",
+            "version = 3\nplugins = { x.y = [1] }",
+        ];
+        crate::fuzz::fuzz(&samples, |_, text| {
+            if let Ok(merged) = merge(text, SHIM) {
+                assert_eq!((handlers(&merged).len(), &merge(&merged, SHIM).unwrap()), (1, &merged));
+            }
+        });
     }
 }

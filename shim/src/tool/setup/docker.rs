@@ -71,4 +71,16 @@ mod tests {
             assert!(merge(old).is_err(), "{old}");
         }
     }
+
+    #[test]
+    fn fuzz_a_file_that_is_accepted_stays_json_and_gains_the_runtime() {
+        crate::fuzz::fuzz(&[r#"{"a": [1], "runtimes": {"b": {}}}"#, " { }"], |_, text| {
+            if let Ok(merged) = merge(text) {
+                let top: BTreeMap<String, &RawValue> = serde_json::from_str(&merged).unwrap();
+                assert!(
+                    top["runtimes"].get().contains(RUNTIME) && merge(&merged).unwrap() == merged
+                );
+            }
+        });
+    }
 }

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use berth_config::{Settings, Source};
+use serde_json::Value;
 
 use self::edit::edit;
 use super::print;
@@ -87,24 +88,30 @@ pub fn run(source: &Source, Arguments { engine, write, file }: &Arguments) -> Re
         (Engine::Kubernetes, true) => add_handler().and_then(|()| print(RUNTIME_CLASS)),
         (Engine::Nomad, false) => print(nomad_plugin(source)?),
         (Engine::Nomad, true) => write_nomad(or(NOMAD_FILE), &nomad_plugin(source)?),
-        (Engine::Podman, _) => {
-            let program = serde_json::to_string(&sibling("berth-hook")?)?;
-            HOOKS.into_iter().try_for_each(|(name, hook)| {
-                let (path, hook) = (
-                    or(HOOKS_DIR).join(name),
-                    hook.replace(r#""/usr/local/bin/berth-hook""#, &program),
-                );
-                match write {
-                    true => merge(
-                        &path,
-                        &format!("podman --hooks-dir {:?} run …", or(HOOKS_DIR)),
-                        |_| Ok(hook),
-                    ),
-                    false => print(format!("# {}\n{hook}", path.display())),
-                }
-            })
-        }
+        (Engine::Podman, _) => HOOKS.into_iter().try_for_each(|(name, example)| {
+            let (path, mut hook) =
+                (or(HOOKS_DIR).join(name), serde_json::from_str::<Value>(example)?);
+            hook["hook"]["path"] = sibling("berth-hook")?.into();
+            match write {
+                true => merge(&path, "give Podman that hooks_dir", |old| merge_hook(old, &hook)),
+                false => print(format!("# {}\n{hook:#}\n", path.display())),
+            }
+        }),
     }
+}
+
+/// A file that is there keeps its options and its conditions, and gets the program's path.
+fn merge_hook(old: &str, hook: &Value) -> Result<String> {
+    if old.trim().is_empty() {
+        return Ok(format!("{hook:#}\n"));
+    }
+    let present: Value = serde_json::from_str(old).context("it is not JSON")?;
+    let path = &present["hook"]["path"];
+    ensure!(
+        path.as_str().is_some_and(|it| it.ends_with("/berth-hook")),
+        "it is another program's hook"
+    );
+    Ok(old.replacen(&path.to_string(), &hook["hook"]["path"].to_string(), 1))
 }
 
 /// Edits a file, and tells what became of it. Standard output is left to what can be piped on.

@@ -10,12 +10,13 @@ use libseccomp::{
 use oci_spec::runtime::{LinuxSeccomp, LinuxSeccompAction, LinuxSeccompArg, LinuxSeccompOperator};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use super::bpf::{self, Instruction};
 use super::enosys;
 
 /// libseccomp's name for searching system calls in a binary tree.
 const BINARY_TREE: u32 = 2;
 
-pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<u8>> {
+pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<Instruction>> {
     let default = action(profile.default_action(), profile.default_errno_ret())?;
     let mut filter = ScmpFilterContext::new(default)?;
     filter.set_ctl_optimize(BINARY_TREE)?;
@@ -58,7 +59,9 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<u8>> {
     let mut exported = File::from(memfd_create("bpf", MemfdFlags::CLOEXEC)?);
     filter.export_bpf(&exported)?;
     exported.rewind()?;
-    exported.read_to_end(&mut program)?;
+    let mut bytes = Vec::new();
+    exported.read_to_end(&mut bytes)?;
+    program.extend(bpf::decode(&bytes));
     Ok(program)
 }
 

@@ -6,19 +6,14 @@
 use libseccomp::{ScmpArch, ScmpSyscall};
 use oci_spec::runtime::Arch;
 
-const LOAD: u16 = 0x20;
-const JUMP_IF_EQUAL: u16 = 0x15;
-const JUMP_IF_ABOVE: u16 = 0x25;
-const RETURN: u16 = 0x06;
-/// Offsets in `struct seccomp_data`.
-const NUMBER: u32 = 0;
-const ARCHITECTURE: u32 = 4;
+use super::bpf::{ARCHITECTURE, Instruction, JUMP_IF_ABOVE, JUMP_IF_EQUAL, LOAD, NUMBER, RETURN};
+
 /// x32 shares x86-64's architecture value, and marks its calls with this bit.
 const X32_BIT: u32 = 0x4000_0000;
 
 /// Instructions to put before a filter. For each architecture they return `ENOSYS` above the
 /// highest call among `names`, and otherwise run on into the filter.
-pub fn preamble(architectures: &[ScmpArch], names: &[&str]) -> Vec<u8> {
+pub fn preamble(architectures: &[ScmpArch], names: &[&str]) -> Vec<Instruction> {
     let mut program = Vec::new();
     for &architecture in architectures {
         let number = |name: &&str| ScmpSyscall::from_name_by_arch(name, architecture).ok();
@@ -27,18 +22,14 @@ pub fn preamble(architectures: &[ScmpArch], names: &[&str]) -> Vec<u8> {
         else {
             continue;
         };
-        for (code, if_true, if_false, operand) in [
-            (LOAD, 0_u8, 0_u8, ARCHITECTURE),
-            (JUMP_IF_EQUAL, 0, 4, value),
-            (LOAD, 0, 0, NUMBER),
-            (JUMP_IF_ABOVE, 2, 0, last),
-            (JUMP_IF_ABOVE, 0, 1, highest as u32),
-            (RETURN, 0, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
-        ] {
-            program.extend(code.to_ne_bytes());
-            program.extend([if_true, if_false]);
-            program.extend(operand.to_ne_bytes());
-        }
+        program.extend([
+            Instruction::new(LOAD, ARCHITECTURE),
+            Instruction::branch(JUMP_IF_EQUAL, value, 0, 4),
+            Instruction::new(LOAD, NUMBER),
+            Instruction::branch(JUMP_IF_ABOVE, last, 2, 0),
+            Instruction::branch(JUMP_IF_ABOVE, highest as u32, 0, 1),
+            Instruction::new(RETURN, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
+        ]);
     }
     program
 }

@@ -1,6 +1,8 @@
 //! Seccomp filters. Compiling one takes longer than all the rest of a start, and a node sees few
 //! profiles, so each is compiled once and kept under the state directory.
 
+mod bpf;
+mod compact;
 mod compile;
 mod enosys;
 
@@ -18,6 +20,12 @@ use crate::sys;
 /// Tenants can bring their own profiles, so the cache is bounded.
 const MAX_CACHED: usize = 64;
 const DIGEST_BYTES: usize = 32;
+const COMPILER: &str = concat!(
+    include_str!("bpf.rs"),
+    include_str!("compact.rs"),
+    include_str!("compile.rs"),
+    include_str!("enosys.rs")
+);
 
 /// A compiled filter.
 pub struct Filter {
@@ -29,7 +37,7 @@ impl Filter {
     pub fn cached(profile: &LinuxSeccomp, state_dir: &Path) -> Result<Self> {
         // The compiler's source is part of the key, so that no build loads another's output.
         let mut key = Sha256::new();
-        key.update(concat!(include_str!("compile.rs"), include_str!("enosys.rs")));
+        key.update(COMPILER);
         key.update(format!("{} {}", ScmpVersion::current()?, std::env::consts::ARCH));
         key.update(serde_json::to_vec(profile)?);
         let name: String = key.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
@@ -38,7 +46,7 @@ impl Filter {
         let program = match load(&dir.join(&name)) {
             Some(program) => program,
             None => {
-                let program = compile::compile(profile)?;
+                let program = bpf::encode(&compact::compact(compile::compile(profile)?));
                 if let Err(error) = store(&dir, &name, &program) {
                     log::warn!("the seccomp filter was not cached: {error:#}");
                 }

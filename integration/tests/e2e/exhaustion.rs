@@ -1,0 +1,83 @@
+//! A shim that runs out of descriptors, pids or disk fails the call, and nothing else.
+
+use anyhow::Result;
+use berth_integration::{BERTH, Bed, Events, Io, await_eq};
+
+use crate::{GROUP, IDLE, MASK, annotated, reserving};
+
+/// Tries an exec and a create in one shim with more and more `room`, until both succeed. `limit`
+/// gets the shim's pid and that room, or none to lift the limit.
+fn squeeze(bed: &Bed, limit: impl Fn(u32, Option<usize>) -> Result<()>) -> Result<()> {
+    let member = bed.launch("member", &annotated(bed, IDLE, &[GROUP])?)?;
+    let (shim, traces) = (bed.shims()[0].pid, bed.traces()?);
+    let descriptors = || anyhow::Ok(bed.list(format!("/proc/{shim}/fd")).len());
+    let spec = annotated(bed, IDLE, &[GROUP, ("berth.cores", "1")])?;
+    let mut at_rest = usize::MAX;
+    for room in 0.. {
+        let id = format!("c{room}");
+        limit(shim, Some(room))?;
+        let (exec, created) = (member.exec("echo ran"), bed.launch(&id, &spec));
+        limit(shim, None)?;
+        println!("{room}: {exec:?}, {:?}", created.as_ref().err());
+        assert!(room > 0 || (exec.is_err() && created.is_err()));
+        bed.purge(&id).and_then(|_| bed.assert_only(&traces))?;
+        assert_eq!(member.exec(MASK)?, "0-1");
+        at_rest = at_rest.min(descriptors()?);
+        await_eq(|| Ok(descriptors()? <= at_rest), true)?;
+        if exec.is_ok_and(|output| output == "ran") && created.is_ok() {
+            break;
+        }
+    }
+    member.remove().and_then(|()| bed.assert_clean())
+}
+
+#[test]
+fn without_descriptors() -> Result<()> {
+    let bed = Bed::new()?;
+    squeeze(&bed, |shim, room| {
+        let soft = room.map_or(1000, |room| bed.list(format!("/proc/{shim}/fd")).len() + room);
+        bed.sh(&format!("prlimit --pid {shim} --nofile={soft}:")).map(drop)
+    })
+}
+
+#[test]
+fn without_pids() -> Result<()> {
+    let bed = Bed::with(berth_integration::Options {
+        engine: "native",
+        systemd: false,
+        ..Default::default()
+    })?;
+    let dir = bed.cgroup_dir("pids", "/tight");
+    squeeze(&bed, |shim, room| {
+        let limit = room.map_or("max".to_owned(), |room| (room + 1).to_string());
+        bed.sh(&format!(
+            "mkdir -p {dir}; echo {shim} >{dir}/cgroup.procs; echo {limit} >{dir}/pids.max"
+        ))
+        .map(drop)
+    })
+}
+
+#[test]
+fn with_no_room_in_the_bundles_an_exit_is_announced_and_a_cpu_released() -> Result<()> {
+    let bed = Bed::native()?;
+    let bundles = bed.bundle("");
+    bed.sh(&format!("mkdir -p {bundles}; mount -t tmpfs -o size=1m tmpfs {bundles}"))?;
+    let traces = bed.traces()?;
+    let (spec, mut events) = (reserving(&bed, IDLE)?, Events::subscribe(&bed)?);
+    let task = bed.launch("c", &spec)?;
+    let fill = || bed.sh(&format!("cat /dev/zero >>{bundles}/ballast 2>&- || true"));
+    fill()?;
+    assert_eq!(task.exec(MASK)?, "1");
+    task.remove()?;
+    assert!(events.until("delete")?.ends_with(&["exit c 137".into(), "delete".into()]));
+    for pages in 0.. {
+        fill().and_then(|_| bed.sh(&format!("truncate -s -{} {bundles}/ballast", pages * 4096)))?;
+        let created = bed.create_with(BERTH, "c", &spec, Io::default()).map(drop);
+        bed.purge("c").and_then(|_| bed.assert_only(&traces))?;
+        match created {
+            Ok(()) => break,
+            Err(error) => crate::assert_contains(&error.to_string(), "no space left on device"),
+        }
+    }
+    Ok(())
+}
