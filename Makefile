@@ -13,7 +13,7 @@ ENGINES := $(or $(BERTH_ENGINES),target/engines)
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test test-delegate test-guest test-guest-core soak bench lint install dist image
+.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core soak bench lint install dist image
 
 build:
 	@integration/setup.sh build
@@ -28,10 +28,15 @@ test:
 	$(CARGO) build --release --locked
 	$(CARGO) test --locked --workspace
 
-test-delegate:
+DELEGATE_TESTS = --skip berth_hook::
+test-delegate test-delegate-core:
 	@integration/setup.sh test
-	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e -- --skip berth_hook::
+	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e -- $(DELEGATE_TESTS)
 	[ -e /sys/fs/cgroup/cgroup.controllers ] || $(CARGO) test --locked --workspace --test e2e -- --ignored crun_
+
+# Where the engines differ most.
+test-delegate-core: DELEGATE_TESTS = --skip berth_hook:: adoption:: bad_input:: execs:: hooks:: limits:: \
+	pool:: protocol:: statistics:: terminal::
 
 # The first needs a boot of its own, and the others need programs that the guest lacks.
 GUEST_SKIPS := --skip isolcpus --skip kubernetes:: --skip packages:: --skip promtool --skip on_a_terminal
@@ -46,7 +51,7 @@ GUEST_CORE := an_exec_follows_init io_huge_page limits_reach an_oom_kill_is_anno
 test-guest-core:
 	@integration/setup.sh guest
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE) whole_cores_fill partitions_hold' \
-		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound'
+		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_figure'
 
 # The tests of faults and the fuzzers, for long and with a new seed unless BERTH_SEED gives one.
 soak: export BERTH_SOAK := 1

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-delegate, test-guest-core, dist]
+        target: [lint, test, test-delegate-core, test-guest-core, dist]
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

@@ -7,7 +7,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Size;
-use crate::text::{absolute_path, words};
+use crate::text::{absolute_path, some_absolute_path, words};
 
 /// Checked log settings. [`Default`] gives what applies when there are none.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,8 +92,4 @@ fn not_zero<'de, D: Deserializer<'de>>(input: D) -> Result<Size, D::Error> {
     Some(Size::deserialize(input)?)
         .filter(|size| size.0 > 0)
         .ok_or_else(|| D::Error::custom("the size must be above 0"))
-}
-
-fn some_absolute_path<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
-    absolute_path(input).map(Some)
 }

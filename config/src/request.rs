@@ -2,9 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use serde::{Deserialize, Serialize};
-
-use crate::text::{Quoted, nearest, one_of};
+use crate::text::{Quoted, nearest, words};
 use crate::{CgroupPath, CpuSet, Isolation, LogTo, Numa, Smt, WhenFull};
 
 const PREFIX: &str = "berth.";
@@ -57,8 +55,7 @@ pub enum Reservation {
 }
 
 /// Which of the container's CPUs an exec'd process runs on.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum ExecCpus {
     /// The lowest-numbered one.
     First,
@@ -68,8 +65,7 @@ pub enum ExecCpus {
 }
 
 /// How the OOM killer ranks an exec'd process.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum ExecOom {
     /// Before the application.
     #[default]
@@ -77,6 +73,9 @@ pub enum ExecOom {
     /// Like the application.
     Equal,
 }
+
+words!(ExecCpus { "first" => First, "all" => All });
+words!(ExecOom { "first" => First, "equal" => Equal });
 
 /// Whose annotations these are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -120,12 +119,9 @@ impl Request {
         annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
         scope: Scope<'_>,
     ) -> Result<Self, RequestError> {
-        let is_ours = |key: &str| {
-            key.trim_start().get(..PREFIX.len()).is_some_and(|p| p.eq_ignore_ascii_case(PREFIX))
-        };
         let (targeted, general): (Vec<_>, Vec<_>) = annotations
             .into_iter()
-            .filter(|(key, _)| is_ours(key))
+            .filter(|(key, _)| Self::is_key(key))
             .partition(|(key, _)| key.contains('/'));
 
         let mut request = Self::default();
@@ -154,6 +150,11 @@ impl Request {
         Ok(request)
     }
 
+    /// Whether an annotation is meant for berth, however it is misspelled.
+    pub fn is_key(key: &str) -> bool {
+        key.trim_start().get(..PREFIX.len()).is_some_and(|it| it.eq_ignore_ascii_case(PREFIX))
+    }
+
     /// A key that has been given a value which means something only for reserved CPUs.
     pub fn key_that_needs_a_reservation(&self) -> Option<&'static str> {
         let keys = [
@@ -176,14 +177,8 @@ impl Request {
             "berth.cgroup-parent" => {
                 self.cgroup_parent = Some(text.parse().map_err(|error| bad(format!("{error}")))?);
             }
-            "berth.exec-cpus" => {
-                let words = [("first", ExecCpus::First), ("all", ExecCpus::All)];
-                self.exec_cpus = one_of(text, &words).map_err(bad)?;
-            }
-            "berth.exec-oom" => {
-                let words = [("first", ExecOom::First), ("equal", ExecOom::Equal)];
-                self.exec_oom = one_of(text, &words).map_err(bad)?;
-            }
+            "berth.exec-cpus" => self.exec_cpus = text.parse().map_err(bad)?,
+            "berth.exec-oom" => self.exec_oom = text.parse().map_err(bad)?,
             "berth.smt" => self.smt = text.parse().map_err(bad)?,
             "berth.numa" => self.numa = Numa::parse(text).map_err(bad)?,
             "berth.isolation" => self.isolation = text.parse().map_err(bad)?,

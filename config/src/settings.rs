@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::de::{Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
-use crate::text::absolute_path;
+use crate::text::some_absolute_path;
 use crate::{CgroupPath, CpuSet, Logs};
 
 const DEFAULT_FILE: &str = "/etc/berth/config.toml";
@@ -91,7 +91,7 @@ pub enum SettingsError {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Document {
-    #[serde(deserialize_with = "absolute")]
+    #[serde(deserialize_with = "some_absolute_path")]
     state_dir: Option<PathBuf>,
     engine: Option<String>,
     cores: Option<Cores>,
@@ -185,10 +185,6 @@ fn locate(text: &str, error: &toml::de::Error) -> String {
     let index = before.matches('\n').count();
     let line = crate::Quoted::new(text.lines().nth(index).unwrap_or_default().trim());
     format!("line {}, {line}: {reason}", index + 1)
-}
-
-fn absolute<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
-    absolute_path(input).map(Some)
 }
 
 fn path_or_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<CgroupPath>, D::Error> {

@@ -41,6 +41,17 @@ pub enum Isolation {
     Host,
 }
 
+impl std::fmt::Display for Numa {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Prefer => f.write_str("prefer"),
+            Self::Require => f.write_str("require"),
+            Self::Spread => f.write_str("spread"),
+            Self::Node(node) => node.fmt(f),
+        }
+    }
+}
+
 words!(Smt { "pack" => Pack, "whole" => Whole, "off" => Off });
 words!(Isolation { "containers" => Containers, "host" => Host });
 

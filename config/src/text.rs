@@ -79,6 +79,12 @@ pub(crate) fn absolute_path<'de, D: Deserializer<'de>>(input: D) -> Result<PathB
     Ok(path)
 }
 
+pub(crate) fn some_absolute_path<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<PathBuf>, D::Error> {
+    absolute_path(input).map(Some)
+}
+
 /// Takes a string, or a whole number as if it had been quoted.
 pub(crate) struct TextVisitor;
 

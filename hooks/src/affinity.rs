@@ -38,6 +38,16 @@ pub fn reset(pid: u32) -> io::Result<()> {
     set_all(pid, &CpuSet::every())
 }
 
+/// Fails unless thread `tid` can run on exactly the `reserved` CPUs.
+pub fn expect(tid: u32, reserved: &CpuSet) -> io::Result<()> {
+    match get(tid)? {
+        got if got == *reserved => Ok(()),
+        got => Err(io::Error::other(format!(
+            "the process has CPUs {got}, not the reserved {reserved}"
+        ))),
+    }
+}
+
 fn check(result: libc::c_long) -> io::Result<()> {
     if result == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

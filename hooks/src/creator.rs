@@ -6,7 +6,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::files::{FileError, unless_gone};
+use crate::Stat;
+use crate::files::FileError;
 
 /// Keeps a record alive between the claim and the first process in its cgroup.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,13 +60,7 @@ fn pid_namespace() -> Result<u64, FileError> {
 
 /// When a process started, in clock ticks since boot. `None` if it is gone or a zombie.
 pub fn start_time(pid: u32) -> Result<Option<u64>, FileError> {
-    let path = format!("/proc/{pid}/stat");
-    let stat = unless_gone(std::fs::read(&path).map_err(FileError::at("read", Path::new(&path))))?;
-    let stat = stat.as_deref().map(String::from_utf8_lossy);
-    // The name may hold spaces and parentheses; the state and the numbers follow its end.
-    let fields = stat.as_deref().and_then(|stat| stat.rsplit_once(") "));
-    let running = fields.map(|(_, fields)| fields).filter(|fields| !fields.starts_with(['Z', 'X']));
-    Ok(running.and_then(|fields| fields.split(' ').nth(19)?.parse().ok()))
+    Ok(Stat::read(pid)?.filter(|stat| !stat.is_dead()).and_then(|stat| stat.number(22)))
 }
 
 #[cfg(test)]

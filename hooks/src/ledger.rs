@@ -11,7 +11,7 @@ use berth_config::CgroupPath;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::cgroup::Driver;
+use crate::cgroup::{Cgroup, Driver, Layout};
 pub use crate::claim::{Claim, Lease, Terms};
 pub use crate::creator::Creator;
 use crate::files::{self, FileError, unless_gone};
@@ -44,6 +44,11 @@ pub struct Record {
 }
 
 impl Record {
+    /// Its cgroup on this host.
+    pub fn cgroup_in(&self, layout: &Layout) -> Cgroup {
+        layout.cgroup(self.cgroup.clone()).with_driver(self.driver)
+    }
+
     /// The container as placement sees it.
     pub fn tenant(&self) -> Tenant {
         let name = format!("{}/{}", self.namespace, self.id).escape_debug().to_string();

@@ -22,6 +22,7 @@ mod node;
 mod parent;
 pub mod placement;
 mod spec;
+mod stat;
 mod topology;
 mod update;
 
@@ -33,5 +34,6 @@ pub use locality::Locality;
 pub use node::{Node, Survey};
 pub use parent::{Location, ParentError};
 pub use spec::{RawSpec, export_cpus, quota_is_redundant};
+pub use stat::Stat;
 pub use topology::Topology;
 pub use update::{reassign, repin, takes_mems};

@@ -31,7 +31,7 @@ impl RawSpec {
     }
 
     /// What the container asks of berth.
-    pub(crate) fn request(&self) -> Result<Request, Error> {
+    pub fn request(&self) -> Result<Request, Error> {
         Ok(match self.origin() {
             Origin::Nomad { .. } if self.has_allocation() => {
                 Request::parse_with_meta(&self.annotations()?, self.environment())

@@ -92,7 +92,12 @@ impl Connection {
     pub fn send(&self, method: &str, request: &impl Message) -> Result<Replies> {
         let mut head = http::Request::post(format!("http://localhost/{method}"));
         if let Some(deadline) = DEADLINE.get() {
-            head = head.header("grpc-timeout", format!("{}u", deadline.as_micros().max(1)));
+            // It may have eight digits.
+            let timeout = match deadline.as_secs() {
+                0..100 => format!("{}u", deadline.as_micros().max(1)),
+                seconds => format!("{seconds}S"),
+            };
+            head = head.header("grpc-timeout", timeout);
         }
         let head = head
             .header("content-type", "application/grpc")

@@ -25,7 +25,7 @@ const SYSCTLS: [(&str, u32); 6] = [
 ];
 const API_SERVER: &str = "kube-apiserver --etcd-servers http://127.0.0.1:2379 \
     --bind-address 127.0.0.1 --advertise-address 127.0.0.1 --endpoint-reconciler-type none \
-    --cert-dir /run/kube --token-auth-file /run/kube/tokens --authorization-mode AlwaysAllow \
+    --cert-dir /run/kube --token-auth-file /run/kube/tokens --authorization-mode AlwaysAllow --allow-privileged \
     --service-account-key-file /run/kube/key --service-account-signing-key-file /run/kube/key \
     --service-account-issuer test --service-cluster-ip-range 10.96.0.0/24 \
     --disable-admission-plugins ServiceAccount --kubelet-preferred-address-types InternalIP";

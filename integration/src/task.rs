@@ -114,6 +114,14 @@ impl Bed {
             let connection = Rc::new(RefCell::new(self.connect()?));
             let (id, exec_id, io) = (id.to_owned(), String::new(), Io::default());
             let init = Process { bed: self, connection, id, exec_id, io };
+            // containerd finds a task only through its container, which can be deleted before it.
+            let runtime = Some(api::Runtime { name: BERTH.to_owned() });
+            let container = Some(api::Container {
+                id: init.id.clone(),
+                runtime,
+                spec: Any::oci("Spec", &json!({})),
+            });
+            let _ = init.container_call("Create", &api::CreateContainer { container });
             let _ = init.kill(SIGKILL);
             let status = match init.call::<api::Deleted>("Delete", &init.about(0, 0)) {
                 Err(error) if is_gone(&error) => None,

@@ -11,7 +11,7 @@ use berth_hooks::files::{self, FileError, unless_gone};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::task::Exit;
+use crate::reaper::Exit;
 
 const SPEC: &str = "config.json";
 const RECORD: &str = "berth.json";

@@ -21,14 +21,18 @@ mod fuzz;
 mod logger;
 mod logs;
 mod options;
+mod program;
 mod ready;
+mod reaper;
 mod rpc;
+mod socket;
 mod spec;
 mod stdio;
 #[allow(unsafe_code)]
 mod sys;
 mod task;
 mod tool;
+mod wire;
 mod worker;
 
 pub use command::main as shim_main;

@@ -8,8 +8,6 @@ use containerd_shim_protos::protobuf::{Message, UnknownValueRef};
 use containerd_shim_protos::shim::oci::{CheckpointOptions, Options as RuncOptions};
 use serde::{Deserialize, Serialize};
 
-use crate::engine::Checkpoint;
-
 /// The options that bear on berth.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Options {
@@ -18,6 +16,16 @@ pub struct Options {
     pub shim_cgroup: String,
     pub no_pivot_root: bool,
     pub no_new_keyring: bool,
+}
+
+/// Where and how to write a checkpoint.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub path: String,
+    /// The task ends with it.
+    pub exit: bool,
+    /// Options for the runtime's `checkpoint` command.
+    pub flags: Vec<String>,
 }
 
 impl Options {

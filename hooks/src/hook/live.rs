@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use berth_config::{CgroupPath, CpuSet};
 
 use crate::cgroup::systemd::Value;
@@ -78,10 +78,6 @@ impl Live {
     /// Drops the mask that init has inherited from the engine, and checks a reservation.
     pub fn reset_affinity(&self, reserved: Option<CpuSet>) -> Result<()> {
         affinity::reset(self.init).context("reset the CPU affinity")?;
-        if let Some(reserved) = reserved {
-            let got = affinity::get(self.init).context("read the CPU affinity")?;
-            ensure!(got == reserved, "the kernel gave CPUs {got}, not the reserved {reserved}");
-        }
-        Ok(())
+        Ok(reserved.map_or(Ok(()), |reserved| affinity::expect(self.init, &reserved))?)
     }
 }

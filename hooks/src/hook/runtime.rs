@@ -111,7 +111,7 @@ pub fn stop(settings: &Settings, state: &State) -> Result<()> {
     let layout = Layout::detect()?;
     let mut node = Node::lock(&settings.state_dir, &layout)?;
     for claim in node.claims()? {
-        let cgroup = layout.cgroup(claim.cgroup.clone()).with_driver(claim.driver);
+        let cgroup = claim.cgroup_in(&layout);
         if claim.terms.lease.is_some() && claim.id == state.id && !cgroup.is_populated()? {
             node.leave(&claim.cgroup, &claim.bundle)?;
         }

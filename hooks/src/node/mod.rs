@@ -339,6 +339,6 @@ impl<'a> Node<'a> {
     }
 
     fn cgroup(&self, record: &Record) -> Cgroup {
-        self.layout.cgroup(record.cgroup.clone()).with_driver(record.driver)
+        record.cgroup_in(self.layout)
     }
 }

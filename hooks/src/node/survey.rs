@@ -60,7 +60,8 @@ impl<'a> Survey<'a> {
         applicant: Applicant<'_>,
         plan: &Plan,
     ) -> Result<Claim, Error> {
-        let cgroup = self.node.layout.cgroup(plan.location.path.clone());
+        let cgroup =
+            self.node.layout.cgroup(plan.location.path.clone()).with_driver(plan.location.driver);
         admission::decide(&self.node, settings, applicant, plan, &cgroup)
     }
 }

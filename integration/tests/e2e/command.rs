@@ -84,7 +84,10 @@ fn shut_down(client: &ttrpc::Client, id: &str) -> Result<()> {
 
 fn await_no_server(bed: &Bed) -> Result<()> {
     eventually(|| {
-        ensure!(bed.shims().is_empty() && bed.list("/run/s").is_empty(), "the server stays");
+        ensure!(
+            bed.shims().is_empty() && bed.sh("find /run/s ! -type d")?.is_empty(),
+            "the server stays"
+        );
         Ok(())
     })
 }

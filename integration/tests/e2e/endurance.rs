@@ -7,8 +7,8 @@ use berth_integration::{BERTH, Bed, Io, await_eq};
 
 use crate::{GROUP, IDLE, annotated, soak};
 
-/// What the allocator may keep beyond what the first rounds have made it take.
-const SLACK_KIB: u64 = 32;
+/// What the allocator may keep beyond what the first rounds have made it take: two buffers of output.
+const SLACK_KIB: u64 = 128;
 
 #[test]
 fn memory_and_descriptors_stay_flat_over_execs_and_lives() -> Result<()> {

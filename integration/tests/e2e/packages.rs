@@ -77,7 +77,7 @@ fn the_installers_image_sets_a_node_up_and_restarts_containerd_once() -> Result<
     docker.sh(&format!(
         "DOCKER_BUILDKIT=0 {PACKAGING}/image.sh /run/dist --tag installer --build-arg BASE={IMAGE}"
     ))?;
-    docker.write("/run/node/config.toml", "version = 2\n")?;
+    docker.write("/run/node/config.toml", "version = 3\n")?;
     let install = |flags: &str, restart: &str| {
         let run =
             format!("run --rm --privileged {flags} -e CONTAINERD_CONFIG=/run/node/config.toml -e");

@@ -125,12 +125,9 @@ fn any_signal_reaches_init_and_kill_all_reaches_everyone() -> Result<()> {
     } else {
         ("freezer.state", "FROZEN")
     };
-    let state = bed.read(format!(
-        "{}/{}",
-        bed.cgroup_dir("freezer", &bed.cgroup_of("shared", "c")),
-        frozen.0
-    ))?;
-    crate::assert_contains(&state, frozen.1);
+    // On v2 a signal wakes the frozen for a moment, without letting them run.
+    let file = format!("{}/{}", bed.cgroup_dir("freezer", &bed.cgroup_of("shared", "c")), frozen.0);
+    berth_integration::await_eq(|| Ok(bed.read(&file)?.contains(frozen.1)), true)?;
     task.resume()?;
     task.await_output("init")?;
     task.await_output("child")

@@ -4,6 +4,7 @@
 mod devices;
 mod figures;
 mod kernel_log;
+mod placeholder;
 mod signal;
 mod systemd;
 mod v1;
@@ -20,8 +21,8 @@ use tokio::io::Interest;
 pub use self::devices::DevicePolicy;
 pub use self::figures::{Files, field};
 pub use self::kernel_log::KernelLog;
+pub use self::placeholder::Placeholder;
 pub use self::signal::{empty, kill_session, signal_all};
-pub use self::systemd::Placeholder;
 use crate::fault::{Fault, Kind};
 
 /// What each cgroup version does in its own way.

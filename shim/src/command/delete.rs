@@ -9,13 +9,12 @@ use containerd_shim::Flags;
 use containerd_shim_protos::api::DeleteResponse;
 use rustix::event::PollFlags;
 
-use super::socket;
 use crate::bundle::Bundle;
 use crate::channel::Channel;
 use crate::fault::describe;
+use crate::reaper::Exit;
 use crate::sys::{self, Side};
-use crate::task::Exit;
-use crate::{logger, ready, worker};
+use crate::{logger, ready, socket, worker};
 
 /// The status of a container that had to be killed.
 const KILLED: u32 = 137;

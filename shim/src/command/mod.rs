@@ -2,7 +2,6 @@
 
 mod bootstrap;
 mod delete;
-mod socket;
 mod start;
 
 use std::io::{IsTerminal, Read, Write};

@@ -13,11 +13,11 @@ use containerd_shim::{Flags, StartOpts};
 use serde::Deserialize;
 
 use super::bootstrap::Bootstrap;
-use super::{print, socket};
+use super::print;
 use crate::bundle::Bundle;
 use crate::options::Options;
 use crate::sys::{self, Side};
-use crate::{logger, rpc};
+use crate::{logger, rpc, socket};
 
 /// Containers that agree in the first of these annotations share a server, as under the stock shim.
 const GROUP_KEYS: [&str; 2] = ["io.containerd.runc.v2.group", "io.kubernetes.cri.sandbox-id"];
@@ -29,13 +29,12 @@ pub fn start(flags: &Flags, input: &[u8]) -> Result<()> {
     let bundle = Bundle::new(std::env::current_dir()?);
     // With the prefix, a group never finds a stock shim, which would start it unpinned.
     let address = opts.socket_address(&format!("berth/{}", group().as_deref().unwrap_or(&opts.id)));
-    let socket = socket::path(&address).to_owned();
     bundle.write_address(&address)?;
     let answer = bootstrap.answer(&address)?;
 
-    let listener = socket::bind_or_lease(&socket, &opts.id)
-        .with_context(|| format!("listen on {socket:?}"))?;
-    let Some(listener) = listener else { return print(&answer) };
+    let bound = socket::bind_or_lease(socket::path(&address), &opts.id)
+        .with_context(|| format!("listen on {address}"))?;
+    let Some((listener, socket)) = bound else { return print(&answer) };
     // The server is this same image: there is nothing that a second execution would shed.
     match prepare(opts).and_then(|()| Ok(sys::fork()?)) {
         Ok(Side::Parent { .. }) => print(&answer),
@@ -45,18 +44,12 @@ pub fn start(flags: &Flags, input: &[u8]) -> Result<()> {
             let events_socket = socket::path(&opts.ttrpc_address).to_owned();
             let (namespace, id) = (opts.namespace.clone(), opts.id.clone());
             let bundle = bundle.dir().to_owned();
-            let listing = socket::listing(&socket);
-            rpc::serve(rpc::Setup {
-                listener,
-                socket,
-                listing,
-                events_socket,
-                namespace,
-                id,
-                bundle,
-            })
+            rpc::serve(rpc::Setup { listener, socket, events_socket, namespace, id, bundle })
         }
-        Err(error) => files::remove(&socket).map_err(Into::into).and(Err(error)),
+        Err(error) => {
+            socket.remove();
+            Err(error)
+        }
     }
 }
 

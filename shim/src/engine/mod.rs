@@ -11,16 +11,18 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 use berth_config::{CpuSet, ExecCpus};
-use berth_hooks::cgroup::Cgroup;
+use berth_hooks::cgroup::{Cgroup, Layout};
 use oci_spec::runtime::{LinuxIdMapping, Process, Spec};
 use rustix::fs::{Uid, fchown};
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::native::kernel_is_too_old;
-pub use self::select::{Needs, features, installed, locate, select};
+pub use self::select::{Needs, features, installed, select};
 pub use self::validate::check_process;
 use crate::bundle::{Bundle, Record};
+use crate::fault::Kind;
+use crate::options::Checkpoint;
+use crate::spec;
 use crate::stdio::ChildEnds;
 
 /// The container that an engine works on.
@@ -29,6 +31,18 @@ pub struct Subject {
     pub record: Record,
     pub spec: Spec,
     pub cgroup: Cgroup,
+}
+
+impl Subject {
+    /// A container that has been created. Hooks expect its bundle as their working directory.
+    pub fn load(bundle: Bundle) -> Result<Self> {
+        let record =
+            bundle.read_record()?.ok_or_else(|| Kind::NotFound.because("the container is gone"))?;
+        std::env::set_current_dir(bundle.dir())?;
+        let spec = spec::reread(&bundle.read_spec()?)?;
+        let cgroup = record.cgroup_in(&Layout::detect()?);
+        Ok(Self { bundle, record, spec, cgroup })
+    }
 }
 
 /// A container's init, by a pid that is valid for as long as the pidfd can be signalled.
@@ -46,16 +60,6 @@ pub struct Parked {
     pub gate: Option<OwnedFd>,
     /// The master side of its terminal.
     pub terminal: Option<OwnedFd>,
-}
-
-/// Where and how to write a checkpoint.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Checkpoint {
-    pub path: String,
-    /// The task ends with it.
-    pub exit: bool,
-    /// Options for the runtime's `checkpoint` command.
-    pub flags: Vec<String>,
 }
 
 pub trait Engine {

@@ -1,7 +1,6 @@
 //! Which engine a container gets, and what that lets berth advertise.
 
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use berth_config::Engine as Choice;
@@ -12,6 +11,7 @@ use super::validate::{self, first, invalid};
 use super::{delegate, native};
 use crate::fault::{Fault, Kind};
 use crate::options::Options;
+use crate::program::locate;
 
 /// What `auto` delegates to, in order of preference.
 const RUNTIMES: [&str; 2] = ["runc", "crun"];
@@ -92,26 +92,4 @@ fn named<'a>(choice: &'a Choice, options: &'a Options) -> Option<&'a str> {
 /// The runtime to which `auto` delegates.
 pub fn installed() -> Option<PathBuf> {
     RUNTIMES.into_iter().find_map(|name| locate(name).ok())
-}
-
-/// A name is looked up on `PATH`, and a path must be absolute.
-pub fn locate(name: &str) -> Result<PathBuf, Fault> {
-    let is_program = |path: &PathBuf| {
-        path.is_absolute()
-            && path
-                .metadata()
-                .is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
-    };
-    let found = if name.contains('/') {
-        Some(Path::new(name).to_owned()).filter(is_program)
-    } else {
-        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
-            .map(|dir| dir.join(name))
-            .find(is_program)
-    };
-    found.ok_or_else(|| {
-        let advice = "install it on containerd's PATH, or give its absolute path";
-        Kind::InvalidArgument
-            .because(format_args!("the OCI runtime {name:?} is not installed; {advice}"))
-    })
 }

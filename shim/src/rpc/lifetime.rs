@@ -21,8 +21,6 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 pub struct Lifetime {
     /// Each lasts until its time, or until its bundle, if that is known, has gone.
     leases: RefCell<BTreeMap<String, (Instant, Option<PathBuf>)>>,
-    /// The file that lists the socket as new, until containerd has called.
-    listing: RefCell<Option<PathBuf>>,
     connections: Cell<usize>,
     calls: Cell<usize>,
     is_dismissed: Cell<bool>,
@@ -30,10 +28,6 @@ pub struct Lifetime {
 }
 
 impl Lifetime {
-    pub fn new(listing: PathBuf) -> Self {
-        Self { listing: RefCell::new(Some(listing)), ..Self::default() }
-    }
-
     pub fn lease(&self, id: String, bundle: Option<PathBuf>) {
         self.leases.borrow_mut().insert(id, (Instant::now() + LEASE, bundle));
         self.is_dismissed.set(false);
@@ -41,7 +35,6 @@ impl Lifetime {
 
     pub fn end_lease(&self, id: &str) {
         self.leases.borrow_mut().remove(id);
-        self.listing.take().map(std::fs::remove_file);
     }
 
     /// containerd has no more use for the server, as far as container `id` goes.
@@ -63,7 +56,10 @@ impl Lifetime {
     pub async fn ended(&self, has_no_tasks: impl Fn() -> bool) {
         loop {
             self.leases.borrow_mut().retain(|_, (expiry, bundle)| {
-                *expiry > Instant::now() && bundle.as_ref().is_none_or(|bundle| bundle.exists())
+                let is_given_up = bundle.as_ref().is_some_and(|bundle| !bundle.exists());
+                // containerd may even leave its connection open.
+                self.is_dismissed.set(self.is_dismissed.get() || is_given_up);
+                *expiry > Instant::now() && !is_given_up
             });
             let is_leased = !self.leases.borrow().is_empty();
             let is_wanted = self.connections.get() > 0 && !self.is_dismissed.get();

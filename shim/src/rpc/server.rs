@@ -17,17 +17,17 @@ use ttrpc::proto::MESSAGE_TYPE_REQUEST;
 
 use super::lifetime::Lifetime;
 use super::service::Service;
-use super::wire;
 use crate::fault::{Fault, Kind};
-use crate::task::{Events, Reaper, Registry, Shared};
+use crate::reaper::Reaper;
+use crate::socket::Socket;
+use crate::task::{Events, Registry, Shared};
+use crate::wire;
 use crate::worker::Workers;
 
 /// What `start` hands to the server.
 pub struct Setup {
     pub listener: StdListener,
-    pub socket: PathBuf,
-    /// A file to remove once containerd has called.
-    pub listing: PathBuf,
+    pub socket: Socket,
     pub events_socket: PathBuf,
     pub namespace: String,
     /// The container that the server was started for.
@@ -56,29 +56,24 @@ impl Call {
 
 /// Serves until the server has no containers and containerd has let it go.
 pub fn serve(setup: Setup) -> Result<()> {
-    let socket = setup.socket.clone();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_io_events_per_tick(32)
         .build();
-    let served = runtime
-        .context("start the event loop")
-        .and_then(|runtime| LocalSet::new().block_on(&runtime, run(setup)));
-    served.inspect_err(|_| drop(std::fs::remove_file(socket)))
+    LocalSet::new().block_on(&runtime.context("start the event loop")?, run(setup))
 }
 
 async fn run(setup: Setup) -> Result<()> {
-    let Setup { listener, socket, listing, events_socket, namespace, id, bundle } = setup;
+    let Setup { listener, socket, events_socket, namespace, id, bundle } = setup;
     listener.set_nonblocking(true)?;
     let listener = UnixListener::from_std(listener)?;
     let reaper = Reaper::install().context("become a subreaper")?;
     let events = Events::new(events_socket, namespace.clone());
     spawn_local(Rc::clone(&reaper).run());
     spawn_local(Rc::clone(&events).run());
-    let workers =
-        Workers::new(Rc::clone(&reaper), socket.parent().context("the socket has no directory")?);
+    let workers = Workers::new(Rc::clone(&reaper), socket.dir());
     let tasks = Registry::new(Shared { namespace, reaper, workers, events });
-    let service = Rc::new(Service { tasks, lifetime: Lifetime::new(listing) });
+    let service = Rc::new(Service { tasks, socket, lifetime: Lifetime::default() });
     service.lifetime.lease(id, Some(bundle));
 
     loop {
@@ -94,8 +89,7 @@ async fn run(setup: Setup) -> Result<()> {
             () = service.lifetime.ended(|| service.tasks.is_empty()) => break,
         }
     }
-    // While it still listens, so that it cannot be removing the socket of a successor.
-    let _ = std::fs::remove_file(&socket);
+    service.socket.remove();
     Ok(())
 }
 

@@ -10,15 +10,16 @@ use ttrpc::Request;
 
 use super::lifetime::Lifetime;
 use super::server::Call;
-use super::{SHIM, pack};
 use crate::VERSION;
 use crate::bundle::Bundle;
 use crate::cgroup::controls;
 use crate::fault::{Fault, Kind};
 use crate::options::{self, Options};
-use crate::stdio::Endpoints;
+use crate::socket::Socket;
+use crate::stdio::{Endpoints, WindowSize};
 use crate::task::{Phase, Registry};
-use crate::worker::{Create, Mount, Size};
+use crate::wire::{SHIM, pack};
+use crate::worker::{Create, Mount};
 
 /// Version 2 is the one that every containerd from 1.6 on accepts.
 const TASK: &str = "containerd.task.v2.Task";
@@ -26,12 +27,16 @@ const MAX_SIGNAL: u32 = 64;
 
 pub struct Service {
     pub tasks: Registry,
+    pub socket: Socket,
     pub lifetime: Lifetime,
 }
 
 impl Service {
     pub async fn dispatch(&self, request: &Request, call: Call) -> Result<Vec<u8>> {
         let (service, method) = (request.service.as_str(), request.method.as_str());
+        if service == TASK {
+            self.socket.reached();
+        }
         // containerd makes only the other calls of its own accord, when it reconnects.
         if service == TASK
             && !matches!(method, "Connect" | "Pids" | "State" | "Wait" | "Stats" | "Shutdown")
@@ -255,7 +260,7 @@ impl Service {
                 Kind::InvalidArgument.because(format_args!("a terminal cannot be {count} across"))
             })
         };
-        let size = Size { rows: cells(request.height)?, columns: cells(request.width)? };
+        let size = WindowSize { rows: cells(request.height)?, columns: cells(request.width)? };
         self.tasks
             .get(&request.id)?
             .process(&request.exec_id)?
@@ -273,7 +278,8 @@ impl Service {
     }
 
     async fn update(&self, request: api::UpdateTaskRequest) -> Result<Empty> {
-        if let Some(key) = request.annotations.keys().find(|key| key.starts_with("berth.")) {
+        if let Some(key) = request.annotations.keys().find(|key| berth_config::Request::is_key(key))
+        {
             return Err(Kind::InvalidArgument
                 .because(format_args!("annotation {key:?} cannot be updated"))
                 .into());

@@ -17,8 +17,8 @@ use tokio::time::{sleep, timeout};
 use super::fifo::Fifo;
 use super::target::Program;
 use crate::ready::ready;
+use crate::reaper::{Child, Reaper};
 use crate::sys;
-use crate::task::{Child, Reaper};
 
 /// How long it has to finish by itself, and then after SIGTERM. The second is the stock shim's.
 const GRACE: Duration = Duration::from_millis(250);

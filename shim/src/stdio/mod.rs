@@ -31,6 +31,7 @@ use anyhow::{Context, Result};
 use berth_config::{LogTo, Logs, WhenFull};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
 use rustix::termios::{Winsize, tcsetwinsize};
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
@@ -49,10 +50,10 @@ use self::scribe::{Book, Scribe};
 use self::source::Source;
 use self::spool::Spool;
 use crate::logs::{Plan, Stream, store};
-use crate::worker::Size;
 
 /// Nothing signals that a destination has stalled.
 const CHECK_EVERY: Duration = Duration::from_millis(50);
+const HELD_CHECK_EVERY: Duration = Duration::from_millis(250);
 /// The longest that the exit of a process that was killed waits, however its output gets on.
 const KILLED_PATIENCE: Duration = Duration::from_secs(5);
 /// How long a delete waits for old log files to be removed.
@@ -60,6 +61,13 @@ const PRUNING_PATIENCE: Duration = Duration::from_secs(1);
 
 /// The process's ends of stdin, stdout and stderr. It gets the null device for a missing one.
 pub type ChildEnds = [Option<OwnedFd>; 3];
+
+/// A terminal's size in characters.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
 
 /// The streams of a process that exists. Dropping them closes them.
 pub struct Streams {
@@ -172,23 +180,36 @@ impl Streams {
     }
 
     /// Does nothing to a process without a terminal.
-    pub fn resize(&self, Size { rows, columns }: Size) -> Result<()> {
+    pub fn resize(&self, WindowSize { rows, columns }: WindowSize) -> Result<()> {
         let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
         Ok(self.terminal.iter().try_for_each(|master| tcsetwinsize(master, size))?)
     }
 
     /// For a process that has exited: returns when its output has been delivered, or when waiting
     /// longer would be waiting for a destination that takes nothing.
-    pub async fn settle(&self) {
+    ///
+    /// An engine that returns to find a task stopped may not read it to the end. So output that
+    /// has no reader is waited for as long as `engine_is_away`, when nobody waits for the exit.
+    pub async fn settle(&self, engine_is_away: impl Fn() -> bool) {
         self.close_stdin();
         self.slave.take();
         self.exited.send_modify(|exited| *exited = exited.or(Some(Instant::now())));
         let mut killed_at = None;
-        let is_due = || {
+        let mut is_due = || {
             killed_at = killed_at.or(self.is_hurried.get().then(Instant::now));
             killed_at.is_some_and(|at| at.elapsed() > KILLED_PATIENCE)
         };
-        self.await_outputs(is_due, |_| self.is_hurried.get()).await;
+        let is_stranded = || self.outputs.iter().flatten().any(|output| output.is_stranded());
+        let is_held = || !self.is_hurried.get() && is_stranded() && engine_is_away();
+        loop {
+            self.await_outputs(&mut is_due, |_| self.is_hurried.get()).await;
+            if !is_held() {
+                return;
+            }
+            while is_held() {
+                tokio::time::sleep(HELD_CHECK_EVERY).await;
+            }
+        }
     }
 
     async fn await_outputs(

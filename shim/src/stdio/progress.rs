@@ -75,6 +75,11 @@ impl Progress {
         self.fifo.upgrade().is_some_and(|fifo| fifo.unread() > 0)
     }
 
+    /// Whether it has bytes for a reader that is not there.
+    pub fn is_stranded(&self) -> bool {
+        self.fifo.upgrade().is_some_and(|fifo| fifo.unread() > 0 && fifo.is_deserted())
+    }
+
     pub fn is_moving(&self, is_hurried: bool) -> bool {
         let fifo = self.fifo.upgrade();
         let delivered = fifo.as_ref().map_or(0, |fifo| fifo.delivered());

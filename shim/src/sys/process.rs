@@ -1,8 +1,8 @@
 //! Making, signalling and ending processes.
 //!
-//! No berth process that forks ever starts a thread. That is what makes it sound for a child to
-//! carry on in Rust after a fork: no lock can be held by a thread that the child lacks. The server
-//! has threads while it uses a disk, and its children only execute programs.
+//! No process that calls `fork` or `clone_sibling` ever starts a thread. That is what makes it sound
+//! for the child to carry on in Rust: no lock can be held by a thread that the child lacks. The
+//! server has threads while it uses a disk, and its children only execute programs.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::reaper::Death;
+use crate::reaper::Death;
 use crate::stdio::Tally;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -14,15 +14,16 @@ use containerd_shim_protos::events::task::{
 use tokio::sync::Mutex;
 use tokio::task::spawn_local;
 
+use super::Shared;
 use super::account::{Account, Execs};
 use super::oom::OomWatch;
-use super::phase::{Event, Exit, Phase};
+use super::phase::{Event, Phase};
 use super::process::{Process, SIGKILL};
-use super::{Child, Shared};
 use crate::bundle::Bundle;
 use crate::cgroup::{controls, kill_session};
-use crate::engine::Checkpoint;
 use crate::fault::{Fault, Kind};
+use crate::options::Checkpoint;
+use crate::reaper::{Child, Exit};
 use crate::stdio::Endpoints;
 use crate::worker::{Create, Created, Job};
 
@@ -355,7 +356,10 @@ impl Container {
     }
 
     async fn announce_exit(&self, process: &Process, exit: Exit) -> Result<()> {
-        process.settle_output().await;
+        // dockerd reads a container's output whenever it runs, and does not return for an exec's.
+        let is_dockers = self.shared.namespace.split('-').next() == Some("moby");
+        let is_away = || is_dockers || self.shared.events.engine_is_away();
+        process.settle_output(|| process.id == self.id() && is_away()).await;
         // Whoever waits for the process looks for its OOM event straight afterwards.
         if self.oom.check() {
             self.shared.events.flush(self.id(), EVENT_PATIENCE).await;

@@ -16,7 +16,7 @@ use tokio::net::UnixStream;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use crate::rpc::{self, pack};
+use crate::wire::{Client, pack};
 
 const SERVICE: &str = "containerd.services.events.ttrpc.v1.Events";
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -150,6 +150,12 @@ impl Events {
         }
     }
 
+    /// Whether containerd is away, or so recently back that its clients may still be.
+    pub fn engine_is_away(&self) -> bool {
+        matches!(self.audience.get(), Audience::Gone(_))
+            || self.time_until_due().is_some_and(|wait| !wait.is_zero())
+    }
+
     /// Sends for as long as the server lives. An event leaves the queue only once it is answered.
     pub async fn run(self: Rc<Self>) {
         let mut retry = FIRST_RETRY;
@@ -171,7 +177,7 @@ impl Events {
 
     /// Uses a new connection, so that an idle shim keeps none open.
     async fn send_queue(&self) -> Result<()> {
-        let mut client = rpc::Client::new(UnixStream::connect(&self.socket).await?);
+        let mut client = Client::new(UnixStream::connect(&self.socket).await?);
         loop {
             let _ = timeout(LINGER, self.until(|| !self.queue.borrow().is_empty())).await;
             let audience = self.audience.get();

@@ -6,7 +6,6 @@ mod events;
 mod oom;
 mod phase;
 mod process;
-mod reaper;
 mod registry;
 
 use std::rc::Rc;
@@ -14,10 +13,10 @@ use std::rc::Rc;
 pub use self::account::Account;
 pub use self::container::Container;
 pub use self::events::Events;
-pub use self::phase::{Exit, Phase};
-pub use self::reaper::{Child, Reaper};
+pub use self::phase::Phase;
 pub use self::registry::Registry;
 use crate::bundle::Bundle;
+use crate::reaper::Reaper;
 use crate::stdio::Owner;
 use crate::worker::Workers;
 

@@ -1,24 +1,7 @@
 //! A process's life as a function of values.
 
-use std::time::SystemTime;
-
-use serde::{Deserialize, Serialize};
-
 use crate::fault::{Fault, Kind};
-
-/// How and when a process ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Exit {
-    /// Its exit code, or 128 plus the signal that killed it.
-    pub status: u32,
-    pub at: SystemTime,
-}
-
-impl Exit {
-    pub fn now(status: u32) -> Self {
-        Self { status, at: SystemTime::now() }
-    }
-}
+use crate::reaper::Exit;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -106,7 +89,7 @@ mod tests {
     use super::*;
 
     fn exit(status: u32) -> Exit {
-        Exit { status, at: SystemTime::UNIX_EPOCH }
+        Exit { status, at: std::time::SystemTime::UNIX_EPOCH }
     }
 
     fn after(events: &[Event]) -> Result<Phase, Fault> {

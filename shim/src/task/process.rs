@@ -8,12 +8,12 @@ use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::sync::watch;
 
-use super::phase::{Event, Exit, Phase};
-use super::reaper::{Child, Death};
+use super::phase::{Event, Phase};
 use crate::fault::{Fault, Kind};
 use crate::ready::ready;
-use crate::stdio::{Endpoints, Streams, Tally};
-use crate::worker::{Launched, Size};
+use crate::reaper::{Child, Death, Exit};
+use crate::stdio::{Endpoints, Streams, Tally, WindowSize};
+use crate::worker::Launched;
 
 pub const SIGKILL: u32 = libc::SIGKILL as u32;
 const MAX_REASON_BYTES: usize = 8 << 10;
@@ -28,7 +28,7 @@ pub struct Process {
     live: OnceCell<Live>,
     gate: RefCell<Option<OwnedFd>>,
     /// Requests that came before the process did.
-    early_size: Cell<Option<Size>>,
+    early_size: Cell<Option<WindowSize>>,
     early_close: Cell<bool>,
 }
 
@@ -69,7 +69,7 @@ impl Process {
         }
     }
 
-    pub fn resize(&self, size: Size) -> Result<()> {
+    pub fn resize(&self, size: WindowSize) -> Result<()> {
         self.early_size.set(Some(size));
         self.live.get().map_or(Ok(()), |live| live.streams.resize(size))
     }
@@ -111,7 +111,7 @@ impl Process {
     }
 
     /// What an exec is to be launched with.
-    pub(super) fn take_definition(&self) -> (String, Option<Size>) {
+    pub(super) fn take_definition(&self) -> (String, Option<WindowSize>) {
         (self.definition.take(), self.early_size.take())
     }
 
@@ -169,9 +169,9 @@ impl Process {
         }
     }
 
-    pub(super) async fn settle_output(&self) {
+    pub(super) async fn settle_output(&self, engine_is_away: impl Fn() -> bool) {
         if let Some(live) = self.live.get() {
-            live.streams.settle().await;
+            live.streams.settle(engine_is_away).await;
         }
     }
 }

@@ -7,9 +7,10 @@ use std::rc::Rc;
 use anyhow::Result;
 use tokio::sync::{Mutex, Notify};
 
-use super::{Container, Exit, Shared};
+use super::{Container, Shared};
 use crate::bundle::Bundle;
 use crate::fault::{Fault, Kind};
+use crate::reaper::Exit;
 use crate::stdio::Endpoints;
 use crate::worker::{Create, Job};
 

@@ -3,7 +3,7 @@
 use berth_hooks::cgroup::{Cgroup, Version};
 
 use super::inventory::Container;
-use crate::cgroup::{Files, field};
+use crate::cgroup::{Files, controls, field};
 use crate::stdio::Tally;
 use crate::task::Account;
 
@@ -46,7 +46,7 @@ figures! {
     LIMIT "memory_limit_bytes" "Its memory limit, if it has one."
         |it| it.number("memory.limit_in_bytes", "memory.max").filter(|&limit| limit < UNLIMITED as f64);
     OOM_KILLS "oom_kills_total" "Its processes that the OOM killer has taken."
-        |it| per(1.0, it.either(|v1| v1.entry("memory.oom_control", "oom_kill"), |v2| v2.entry("memory.events", "oom_kill")));
+        |it| per(1.0, controls(&it.container.cgroup).oom_kills());
     PIDS "pids" "Its processes and threads."
         |it| it.number("pids.current", "pids.current");
     READ "disk_read_bytes_total" "Bytes that it has read from block devices."

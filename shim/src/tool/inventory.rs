@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use berth_config::{CpuSet, Quoted, Settings};
+use berth_config::{CpuSet, Isolation, Numa, Quoted, Request, Reservation, Settings, Smt};
 use berth_hooks::cgroup::{Cgroup, Layout};
 use berth_hooks::ledger::Claim;
 use berth_hooks::placement::Class;
@@ -14,8 +14,9 @@ use tokio::task::JoinSet;
 
 use super::table::some_of;
 use crate::bundle::Bundle;
-use crate::rpc::{Client, SHIM};
+use crate::socket;
 use crate::task::Account;
+use crate::wire::{Client, SHIM};
 
 /// How long a shim has to answer.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -102,7 +103,7 @@ pub fn accounts(containers: &[Container]) -> Result<Vec<Option<Account>>> {
 }
 
 async fn ask(address: String, id: String) -> Option<Account> {
-    let mut shim = Client::new(UnixStream::connect(address.strip_prefix("unix://")?).await.ok()?);
+    let mut shim = Client::new(UnixStream::connect(socket::path(&address)).await.ok()?);
     serde_json::from_slice(&shim.call(SHIM, "Account", id.into()).await.ok()?.ok()?).ok()
 }
 
@@ -172,8 +173,8 @@ impl Container {
             Some(None) => "native".to_owned(),
             None => "hook".to_owned(),
         };
-        let reason = reason(&claim, spec.as_ref(), identity.container.as_deref());
-        let cgroup = layout.cgroup(claim.cgroup.clone()).with_driver(claim.driver);
+        let reason = reason(&claim, spec.as_ref());
+        let cgroup = claim.cgroup_in(layout);
         Self { claim, cgroup, identity, engine, reason, bundle }
     }
 
@@ -220,19 +221,28 @@ impl Container {
     }
 }
 
-fn reason(claim: &Claim, spec: Option<&RawSpec>, name: Option<&str>) -> String {
-    let asked = ["cores", "cpuset", "smt", "numa", "isolation"].into_iter().filter_map(|key| {
-        let annotations = &spec?.value()["annotations"];
-        let own = name.and_then(|name| annotations[format!("berth.{key}/{name}")].as_str());
-        let value = own.or_else(|| annotations[format!("berth.{key}")].as_str())?;
-        Some(format!("berth.{key}={}", value.trim()))
-    });
+fn reason(claim: &Claim, spec: Option<&RawSpec>) -> String {
     match (claim.placement.class, &claim.terms) {
         (Class::Shared, _) => "it asks for no CPUs".to_owned(),
         (Class::Pinned, _) => format!("its engine gave it the cpuset {}", claim.placement.cpus),
         (_, terms) if terms.adopted.is_some() && terms.in_pod => "kubelet chose them".to_owned(),
         (_, terms) if terms.adopted.is_some() => "Nomad chose them".to_owned(),
-        _ if spec.is_none() => "it asked by annotation".to_owned(),
-        _ => Vec::from_iter(asked).join(" "),
+        _ => spec
+            .and_then(|spec| asked(&spec.request().ok()?))
+            .unwrap_or_else(|| "it asked by annotation".into()),
     }
+}
+
+/// The annotations that shape a reservation, but for those with their defaults.
+fn asked(Request { reservation, smt, numa, isolation, .. }: &Request) -> Option<String> {
+    let mut keys = vec![match reservation.as_ref()? {
+        Reservation::Count(count) => format!("berth.cores={count}"),
+        Reservation::Exact(cpus) => format!("berth.cpuset={cpus}"),
+    }];
+    keys.extend((*smt != Smt::default()).then(|| format!("berth.smt={smt}")));
+    keys.extend((*numa != Numa::default()).then(|| format!("berth.numa={numa}")));
+    keys.extend(
+        (*isolation != Isolation::default()).then(|| format!("berth.isolation={isolation}")),
+    );
+    Some(keys.join(" "))
 }

@@ -1,12 +1,11 @@
 //! `berth stats`.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use berth_config::Settings;
-use berth_hooks::files;
+use berth_hooks::Stat;
 use serde_json::Value;
 
 use super::figures::{self, Figure, Subject};
@@ -167,9 +166,9 @@ impl Spent {
 
 /// Of a process, and of the children that it has waited for.
 fn cpu_seconds(pid: u32) -> Option<f64> {
-    let stat = files::read(Path::new(&format!("/proc/{pid}/stat"))).ok()?;
-    let ticks = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(4).flat_map(str::parse::<f64>);
-    Some(ticks.sum::<f64>() / rustix::param::clock_ticks_per_second() as f64)
+    let stat = Stat::read(pid).ok()??;
+    let ticks: u64 = (14..=17).map(|field| stat.number(field)).sum::<Option<_>>()?;
+    Some(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
 }
 
 fn interval(text: &str) -> Result<Duration, &'static str> {

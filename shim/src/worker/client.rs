@@ -17,8 +17,8 @@ use crate::bundle::Bundle;
 use crate::channel::Channel;
 use crate::fault::Fault;
 use crate::ready::ready;
+use crate::reaper::{Child, Reaper};
 use crate::stdio::ChildEnds;
-use crate::task::{Child, Reaper};
 use crate::{BINARY, logger};
 
 /// Starts workers.

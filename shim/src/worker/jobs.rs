@@ -4,21 +4,19 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 use berth_config::ExecOom;
-use berth_hooks::cgroup::Layout;
 use nix::sys::signal::SigSet;
 use oci_spec::runtime::Process;
 use rustix::event::PollFlags;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal, getrlimit, setrlimit};
 use serde_json::{Value, json};
 
-use super::{Done, Job, Order, Size, create, teardown, update};
-use crate::bundle::Bundle;
+use super::{Done, Job, Order, create, teardown, update};
 use crate::cgroup::{self, controls};
 use crate::channel::Channel;
 use crate::engine::{self, Init, Parked, Subject};
-use crate::fault::{Fault, Kind};
+use crate::fault::Fault;
 use crate::ready::peek;
-use crate::stdio::ChildEnds;
+use crate::stdio::{ChildEnds, WindowSize};
 use crate::{logger, spec};
 
 /// The whole life of a worker.
@@ -63,36 +61,26 @@ fn work(order: Order, fds: Vec<OwnedFd>) -> Result<(Done, Option<Parked>)> {
         }
         Job::Exec { init, process, terminal, size } => {
             let init = Init { pid: init, pidfd: fds.next().context("no pidfd came")? };
-            let subject = subject(bundle)?;
+            let subject = Subject::load(bundle)?;
             let process = exec_process(&subject, &process, terminal, size, &streams)?;
             let parked = engine::of(&subject.record).exec(&subject, init, &process, streams)?;
             return Ok((Done::default(), Some(parked)));
         }
         Job::Start { init } => {
-            let subject = subject(bundle)?;
+            let subject = Subject::load(bundle)?;
             engine::of(&subject.record).start(&subject, init)?;
         }
         Job::Checkpoint(checkpoint) => {
-            let subject = subject(bundle)?;
+            let subject = Subject::load(bundle)?;
             engine::of(&subject.record).checkpoint(&subject, &checkpoint)?;
         }
-        Job::Signal(signal) => cgroup::signal_all(&subject(bundle)?.cgroup, signal)?,
-        Job::SetFrozen(frozen) => controls(&subject(bundle)?.cgroup).set_frozen(frozen)?,
-        Job::Update(resources) => update::update(subject(bundle)?, &resources)?,
+        Job::Signal(signal) => cgroup::signal_all(&Subject::load(bundle)?.cgroup, signal)?,
+        Job::SetFrozen(frozen) => controls(&Subject::load(bundle)?.cgroup).set_frozen(frozen)?,
+        Job::Update(resources) => update::update(Subject::load(bundle)?, &resources)?,
         Job::Release => teardown::release(&bundle)?,
         Job::Delete => teardown::delete(&bundle)?,
     }
     Ok((Done::default(), None))
-}
-
-/// A container that has been created. Hooks expect its bundle as their working directory.
-pub(super) fn subject(bundle: Bundle) -> Result<Subject> {
-    let record =
-        bundle.read_record()?.ok_or_else(|| Kind::NotFound.because("the container is gone"))?;
-    std::env::set_current_dir(bundle.dir())?;
-    let spec = spec::reread(&bundle.read_spec()?)?;
-    let cgroup = record.cgroup_in(&Layout::detect()?);
-    Ok(Subject { bundle, record, spec, cgroup })
 }
 
 /// The engine's process, with what berth adds to every exec.
@@ -100,7 +88,7 @@ fn exec_process(
     subject: &Subject,
     text: &str,
     terminal: bool,
-    size: Option<Size>,
+    size: Option<WindowSize>,
     pipes: &ChildEnds,
 ) -> Result<Value> {
     let mut process = spec::parse(text, spec::EXEC)?;
@@ -108,7 +96,7 @@ fn exec_process(
     engine::check_process(&typed)?;
     engine::give_pipes(pipes, &subject.spec, &typed)?;
     process["terminal"] = terminal.into();
-    if let Some(Size { rows, columns }) = size {
+    if let Some(WindowSize { rows, columns }) = size {
         process["consoleSize"] = json!({"height": rows, "width": columns});
     }
     if let Some(cpus) = &subject.record.reserved {

@@ -21,9 +21,9 @@ pub use self::client::{Launched, Workers};
 pub use self::jobs::serve;
 pub use self::teardown::delete;
 use crate::bundle::Bundle;
-use crate::engine::Checkpoint;
 use crate::logs::Plan;
-use crate::options::Options;
+use crate::options::{Checkpoint, Options};
+use crate::stdio::WindowSize;
 
 /// The argument that makes the binary a worker.
 pub const ACTION: &str = "worker";
@@ -51,7 +51,7 @@ pub enum Job {
         init: u32,
         process: String,
         terminal: bool,
-        size: Option<Size>,
+        size: Option<WindowSize>,
     },
     /// Finish starting init.
     Start {
@@ -91,13 +91,6 @@ pub struct Mount {
     /// Below the root filesystem; empty for the root itself.
     pub target: String,
     pub options: Vec<String>,
-}
-
-/// A terminal's size in characters.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Size {
-    pub rows: u16,
-    pub columns: u16,
 }
 
 /// The answer to a job that succeeded. With a pid come its gate and terminal, if it has them.

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use berth_hooks::Node;
 use berth_hooks::cgroup::Layout;
 
-use super::{jobs, snapshot};
+use super::snapshot;
 use crate::bundle::{Bundle, Record};
 use crate::{cgroup, engine};
 
@@ -19,7 +19,7 @@ pub fn delete(bundle: &Bundle) -> Result<()> {
     let Some(record) = bundle.read_record()? else { return Ok(()) };
     let vacated = vacate(bundle, &record, true);
     if let Ok(had_cgroup) = vacated {
-        let finished = jobs::subject(bundle.clone())
+        let finished = engine::Subject::load(bundle.clone())
             .and_then(|subject| engine::of(&record).deleted(&subject, had_cgroup));
         if let Err(error) = finished {
             log::warn!("{}: {error:#}", record.id);

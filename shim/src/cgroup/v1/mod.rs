@@ -20,7 +20,7 @@ use tokio::io::Interest;
 use super::systemd::Journal;
 use super::{Alarm, Controls, DevicePolicy, Files};
 use crate::fault::Fault;
-use crate::rpc::pack;
+use crate::wire::pack;
 
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(5);
 

@@ -11,10 +11,10 @@ use serde_json::{Map, Value, json};
 
 use super::Delegate;
 use super::run::state_root;
-use crate::engine::select::locate;
 use crate::engine::validate::sections;
 use crate::engine::{Checkpoint, Engine, Subject};
 use crate::fault::Kind;
+use crate::program::locate;
 
 pub fn checkpoint_native(subject: &Subject, checkpoint: &Checkpoint) -> Result<()> {
     let lack = |advice| {

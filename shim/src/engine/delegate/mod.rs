@@ -11,7 +11,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use berth_config::ExecCpus;
 use berth_hooks::{affinity, files};
 use serde_json::Value;
@@ -43,8 +43,7 @@ impl Engine for Delegate {
             affinity::reset(parked.pid).context("reset the CPU affinity")?;
         }
         if let Some(reserved) = &subject.record.reserved {
-            let got = affinity::get(parked.pid)?;
-            ensure!(got == *reserved, "the runtime gave CPUs {got}, not the reserved {reserved}");
+            affinity::expect(parked.pid, reserved)?;
         }
         Ok(parked)
     }

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use berth_config::CpuSet;
 use berth_hooks::cgroup::Cgroup;
 use berth_hooks::{affinity, files};
@@ -142,10 +142,7 @@ impl Entry<'_> {
                 // The kernel keeps the mask that an ancestor asked for, as with `taskset containerd`,
                 // and narrows every later cpuset by it.
                 affinity::set(0, &CpuSet::every()).context("reset the CPU affinity")?;
-                if let Some(own) = expected {
-                    let got = affinity::get(0)?;
-                    ensure!(got == *own, "the kernel gave CPUs {got}, not the reserved {own}");
-                }
+                expected.map_or(Ok(()), |own| affinity::expect(0, own))?;
             }
             Affinity::Exactly(cpus) => {
                 affinity::set(0, cpus).with_context(|| format!("set the CPU affinity {cpus}"))?

@@ -1,11 +1,11 @@
 //! Whether the engines that are running would find berth, and pass annotations to it.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use super::threads::{self, Process};
 use super::{Check, Finding};
+use crate::program::is_program;
 use crate::tool::setup::{containerd, docker};
 use crate::{BINARY, RUNTIME, VERSION};
 
@@ -36,8 +36,7 @@ fn shim(daemon: &Process) -> Finding {
     let path = daemon.variable("PATH").unwrap_or_default();
     let beside =
         std::fs::read_link(format!("/proc/{}/exe", daemon.pid)).map(|it| it.with_file_name(BINARY));
-    let places =
-        std::env::split_paths(&path).filter(|dir| dir.is_absolute()).map(|dir| dir.join(BINARY));
+    let places = std::env::split_paths(&path).map(|dir| dir.join(BINARY));
     let Some(shim) = places.chain(beside).find(|it| is_program(it)) else {
         let message = format!("containerd (pid {}) would not find {BINARY}", daemon.pid);
         return CONTAINERD.fail(message, format!("install it in one of {path}"));
@@ -50,10 +49,6 @@ fn shim(daemon: &Process) -> Finding {
         ),
         None => CONTAINERD.fail(format!("{shim:?} does not run"), "install berth again"),
     }
-}
-
-fn is_program(path: &Path) -> bool {
-    path.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
 }
 
 fn version(shim: &Path) -> Option<String> {

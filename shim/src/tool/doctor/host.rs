@@ -6,8 +6,8 @@ use berth_hooks::cgroup::{Layout, Version};
 use berth_hooks::{Error, Topology, placement};
 
 use super::{Check, Finding};
-use crate::engine;
 use crate::fault::describe;
+use crate::{engine, program};
 
 const SETTINGS: Check = Check("settings");
 
@@ -50,7 +50,7 @@ pub fn settings(settings: &Settings, logs: &Logs, layout: &Layout) -> Vec<Findin
     let mut findings =
         vec![cores.unwrap_or_else(|error| SETTINGS.fail(describe(&error), "mount /sys"))];
     match &settings.engine {
-        Engine::Runtime(name) => findings.extend(engine::locate(name).err().map(|_| {
+        Engine::Runtime(name) => findings.extend(program::locate(name).err().map(|_| {
             SETTINGS.fail(
                 format!("engine = {name:?} is not installed"),
                 "install it, or set engine = \"auto\"",

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use berth_config::CpuSet;
-use berth_hooks::affinity;
+use berth_hooks::{Stat, affinity};
 
 /// In the flags of `/proc/PID/stat`.
 const KERNEL_THREAD: u64 = 0x0020_0000;
@@ -16,11 +16,10 @@ pub struct Process {
 /// Every process that is neither the kernel's nor a zombie, except this one.
 pub fn processes() -> impl Iterator<Item = Process> {
     numbers("/proc".into()).filter(|&pid| pid != std::process::id()).filter_map(|pid| {
-        let stat = read(pid, "stat")?;
-        let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        let flags: u64 = fields.split(' ').nth(6)?.parse().ok()?;
-        let is_dead = fields.starts_with('Z') && numbers(format!("/proc/{pid}/task")).count() < 2;
-        (flags & KERNEL_THREAD == 0 && !is_dead).then(|| Process { pid, name: name.to_owned() })
+        let stat = Stat::read(pid).ok()??;
+        let is_dead = stat.is_dead() && numbers(format!("/proc/{pid}/task")).count() < 2;
+        (stat.number(9)? & KERNEL_THREAD == 0 && !is_dead)
+            .then(|| Process { pid, name: stat.name().to_owned() })
     })
 }
 
@@ -34,8 +33,7 @@ impl Process {
     /// The CPUs on which its threads last ran.
     pub fn last_cpus(&self) -> CpuSet {
         let cpu = |tid| {
-            let stat = read(self.pid, &format!("task/{tid}/stat"))?;
-            stat.rsplit_once(") ")?.1.split(' ').nth(36)?.parse::<u32>().ok()
+            Some(Stat::read(format_args!("{}/task/{tid}", self.pid)).ok()??.number(39)? as u32)
         };
         numbers(format!("/proc/{}/task", self.pid)).filter_map(cpu).collect()
     }

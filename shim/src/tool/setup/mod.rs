@@ -130,7 +130,7 @@ fn merge(path: &Path, next: &str, change: impl FnOnce(&str) -> Result<String>) -
 /// The path of one of berth's programs: beside this one, or else on `PATH`.
 fn sibling(name: &str) -> Result<String> {
     let beside = std::env::current_exe().map(|own| own.with_file_name(name)).ok();
-    let path = beside.filter(|path| path.is_file()).or_else(|| crate::engine::locate(name).ok());
+    let path = beside.filter(|path| path.is_file()).or_else(|| crate::program::find(name));
     let path = path.and_then(|path| path.into_os_string().into_string().ok());
     path.with_context(|| {
         format!("{name} is neither beside this program nor on PATH; install it first")

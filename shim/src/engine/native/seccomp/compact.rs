@@ -1,7 +1,7 @@
 //! Shortening a filter without changing any of its decisions.
 //!
 //! The kernel compiles a filter anew for every process, in time that follows its length, and
-//! libseccomp compares a call with each allowed number in turn. Most of those numbers are adjacent.
+//! libseccomp spends a comparison on each call that a profile names. Most of those are adjacent.
 //! So the part of the filter that looks only at the architecture and the number is run here, once
 //! for each range that its constants cannot tell apart, and is replaced by a search of those ranges.
 

@@ -2,8 +2,9 @@
 //! that two commands never both take the other's socket for a dead one.
 //!
 //! containerd runs `delete` only for a shim that it has reached. So a socket is listed as new until
-//! then, and each `start` removes the new ones that have died.
+//! then, and whoever binds another removes the new ones that have died.
 
+use std::cell::Cell;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -12,8 +13,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use berth_hooks::files;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 
-use crate::rpc::{Client, SHIM};
+use crate::wire::{Client, SHIM};
 
 const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_millis(500);
@@ -21,12 +25,37 @@ const PING_TIMEOUT: Duration = Duration::from_millis(500);
 const ATTEMPTS: u32 = 5;
 const NEW: &str = ".berth-new";
 
+/// The file of a socket that this process listens on.
+pub struct Socket {
+    path: PathBuf,
+    is_new: Cell<bool>,
+}
+
+impl Socket {
+    pub fn dir(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    /// containerd has called, and will clean up after this server.
+    pub fn reached(&self) {
+        if self.is_new.take() {
+            let _ = fs::remove_file(listing(&self.path));
+        }
+    }
+
+    /// Call it while still listening, or this could be the socket of a successor.
+    pub fn remove(&self) {
+        self.reached();
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
 pub fn path(address: &str) -> &Path {
     Path::new(address.strip_prefix("unix://").unwrap_or(address))
 }
 
 /// A listener at `path`, or `None` if the server that is there has promised to stay for `id`.
-pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<UnixListener>> {
+pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<(UnixListener, Socket)>> {
     let dir = path.parent().context("the socket has no directory")?;
     DirBuilder::new().recursive(true).mode(0o711).create(dir.join(NEW))?;
     for _ in 0..ATTEMPTS {
@@ -36,7 +65,7 @@ pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<UnixListener>> {
             File::create(listing(path))?;
             let listener = UnixListener::bind(path)?;
             fs::set_permissions(path, Permissions::from_mode(0o600))?;
-            return Ok(Some(listener));
+            return Ok(Some((listener, Socket { path: path.to_owned(), is_new: Cell::new(true) })));
         };
         drop(lock);
         if answers(server, "Lease", id, LEASE_TIMEOUT)? {
@@ -46,15 +75,20 @@ pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<UnixListener>> {
     bail!("whatever listens there does not answer as berth")
 }
 
-/// The file that says that the socket at `path` is new. Its server removes it.
-pub fn listing(path: &Path) -> PathBuf {
+/// The file that says that the socket at `path` is new.
+fn listing(path: &Path) -> PathBuf {
     path.with_file_name(NEW).join(path.file_name().unwrap_or_default())
 }
 
 fn remove_stillborn(dir: &Path) -> Result<()> {
     for entry in fs::read_dir(dir.join(NEW))?.flatten() {
-        if let Ok(None) = connect_or_remove(&dir.join(entry.file_name())) {
-            berth_hooks::files::remove(&entry.path())?;
+        let path = dir.join(entry.file_name());
+        // A server that is stuck must not hold up those who wait for the lock.
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let probe = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        let reached = SocketAddrUnix::new(&path).and_then(|address| connect(probe, &address));
+        if let Err(Errno::CONNREFUSED | Errno::NOENT) = reached {
+            files::remove(&path).and_then(|()| files::remove(&entry.path()))?;
         }
     }
     Ok(())
@@ -84,9 +118,7 @@ fn connect_or_remove(path: &Path) -> Result<Option<UnixStream>> {
     match UnixStream::connect(path) {
         Ok(server) => return Ok(Some(server)),
         Err(error) if error.kind() == ErrorKind::NotFound => {}
-        Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
-            berth_hooks::files::remove(path)?
-        }
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => files::remove(path)?,
         Err(error) => return Err(error.into()),
     }
     Ok(None)

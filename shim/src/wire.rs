@@ -2,12 +2,22 @@
 
 use anyhow::{Context, Result, ensure};
 use containerd_shim_protos::protobuf::Message;
+use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use ttrpc::proto::{MESSAGE_HEADER_LENGTH, MESSAGE_LENGTH_MAX};
 use ttrpc::{Code, MessageHeader, Request, Response};
 
 use crate::fault::{Fault, Kind};
+
+/// berth's own service. `Lease` keeps a pod's server alive for the container whose id is the
+/// payload, `Account` gives what has been counted for that container, and `Ping` only answers.
+pub const SHIM: &str = "berth.Shim";
+
+/// containerd looks types up by their bare names, without a URL in front.
+pub fn pack(type_name: &str, message: &impl Message) -> Result<Any> {
+    Ok(Any { type_url: type_name.to_owned(), value: message.write_to_bytes()?, ..Any::default() })
+}
 
 /// A frame's header, and its body unless that was over the limit and has been skipped.
 pub type Frame = (MessageHeader, Option<Vec<u8>>);

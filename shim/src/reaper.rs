@@ -9,20 +9,34 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::rc::{Rc, Weak};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::getsid;
 use rustix::process::{Pid, PidfdFlags};
+use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::sync::watch;
 
-use super::Exit;
 use crate::ready::ready;
 use crate::sys::{self, Reaped};
 
 type Exits = RefCell<Vec<(u32, Death)>>;
+
+/// How and when a process ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    /// Its exit code, or 128 plus the signal that killed it.
+    pub status: u32,
+    pub at: SystemTime,
+}
+
+impl Exit {
+    pub fn now(status: u32) -> Self {
+        Self { status, at: SystemTime::now() }
+    }
+}
 
 /// All that the kernel tells of a child's end.
 #[derive(Debug, Clone, Copy)]
