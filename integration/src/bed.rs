@@ -315,9 +315,6 @@ fn configuration(options: &Options<'_>, shim: &Path) -> String {
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri", "io.containerd.snapshotter.v1.aufs"{cri}]
 [debug]
 level = "{level}"
-# Nothing refers to a checkpoint, which must not be collected before it is restored.
-[plugins."io.containerd.gc.v1.scheduler"]
-mutation_threshold = 1000000000
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{image}"
 restrict_oom_score_adj = true

@@ -90,7 +90,27 @@ impl Connection {
 
     /// Makes a call without waiting for its answers.
     pub fn send(&self, method: &str, request: &impl Message) -> Result<Replies> {
-        let mut head = http::Request::post(format!("http://localhost/{method}"));
+        self.send_with(http::Request::builder(), method, request)
+    }
+
+    /// As [`call`](Self::call), and keeps the content that the call writes from being collected.
+    pub fn call_leased<A: Message + Default>(
+        &self,
+        lease: &str,
+        method: &str,
+        request: &impl Message,
+    ) -> Result<A> {
+        let head = http::Request::builder().header("containerd-lease", lease);
+        self.send_with(head, method, request)?.next()
+    }
+
+    fn send_with(
+        &self,
+        head: http::request::Builder,
+        method: &str,
+        request: &impl Message,
+    ) -> Result<Replies> {
+        let mut head = head.method("POST").uri(format!("http://localhost/{method}"));
         if let Some(deadline) = DEADLINE.get() {
             // It may have eight digits.
             let timeout = match deadline.as_secs() {

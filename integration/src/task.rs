@@ -296,7 +296,13 @@ impl<'a> Task<'a> {
 
     /// Writes a checkpoint to containerd's content store, and returns its descriptor.
     pub fn checkpoint(&self) -> Result<Vec<u8>> {
-        let written: api::Checkpointed = self.call("Checkpoint", &self.about(0, 0))?;
+        // Nothing else refers to a checkpoint until it is restored.
+        let lease = About { id: unique("lease"), ..About::default() };
+        let connection = self.connection.borrow();
+        connection.call::<_, ()>("containerd.services.leases.v1.Leases/Create", &lease)?;
+        let method = "containerd.services.tasks.v1.Tasks/Checkpoint";
+        let written: api::Checkpointed =
+            connection.call_leased(&lease.id, method, &self.about(0, 0))?;
         written.descriptors.into_iter().next().context("no checkpoint was written")
     }
 
