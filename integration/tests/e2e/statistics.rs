@@ -14,15 +14,17 @@ use crate::{IDLE, MIB, SIGKILL, bind, cgroup_file, limited, push};
 /// Each figure by its path in the message, such as `memory.usage.max`.
 type Figures = BTreeMap<String, f64>;
 
-/// Runs into its quota and its memory limit, reads and writes a disk, and has a child killed.
+/// Runs into its quota and its memory limit, reads and writes a disk, and has a child killed. Another
+/// child stays, since init's own kernel stack is charged to whoever made it.
 const WORKLOAD: &str =
     "cd /disk; cp /bin/busybox .; dd if=/dev/zero of=file bs=1M count=40 conv=fsync
     for round in 1 2 3; do cat file >/dev/null; done; dd if=/dev/zero of=/dev/null bs=64M count=1
     ./busybox sh -c 'i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done'
     head -c 2000000 /dev/zero >/dev/shm/held; head -c 500000 /dev/zero >dirty
-    echo ready; exec ./busybox sleep 600";
+    sleep 600 & echo ready; exec ./busybox sleep 600";
 
-/// What the workload must make more than 0. The rest depends on the machine, as huge pages and swap do.
+/// What the workload must make more than 0. The rest depends on the machine, as huge pages and swap
+/// do, or on reclaim, as which pages count as inactive does.
 const MOVED_ON_V1: &str = "cpu.usage.total cpu.usage.user cpu.usage.kernel cpu.usage.per_cpu
     cpu.throttling.periods cpu.throttling.throttled_periods cpu.throttling.throttled_time
     memory.cache memory.rss memory.mapped_file memory.pg_pg_in memory.pg_pg_out memory.pg_fault
@@ -33,7 +35,7 @@ const MOVED_ON_V1: &str = "cpu.usage.total cpu.usage.user cpu.usage.kernel cpu.u
     blkio.io_serviced_recursive";
 const MOVED_ON_V2: &str = "cpu.usage_usec cpu.user_usec cpu.system_usec cpu.nr_periods
     cpu.nr_throttled cpu.throttled_usec cpu.psi.some.total cpu.psi.full.total memory.anon memory.file
-    memory.kernel_stack memory.slab memory.shmem memory.file_mapped memory.inactive_file
+    memory.kernel_stack memory.slab memory.shmem memory.file_mapped
     memory.pgfault memory.pgscan memory.pgsteal memory.workingset_refault memory.usage
     memory.usage_limit memory.max_usage memory.psi.some.total memory_events.max memory_events.oom
     memory_events.oom_kill pids.current pids.limit io.usage io.psi.some.total hugetlb";
