@@ -18,7 +18,7 @@ impl<'a> Podman<'a> {
     pub fn install(bed: &'a Bed, runtime: &str) -> Result<Self> {
         let manager = if bed.systemd { "systemd" } else { "cgroupfs" };
         bed.sh(&format!(
-            r#"for dir in /usr/local/bin /dev/shm /var/tmp /var/cache; do mount -t tmpfs tmpfs $dir; done
+            r#"for dir in /usr/local/bin /dev/shm /var/cache; do mount -t tmpfs tmpfs $dir; done
             printf '#!/bin/sh\nBERTH_CONFIG={SETTINGS} exec %s "$@"' "$(command -v berth-hook)" >/usr/local/bin/berth-hook
             chmod +x /usr/local/bin/berth-hook
             prefix=$(dirname "$(realpath "$(command -v podman)")")/..
@@ -30,6 +30,7 @@ default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
 [engine]
 cgroup_manager = "{manager}"
 events_logger = "file"
+image_copy_tmp_dir = "/run/tmp"
 hooks_dir = ["/run/hooks.d"]
 conmon_path = ["$prefix/bin/conmon"]
 helper_binaries_dir = ["$prefix/lib/podman"]
