@@ -8,7 +8,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use berth_integration::{Bed, Code, eventually};
 use containerd_shim_protos::api::{
-    ConnectRequest, ConnectResponse, DeleteResponse, ShutdownRequest,
+    ConnectRequest, ConnectResponse, DeleteRequest, DeleteResponse, ShutdownRequest,
 };
 use containerd_shim_protos::bootstrap_api::{BootstrapParams, BootstrapResult};
 use containerd_shim_protos::protobuf::Message;
@@ -173,4 +173,16 @@ fn what_is_unknown_or_broken_gets_a_status_and_the_server_carries_on() -> Result
     }
     shut_down(&client, "c")?;
     await_no_server(&bed)
+}
+
+/// As when containerd's client dies during `Delete`: containerd stays connected, and says no more.
+#[test]
+fn a_server_that_is_emptied_and_never_shut_down_leaves() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec("exit 3")?)?;
+    assert_eq!(task.wait()?, 3);
+    let address = bed.read("/run/containerd/io.containerd.runtime.v2.task/default/c/address")?;
+    let request = DeleteRequest { id: "c".into(), ..Default::default() }.write_to_bytes()?;
+    ensure!(call(&connect(&bed, &address)?, TASK, "Delete", request).is_ok(), "Delete failed");
+    bed.assert_clean()
 }

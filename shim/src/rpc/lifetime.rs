@@ -14,6 +14,9 @@ use tokio::time::{Instant, timeout};
 
 /// A lease outlives a containerd that dies straight after `start` by this much.
 const LEASE: Duration = Duration::from_secs(15);
+/// containerd sends no `Shutdown` after a `Delete` whose client has gone, and stays connected. An
+/// emptied server that hears nothing for this long leaves by itself.
+const FORGOTTEN: Duration = Duration::from_secs(15);
 /// containerd can give a shim up without ever calling it, and only removes the bundle then.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
@@ -24,6 +27,8 @@ pub struct Lifetime {
     connections: Cell<usize>,
     calls: Cell<usize>,
     is_dismissed: Cell<bool>,
+    /// The latest container's `Create` has not come yet.
+    is_expecting: Cell<bool>,
     changed: Notify,
 }
 
@@ -31,10 +36,12 @@ impl Lifetime {
     pub fn lease(&self, id: String, bundle: Option<PathBuf>) {
         self.leases.borrow_mut().insert(id, (Instant::now() + LEASE, bundle));
         self.is_dismissed.set(false);
+        self.is_expecting.set(true);
     }
 
     pub fn end_lease(&self, id: &str) {
         self.leases.borrow_mut().remove(id);
+        self.is_expecting.set(false);
     }
 
     /// containerd has no more use for the server, as far as container `id` goes.
@@ -63,10 +70,15 @@ impl Lifetime {
             });
             let is_leased = !self.leases.borrow().is_empty();
             let is_wanted = self.connections.get() > 0 && !self.is_dismissed.get();
+            let is_idle = self.calls.get() == 0 && has_no_tasks();
             if is_leased {
                 let _ = timeout(LOOK_EVERY, self.changed.notified()).await;
-            } else if !is_wanted && self.calls.get() == 0 && has_no_tasks() {
+            } else if is_idle && !is_wanted {
                 return;
+            } else if is_idle && !self.is_expecting.get() {
+                if timeout(FORGOTTEN, self.changed.notified()).await.is_err() {
+                    return;
+                }
             } else {
                 self.changed.notified().await;
             }
