@@ -131,6 +131,7 @@ impl Events {
 
     /// containerd's last connection has closed under running tasks.
     pub fn engine_left(&self) {
+        self.catch_up();
         self.set_audience(match self.audience.get() {
             Audience::Gone(gone) | Audience::Returning { gone, .. } => Audience::Gone(gone),
             Audience::Present | Audience::Due(_) => Audience::Gone(SystemTime::now()),
@@ -145,6 +146,7 @@ impl Events {
 
     /// A call has come that only containerd's client would cause, so that client is back.
     pub fn client_called(&self) {
+        self.catch_up();
         if let Audience::Returning { .. } = self.audience.get() {
             self.set_audience(Audience::Due(SystemTime::now() + RESUBSCRIBE));
         }
@@ -218,6 +220,13 @@ impl Events {
         )
     }
 
+    /// Ends a wait for clients that has run out while there was nothing to send.
+    fn catch_up(&self) {
+        if self.time_until_due() == Some(Duration::ZERO) {
+            self.set_audience(Audience::Present);
+        }
+    }
+
     fn set_audience(&self, audience: Audience) {
         self.audience.set(audience);
         self.changed.notify_waiters();
@@ -236,4 +245,23 @@ impl Events {
 fn redial_delay(outage: Duration) -> Duration {
     let delay = (outage.as_secs_f64() * 0.6 + 1.0).min(60.0) * 1.2;
     Duration::from_secs_f64(delay) + RESUBSCRIBE
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outage_that_ended_long_ago_delays_nothing_after_the_next() {
+        let events = Events::new("/missing".into(), String::new());
+        let long_ago = SystemTime::now() - Duration::from_secs(86_400);
+        events.set_audience(Audience::Returning { gone: long_ago, seen: long_ago });
+        events.engine_left();
+        events.engine_connected();
+        assert!(events.time_until_due().unwrap() < redial_delay(Duration::from_secs(60)));
+
+        events.set_audience(Audience::Returning { gone: long_ago, seen: long_ago });
+        events.client_called();
+        assert!(!events.engine_is_away());
+    }
 }
