@@ -6,7 +6,7 @@
 
 use std::cell::Cell;
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::ErrorKind;
+
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -24,6 +24,7 @@ const PING_TIMEOUT: Duration = Duration::from_millis(500);
 /// A server that is exiting can be met once; more often, something else is listening.
 const ATTEMPTS: u32 = 5;
 const NEW: &str = ".berth-new";
+const SILENT: &str = "the pod's shim does not answer";
 
 /// The file of a socket that this process listens on.
 pub struct Socket {
@@ -83,11 +84,7 @@ fn listing(path: &Path) -> PathBuf {
 fn remove_stillborn(dir: &Path) -> Result<()> {
     for entry in fs::read_dir(dir.join(NEW))?.flatten() {
         let path = dir.join(entry.file_name());
-        // A server that is stuck must not hold up those who wait for the lock.
-        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
-        let probe = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-        let reached = SocketAddrUnix::new(&path).and_then(|address| connect(probe, &address));
-        if let Err(Errno::CONNREFUSED | Errno::NOENT) = reached {
+        if let Err(Errno::CONNREFUSED | Errno::NOENT) = reach(&path) {
             files::remove(&path).and_then(|()| files::remove(&entry.path()))?;
         }
     }
@@ -115,22 +112,29 @@ fn lock(dir: &Path) -> Result<File> {
 }
 
 fn connect_or_remove(path: &Path) -> Result<Option<UnixStream>> {
-    match UnixStream::connect(path) {
+    match reach(path) {
         Ok(server) => return Ok(Some(server)),
-        Err(error) if error.kind() == ErrorKind::NotFound => {}
-        Err(error) if error.kind() == ErrorKind::ConnectionRefused => files::remove(path)?,
-        Err(error) => return Err(error.into()),
+        Err(Errno::NOENT) => {}
+        Err(Errno::CONNREFUSED) => files::remove(path)?,
+        Err(Errno::AGAIN) => bail!(SILENT),
+        Err(errno) => return Err(errno.into()),
     }
     Ok(None)
 }
 
+/// Connects without blocking: a server that is stuck must not hold up those who wait for the lock.
+fn reach(path: &Path) -> Result<UnixStream, Errno> {
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    connect(&socket, &SocketAddrUnix::new(path)?).map(|()| socket.into())
+}
+
 /// Whether the server answers one of berth's own calls, rather than going away.
 fn answers(server: UnixStream, method: &str, payload: &str, patience: Duration) -> Result<bool> {
-    server.set_nonblocking(true)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut client = Client::new(tokio::net::UnixStream::from_std(server)?);
         let answer =
             tokio::time::timeout(patience, client.call(SHIM, method, payload.into())).await;
-        Ok(matches!(answer.context("the pod's shim does not answer")?, Ok(Ok(_))))
+        Ok(matches!(answer.context(SILENT)?, Ok(Ok(_))))
     })
 }

@@ -11,7 +11,8 @@ use ttrpc::{Code, MessageHeader, Request, Response};
 use crate::fault::{Fault, Kind};
 
 /// berth's own service. `Lease` keeps a pod's server alive for the container whose id is the
-/// payload, `Account` gives what has been counted for that container, and `Ping` only answers.
+/// payload, `Account` gives what has been counted for that container, and `Ping` follows each
+/// `delete` command.
 pub const SHIM: &str = "berth.Shim";
 
 /// containerd looks types up by their bare names, without a URL in front.

@@ -1,7 +1,9 @@
 //! Restarts and crashes of containerd and of the shim.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, CONTAINERDS, Events, Io, Options, Status, eventually};
+use berth_integration::{
+    BERTH, Bed, CONTAINERDS, Events, Io, Options, Status, await_eq, eventually,
+};
 use serde_json::json;
 
 use crate::{IDLE, MASK, SIGKILL, assert_contains, await_death, reserving};
@@ -127,6 +129,18 @@ fn a_create_is_undone_when_containerd_or_the_shim_dies_in_the_middle() -> Result
         bed.assert_clean()?;
     }
     Ok(())
+}
+
+#[test]
+fn a_shim_that_a_new_containerd_gives_up_on_leaves_when_it_runs_again() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.launch("c", &reserving(&bed, IDLE)?)?;
+    let shim = bed.shims()[0].pid;
+    bed.kill("STOP", shim)?;
+    bed.stop_containerd("KILL").and_then(|()| bed.start_containerd())?;
+    await_eq(|| Ok(bed.path(bed.bundle("c")).exists()), false)?;
+    bed.kill("CONT", shim)?;
+    bed.assert_clean()
 }
 
 #[test]

@@ -29,11 +29,12 @@ pub fn delete(flags: &Flags) -> Result<DeleteResponse> {
     });
     // Failing would cost the exit status, and containerd would remove the bundle all the same.
     let warn = |error: anyhow::Error| log::warn!("delete {}: {}", flags.id, describe(&error));
-    if let Ok(Some(address)) = bundle.read_address() {
-        socket::remove_if_dead(&address).unwrap_or_else(warn);
-    }
     if !matches!(bundle.read_record(), Ok(None)) {
         tear_down(&bundle).unwrap_or_else(warn);
+    }
+    // Afterwards, since this also has a server that lives look for what it has lost.
+    if let Ok(Some(address)) = bundle.read_address() {
+        socket::remove_if_dead(&address).unwrap_or_else(warn);
     }
     let exit = bundle.read_exit().ok().flatten().unwrap_or_else(|| Exit::now(KILLED));
     Ok(DeleteResponse {

@@ -17,31 +17,34 @@ const LEASE: Duration = Duration::from_secs(15);
 /// containerd sends no `Shutdown` after a `Delete` whose client has gone, and stays connected. An
 /// emptied server that hears nothing for this long leaves by itself.
 const FORGOTTEN: Duration = Duration::from_secs(15);
-/// containerd can give a shim up without ever calling it, and only removes the bundle then.
+/// containerd can give a container up without ever calling for it, and only removes its bundle then.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Lifetime {
-    /// Each lasts until its time, or until its bundle, if that is known, has gone.
-    leases: RefCell<BTreeMap<String, (Instant, Option<PathBuf>)>>,
+    leases: RefCell<BTreeMap<String, Lease>>,
     connections: Cell<usize>,
     calls: Cell<usize>,
     is_dismissed: Cell<bool>,
-    /// The latest container's `Create` has not come yet.
-    is_expecting: Cell<bool>,
     changed: Notify,
 }
 
+struct Lease {
+    expiry: Instant,
+    /// While that exists and containerd is connected, the `Create` may be as late as it likes.
+    bundle: Option<PathBuf>,
+}
+
 impl Lifetime {
-    pub fn lease(&self, id: String, bundle: Option<PathBuf>) {
-        self.leases.borrow_mut().insert(id, (Instant::now() + LEASE, bundle));
+    /// `bundle` is where the container's is expected to be.
+    pub fn lease(&self, id: String, bundle: PathBuf) {
+        let bundle = Some(bundle).filter(|bundle| bundle.exists());
+        self.leases.borrow_mut().insert(id, Lease { expiry: Instant::now() + LEASE, bundle });
         self.is_dismissed.set(false);
-        self.is_expecting.set(true);
     }
 
     pub fn end_lease(&self, id: &str) {
         self.leases.borrow_mut().remove(id);
-        self.is_expecting.set(false);
     }
 
     /// containerd has no more use for the server, as far as container `id` goes.
@@ -62,32 +65,83 @@ impl Lifetime {
     /// Returns when nothing holds the server any longer.
     pub async fn ended(&self, has_no_tasks: impl Fn() -> bool) {
         loop {
-            self.leases.borrow_mut().retain(|_, (expiry, bundle)| {
-                let is_given_up = bundle.as_ref().is_some_and(|bundle| !bundle.exists());
-                // containerd may even leave its connection open.
-                self.is_dismissed.set(self.is_dismissed.get() || is_given_up);
-                *expiry > Instant::now() && !is_given_up
-            });
-            let is_leased = !self.leases.borrow().is_empty();
-            let is_wanted = self.connections.get() > 0 && !self.is_dismissed.get();
-            let is_idle = self.calls.get() == 0 && has_no_tasks();
-            if is_leased {
-                let _ = timeout(LOOK_EVERY, self.changed.notified()).await;
-            } else if is_idle && !is_wanted {
-                return;
-            } else if is_idle && !self.is_expecting.get() {
-                if timeout(FORGOTTEN, self.changed.notified()).await.is_err() {
-                    return;
-                }
-            } else {
+            self.review_leases();
+            if !has_no_tasks() {
+                // Each of the containers that are left has a `Shutdown` of its own to come.
+                self.is_dismissed.set(false);
+            }
+            if !has_no_tasks() || self.calls.get() > 0 {
                 self.changed.notified().await;
+            } else if !self.leases.borrow().is_empty() {
+                let _ = timeout(LOOK_EVERY, self.changed.notified()).await;
+            } else if self.connections.get() == 0
+                || self.is_dismissed.get()
+                || timeout(FORGOTTEN, self.changed.notified()).await.is_err()
+            {
+                return;
             }
         }
+    }
+
+    fn review_leases(&self) {
+        self.leases.borrow_mut().retain(|_, Lease { expiry, bundle }| match bundle {
+            Some(bundle) if !bundle.exists() => {
+                // containerd may even leave its connection open.
+                self.is_dismissed.set(true);
+                false
+            }
+            Some(_) if self.connections.get() > 0 => true,
+            Some(_) | None => *expiry > Instant::now(),
+        });
     }
 
     fn count(&self, counter: &Cell<usize>, change: isize) -> usize {
         counter.set(counter.get().saturating_add_signed(change));
         self.changed.notify_one();
         counter.get()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How long an empty server stays, if less than an hour.
+    async fn stay(lifetime: &Lifetime) -> Option<Duration> {
+        let began = Instant::now();
+        let ended = timeout(Duration::from_secs(3600), lifetime.ended(|| true)).await;
+        ended.ok().map(|()| began.elapsed())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connected_containerd_has_time_to_create_for_as_long_as_it_keeps_the_bundle() {
+        let (lifetime, bundle) = (Lifetime::default(), tempfile::tempdir().unwrap());
+        lifetime.count_connection(1);
+        lifetime.lease("late".into(), bundle.path().into());
+        lifetime.dismiss("other");
+        assert_eq!(stay(&lifetime).await, None);
+        drop(bundle);
+        assert_eq!(stay(&lifetime).await, Some(Duration::ZERO));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lease_that_nobody_comes_for_runs_out() {
+        let lifetime = Lifetime::default();
+        lifetime.lease("unreached".into(), "/".into());
+        assert_eq!(stay(&lifetime).await, Some(LEASE));
+        lifetime.count_connection(1);
+        lifetime.lease("elsewhere".into(), "/missing".into());
+        assert_eq!(stay(&lifetime).await, Some(LEASE + FORGOTTEN));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn one_containers_shutdown_does_not_stand_for_that_of_the_last() {
+        let lifetime = Lifetime::default();
+        lifetime.count_connection(1);
+        lifetime.dismiss("app");
+        assert!(timeout(LEASE, lifetime.ended(|| false)).await.is_err());
+        assert_eq!(stay(&lifetime).await, Some(FORGOTTEN));
+        lifetime.dismiss("pause");
+        assert_eq!(stay(&lifetime).await, Some(Duration::ZERO));
     }
 }

@@ -11,10 +11,11 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, watch};
 use tokio::task::{LocalSet, spawn_local};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 use ttrpc::Request;
 use ttrpc::proto::MESSAGE_TYPE_REQUEST;
 
+use super::call::Call;
 use super::lifetime::Lifetime;
 use super::service::Service;
 use crate::fault::{Fault, Kind};
@@ -33,25 +34,6 @@ pub struct Setup {
     /// The container that the server was started for.
     pub id: String,
     pub bundle: PathBuf,
-}
-
-/// The circumstances of one call. A call always runs to its end; those that can wait long ask here
-/// whether anyone still waits for them.
-pub struct Call {
-    connection: watch::Receiver<()>,
-    deadline: Option<Instant>,
-}
-
-impl Call {
-    /// Returns when the caller has gone or has given up.
-    pub async fn abandoned(mut self) -> Fault {
-        tokio::select! {
-            _ = self.connection.changed() => Kind::Cancelled.because("the caller has gone"),
-            () = sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() => {
-                Kind::Cancelled.because("the call ran past its deadline")
-            }
-        }
-    }
 }
 
 /// Serves until the server has no containers and containerd has let it go.
@@ -73,8 +55,9 @@ async fn run(setup: Setup) -> Result<()> {
     spawn_local(Rc::clone(&events).run());
     let workers = Workers::new(Rc::clone(&reaper), socket.dir());
     let tasks = Registry::new(Shared { namespace, reaper, workers, events });
-    let service = Rc::new(Service { tasks, socket, lifetime: Lifetime::default() });
-    service.lifetime.lease(id, Some(bundle));
+    let bundles = bundle.parent().unwrap_or(&bundle).to_owned();
+    let service = Rc::new(Service { tasks, socket, bundles, lifetime: Lifetime::default() });
+    service.lifetime.lease(id, bundle);
 
     loop {
         tokio::select! {

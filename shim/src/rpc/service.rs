@@ -1,5 +1,7 @@
 //! The task service: protobuf messages in and out of the `task` module.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 use containerd_shim_protos::api::{self, Empty, Status};
 use containerd_shim_protos::events::task::{TaskCreate, TaskIO};
@@ -8,8 +10,8 @@ use containerd_shim_protos::protobuf::{Message, MessageField};
 use containerd_shim_protos::shim::oci::ProcessDetails;
 use ttrpc::Request;
 
+use super::call::Call;
 use super::lifetime::Lifetime;
-use super::server::Call;
 use crate::VERSION;
 use crate::bundle::Bundle;
 use crate::cgroup::controls;
@@ -28,6 +30,8 @@ const MAX_SIGNAL: u32 = 64;
 pub struct Service {
     pub tasks: Registry,
     pub socket: Socket,
+    /// Where containerd keeps the bundles of this namespace, each under its container's id.
+    pub bundles: PathBuf,
     pub lifetime: Lifetime,
 }
 
@@ -46,10 +50,14 @@ impl Service {
         // The long calls are boxed, so that a pending Wait does not take as much memory as they do.
         match (service, method) {
             (SHIM, "Lease") => {
-                self.lifetime.lease(String::from_utf8(request.payload.clone())?, None);
+                let id = str::from_utf8(&request.payload)?;
+                self.lifetime.lease(id.to_owned(), self.bundles.join(id));
                 Ok(Vec::new())
             }
-            (SHIM, "Ping") => Ok(Vec::new()),
+            (SHIM, "Ping") => {
+                self.tasks.forget_removed();
+                Ok(Vec::new())
+            }
             (SHIM, "Account") => {
                 let container = self.tasks.get(str::from_utf8(&request.payload)?)?;
                 Ok(serde_json::to_vec(&container.account())?)

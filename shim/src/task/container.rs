@@ -1,6 +1,6 @@
 //! One container: what each request does to it, and the order in which its life is announced.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
@@ -43,6 +43,7 @@ pub struct Container {
     shared: Rc<Shared>,
     /// Held while a worker changes the cgroup, so that no two disagree about its freezer.
     changing: Mutex<()>,
+    is_forgotten: Cell<bool>,
 }
 
 impl Container {
@@ -68,10 +69,20 @@ impl Container {
             opened.connect(launched.terminal.take(), Some(&created.output), created.memory_limit);
         init.attach(launched, unless(cancelled, streams).await?)?;
         let oom = OomWatch::start(&init, &cgroup, Rc::clone(&shared.events));
-        let (execs, spent, changing) = Default::default();
-        let container =
-            Rc::new(Self { bundle, cgroup, init, execs, spent, created, oom, shared, changing });
-        spawn_local(Rc::clone(&container).see_init_out());
+        let (execs, spent, changing, is_forgotten) = Default::default();
+        let container = Rc::new(Self {
+            bundle,
+            cgroup,
+            init,
+            execs,
+            spent,
+            created,
+            oom,
+            shared,
+            changing,
+            is_forgotten,
+        });
+        container.follow(Rc::clone(&container).see_init_out());
         Ok(container)
     }
 
@@ -164,7 +175,7 @@ impl Container {
             ..Default::default()
         });
         exec.advance(Event::Started)?;
-        spawn_local(Rc::clone(self).see_exec_out(exec, session));
+        self.follow(Rc::clone(self).see_exec_out(exec, session));
         Ok(pid)
     }
 
@@ -312,6 +323,23 @@ impl Container {
         Ok(exit)
     }
 
+    /// For one whose end containerd has announced itself: nothing more is said of it.
+    pub(super) fn forget(&self) {
+        log::warn!("{}: containerd has given it up, and has had it removed", self.id());
+        self.is_forgotten.set(true);
+        self.shared.events.discard(self.id());
+        // Its output has nobody left to wait for.
+        let _ = self.init.signal(SIGKILL);
+    }
+
+    /// Sees a process out in the background.
+    fn follow(&self, seeing: impl Future<Output = Result<()>> + 'static) {
+        let id = self.id().to_owned();
+        spawn_local(async move {
+            seeing.await.unwrap_or_else(|error| log::error!("{id}: announce an exit: {error:#}"));
+        });
+    }
+
     /// Init's exit is announced last: after its leftovers are dead, its CPUs are back in the pool,
     /// and its execs have been announced.
     async fn see_init_out(self: Rc<Self>) -> Result<()> {
@@ -380,7 +408,9 @@ impl Container {
     }
 
     fn publish(&self, event: &impl super::events::Topic) {
-        self.shared.events.publish(self.id(), event);
+        if !self.is_forgotten.get() {
+            self.shared.events.publish(self.id(), event);
+        }
     }
 }
 

@@ -91,6 +91,17 @@ impl Registry {
         Ok((container.init.pid(), exit))
     }
 
+    /// Lets go of the containers that the `delete` command has taken off the host. containerd runs
+    /// that, and announces their end itself, when a server does not answer in time after a restart.
+    pub fn forget_removed(&self) {
+        self.slots.borrow_mut().retain(|_, slot| {
+            let is_removed = |container: &mut Rc<Container>| {
+                slot.busy.try_lock().is_ok() && matches!(container.bundle.read_record(), Ok(None))
+            };
+            slot.container.borrow_mut().take_if(is_removed).inspect(|it| it.forget()).is_none()
+        });
+    }
+
     fn slot(&self, id: &str) -> Result<Rc<Slot>, Fault> {
         self.slots.borrow().get(id).cloned().ok_or_else(|| not_found(id))
     }
