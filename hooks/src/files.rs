@@ -58,6 +58,19 @@ pub fn read(path: &Path) -> Result<String, FileError> {
     Ok(text)
 }
 
+/// Reads a file, and fails if that is larger than `most` bytes.
+pub fn read_bounded(path: &Path, most: u64) -> Result<Vec<u8>, FileError> {
+    File::open(path).and_then(|file| take_all(file, most)).map_err(FileError::at("read", path))
+}
+
+pub(crate) fn take_all(source: impl Read, most: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(16 << 10);
+    if source.take(most.saturating_add(1)).read_to_end(&mut bytes)? as u64 > most {
+        return Err(io::Error::other(format!("it is larger than {most} bytes")));
+    }
+    Ok(bytes)
+}
+
 /// Reads a file that holds one value.
 pub fn parse<T: FromStr<Err: Display>>(path: &Path) -> Result<T, FileError> {
     read(path)?.trim().parse().map_err(|error: T::Err| {

@@ -1,10 +1,12 @@
 //! An OCI spec as plain JSON, so that editing it loses no field.
 
+use std::path::Path;
+
 use berth_config::{CpuSet, Request, Scope};
 use serde_json::{Map, Value};
 
-use crate::Error;
 use crate::parent::{self, Origin};
+use crate::{Error, files};
 
 const CPU: [&str; 3] = ["linux", "resources", "cpu"];
 const DEFAULT_PERIOD_US: u64 = 100_000;
@@ -16,6 +18,14 @@ pub(crate) const SHARES_PER_CPU: u64 = 1024;
 pub struct RawSpec(Value);
 
 impl RawSpec {
+    /// The size of the largest that berth reads.
+    pub const MAX_BYTES: u64 = 16 << 20;
+
+    /// Reads one from a file.
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        Self::parse(&files::read_bounded(path, Self::MAX_BYTES)?)
+    }
+
     /// Parses JSON, which must be an object.
     pub fn parse(json: &[u8]) -> Result<Self, Error> {
         match serde_json::from_slice(json) {

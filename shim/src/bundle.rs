@@ -1,13 +1,14 @@
 //! What berth keeps in a container's bundle. `delete` gets no options and may run after the server
 //! has died, so everything that undoing a container takes is written here first.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use berth_config::{CgroupPath, CpuSet, ExecCpus, ExecOom};
 use berth_hooks::RawSpec;
 use berth_hooks::cgroup::{Cgroup, Driver, Layout};
-use berth_hooks::files::{self, FileError, unless_gone};
+use berth_hooks::files::{self, unless_gone};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +19,6 @@ const RECORD: &str = "berth.json";
 const EXIT: &str = "berth.exit";
 const PID: &str = "init.pid";
 const ADDRESS: &str = "address";
-const MAX_SPEC_BYTES: u64 = 16 << 20;
 
 /// A bundle directory.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -82,10 +82,17 @@ impl Bundle {
     }
 
     pub fn read_spec(&self) -> Result<RawSpec> {
-        let path = self.0.join(SPEC);
-        let size = path.metadata().map_err(FileError::at("read", &path))?.len();
-        anyhow::ensure!(size <= MAX_SPEC_BYTES, "{SPEC} is larger than {MAX_SPEC_BYTES} bytes");
-        Ok(RawSpec::parse(files::read(&path)?.as_bytes())?)
+        Ok(RawSpec::read(&self.0.join(SPEC))?)
+    }
+
+    /// The spec's annotations, without the cost of keeping the rest.
+    pub fn read_annotations(&self) -> Result<BTreeMap<String, String>> {
+        #[derive(Deserialize)]
+        struct Annotated {
+            annotations: BTreeMap<String, String>,
+        }
+        let json = files::read_bounded(&self.0.join(SPEC), RawSpec::MAX_BYTES)?;
+        Ok(serde_json::from_slice::<Annotated>(&json)?.annotations)
     }
 
     pub fn write_spec(&self, spec: &RawSpec) -> Result<()> {

@@ -4,7 +4,7 @@ mod live;
 mod precreate;
 mod runtime;
 
-use std::io::{IsTerminal, Read, Write};
+use std::io::{IsTerminal, Write};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -35,7 +35,7 @@ Options:
 Example:
   berth-hook precreate <spec.json >config.json && runc run db
 ";
-const MAX_INPUT_BYTES: u64 = 16 << 20;
+
 const DEFAULT_LEASE: Duration = Duration::from_secs(60);
 
 struct Flags {
@@ -142,14 +142,7 @@ fn is_rootless() -> bool {
 
 fn input(what: &str) -> Result<Vec<u8>> {
     ensure!(!std::io::stdin().is_terminal(), "{what} must come on standard input");
-    read_bounded(std::io::stdin()).context("read standard input")
-}
-
-fn read_bounded(source: impl Read) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    source.take(MAX_INPUT_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_INPUT_BYTES, "it is larger than {MAX_INPUT_BYTES} bytes");
-    Ok(bytes)
+    files::take_all(std::io::stdin(), RawSpec::MAX_BYTES).context("read standard input")
 }
 
 fn print(text: &str) -> Result<()> {

@@ -1,6 +1,5 @@
 //! The stages that every OCI runtime has.
 
-use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -32,9 +31,7 @@ impl State {
 
 /// Init exists, in its cgroup, and has run nothing of the container's.
 pub fn create(settings: &Settings, state: &State) -> Result<()> {
-    let path = state.bundle.join("config.json");
-    let json = File::open(&path).map_err(Into::into).and_then(super::read_bounded);
-    let spec = RawSpec::parse(&json.with_context(|| format!("read {path:?}"))?)?;
+    let spec = RawSpec::read(&state.bundle.join("config.json"))?;
     ensure!(state.pid > 0, "the state has no pid; this hook belongs in the createRuntime stage");
     let layout = Layout::detect()?;
     let live = Live::find(&layout, state.pid, &spec)?;

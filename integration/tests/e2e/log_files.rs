@@ -1,7 +1,7 @@
 //! berth's own log files.
 
 use anyhow::{Result, ensure};
-use berth_integration::{BERTH, Bed, Io, Status, Task, eventually};
+use berth_integration::{BERTH, Bed, Io, Status, Task, await_eq, eventually};
 use serde_json::Value;
 
 use crate::{
@@ -92,6 +92,35 @@ fn a_long_line_is_split_between_characters_marked_and_rejoined() -> Result<()> {
         assert!(rejoin(&records) == line);
         bed.sh(&format!("rm -r {FOLDER}"))?;
     }
+    Ok(())
+}
+
+#[test]
+fn a_line_that_keeps_growing_is_recorded_in_parts_meanwhile() -> Result<()> {
+    let bed = Bed::new()?;
+    logging(&bed, "", "while :; do printf .; usleep 200000; done")?;
+    await_eq(|| Ok(rejoin(&collect("cri", &files(&bed)?)?).starts_with("..")), true)
+}
+
+#[test]
+fn a_disk_without_room_for_the_folder_holds_the_output_and_not_the_create() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.sh("mkdir /var/log/berth; mount -t tmpfs -o nr_inodes=1 tmpfs /var/log/berth")?;
+    let task = logging(&bed, "", &format!("echo kept; {IDLE}"))?;
+    bed.await_log(r#"id="c" msg="output is held"#)?;
+    bed.sh("mount -o remount,nr_inodes=100 /var/log/berth")?;
+    await_eq(|| Ok(rejoin(&collect("cri", &files(&bed)?)?)), "kept\n")?;
+    task.remove()
+}
+
+#[test]
+fn a_reader_that_comes_late_sees_a_bypassed_stream_end() -> Result<()> {
+    let (bed, annotations) = (Bed::new()?, [("berth.log", "file")]);
+    let stdout = fifo(&bed, "out")?;
+    let io = Io { stdout: stdout.clone(), ..Io::default() };
+    let task = bed.create_with(BERTH, "c", &annotated(&bed, "echo logged", &annotations)?, io)?;
+    task.start().and(task.wait())?;
+    assert_eq!(bed.run(&["cat", &stdout])?.ok()?, "");
     Ok(())
 }
 

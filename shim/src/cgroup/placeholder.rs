@@ -52,7 +52,7 @@ impl Placeholder {
 
 impl Drop for Placeholder {
     fn drop(&mut self) {
-        let _ = sys::kill(self.opening.pid, libc::SIGKILL as u32);
+        let _ = sys::kill(self.opening.pid, sys::SIGKILL);
         let _ =
             rustix::process::waitpid(Pid::from_raw(self.opening.pid as i32), WaitOptions::empty());
     }

@@ -12,9 +12,9 @@ use rustix::event::PollFlags;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::controls;
-use crate::{ready, sys};
+use crate::ready;
+use crate::sys::{self, SIGKILL};
 
-const SIGKILL: u32 = libc::SIGKILL as u32;
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often a session is searched for processes that were forked during the last search.
 const SWEEPS: usize = 8;

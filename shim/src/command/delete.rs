@@ -22,13 +22,13 @@ const KILLED: u32 = 137;
 const ANSWER_WITHIN: Duration = Duration::from_secs(4);
 
 pub fn delete(flags: &Flags) -> Result<DeleteResponse> {
-    logger::init(flags.debug);
+    logger::init(flags.debug, &flags.id);
     let bundle = Bundle::new(match flags.bundle.as_str() {
         "" => std::env::current_dir()?,
         dir => std::path::absolute(dir)?,
     });
     // Failing would cost the exit status, and containerd would remove the bundle all the same.
-    let warn = |error: anyhow::Error| log::warn!("delete {}: {}", flags.id, describe(&error));
+    let warn = |error: anyhow::Error| log::warn!("delete: {}", describe(&error));
     if !matches!(bundle.read_record(), Ok(None)) {
         tear_down(&bundle).unwrap_or_else(warn);
     }

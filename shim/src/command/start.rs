@@ -1,6 +1,5 @@
 //! `start`: find the server of the container's pod, or fork one, and print its address.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -10,7 +9,6 @@ use berth_config::CgroupPath;
 use berth_hooks::cgroup::Layout;
 use berth_hooks::files;
 use containerd_shim::{Flags, StartOpts};
-use serde::Deserialize;
 
 use super::bootstrap::Bootstrap;
 use super::print;
@@ -28,7 +26,8 @@ pub fn start(flags: &Flags, input: &[u8]) -> Result<()> {
     let opts = &bootstrap.opts;
     let bundle = Bundle::new(std::env::current_dir()?);
     // With the prefix, a group never finds a stock shim, which would start it unpinned.
-    let address = opts.socket_address(&format!("berth/{}", group().as_deref().unwrap_or(&opts.id)));
+    let address =
+        opts.socket_address(&format!("berth/{}", group(&bundle).as_deref().unwrap_or(&opts.id)));
     bundle.write_address(&address)?;
     let answer = bootstrap.answer(&address)?;
 
@@ -40,7 +39,7 @@ pub fn start(flags: &Flags, input: &[u8]) -> Result<()> {
         Ok(Side::Parent { .. }) => print(&answer),
         Ok(Side::Child) => {
             detach()?;
-            logger::init(opts.debug);
+            logger::init(opts.debug, &opts.id);
             let events_socket = socket::path(&opts.ttrpc_address).to_owned();
             let (namespace, id) = (opts.namespace.clone(), opts.id.clone());
             let bundle = bundle.dir().to_owned();
@@ -54,14 +53,9 @@ pub fn start(flags: &Flags, input: &[u8]) -> Result<()> {
 }
 
 /// A spec that cannot be read here is reported by `Create`, which can say more.
-fn group() -> Option<String> {
-    #[derive(Deserialize)]
-    struct Annotated {
-        annotations: BTreeMap<String, String>,
-    }
-    let json = std::io::BufReader::new(File::open("config.json").ok()?);
-    let mut spec: Annotated = serde_json::from_reader(json).ok()?;
-    GROUP_KEYS.iter().find_map(|key| spec.annotations.remove(*key))
+fn group(bundle: &Bundle) -> Option<String> {
+    let mut annotations = bundle.read_annotations().ok()?;
+    GROUP_KEYS.iter().find_map(|key| annotations.remove(*key))
 }
 
 /// Sets what the server inherits, while a failure can still be reported.

@@ -1,6 +1,7 @@
 //! Writing one container's output to one folder.
 
 use std::io;
+use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -17,7 +18,8 @@ const BATCH_BYTES: usize = 64 << 10;
 
 pub struct Recorder {
     place: Place,
-    dir: OwnedFd,
+    /// `None` until the disk has had room for it.
+    dir: Option<OwnedFd>,
     format: LogFormat,
     /// One for each stream if the format is raw.
     series: Vec<Series>,
@@ -44,17 +46,23 @@ impl Recorder {
         Self::open(Place::Nomads(task), LogFormat::Raw, series.into())
     }
 
-    fn open(place: Place, format: LogFormat, mut series: Vec<Series>) -> anyhow::Result<Self> {
-        let context = || format!("open the log folder {:?}", place.path());
-        let dir = place.open().with_context(context)?;
-        for series in &mut series {
-            match series.current(dir.as_fd(), format != LogFormat::Raw) {
-                // What happens on a full disk is the container's choice.
-                Err(error) if error.kind() == io::ErrorKind::StorageFull => {}
-                opened => opened.map(|_| ()).with_context(context)?,
+    fn open(place: Place, format: LogFormat, series: Vec<Series>) -> anyhow::Result<Self> {
+        let mut recorder = Self { place, dir: None, format, series };
+        let opened = recorder.place.open().and_then(|dir| {
+            let (dir, whole_lines) = (&*recorder.dir.insert(dir), format != LogFormat::Raw);
+            recorder
+                .series
+                .iter_mut()
+                .try_for_each(|it| it.current(dir.as_fd(), whole_lines).map(drop))
+        });
+        match opened {
+            // What happens on a full disk is the container's choice.
+            Err(error) if matches!(error.kind(), StorageFull | QuotaExceeded) => {}
+            opened => {
+                opened.with_context(|| format!("open the log folder {:?}", recorder.path()))?
             }
         }
-        Ok(Self { place, dir, format, series })
+        Ok(recorder)
     }
 
     /// The folder, for messages.
@@ -66,9 +74,8 @@ impl Recorder {
     /// after a success is an unfinished line, unless that was to be flushed.
     pub fn write(&mut self, stream: Stream, output: &mut &[u8], flush: bool) -> io::Result<()> {
         match self.attempt(stream, output, flush) {
-            // Someone has removed the folder.
-            Err(_) if rustix::fs::fstat(&self.dir)?.st_nlink == 0 => {
-                self.dir = self.place.open()?;
+            Err(_) if self.dir.as_ref().is_some_and(is_removed) => {
+                self.dir = None;
                 self.attempt(stream, output, flush)
             }
             written => written,
@@ -77,7 +84,8 @@ impl Recorder {
 
     fn attempt(&mut self, stream: Stream, output: &mut &[u8], flush: bool) -> io::Result<()> {
         let at = if self.format == LogFormat::Raw { stream as usize } else { 0 };
-        let (series, dir) = (&mut self.series[at], self.dir.as_fd());
+        let dir = self.dir.take().map_or_else(|| self.place.open(), Ok)?;
+        let (series, dir) = (&mut self.series[at], OwnedFd::as_fd(self.dir.insert(dir)));
         series.forget_if_removed();
         if self.format == LogFormat::Raw {
             return write_raw(series, dir, output, flush);
@@ -106,6 +114,10 @@ impl Place {
             Self::Nomads(task) => task.folder(),
         }
     }
+}
+
+fn is_removed(dir: &OwnedFd) -> bool {
+    rustix::fs::fstat(dir).is_ok_and(|stat| stat.st_nlink == 0)
 }
 
 fn write_framed(

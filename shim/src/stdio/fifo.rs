@@ -6,6 +6,7 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::fs::{Mode, OFlags};
@@ -90,12 +91,19 @@ impl Fifo {
         has_reader
     }
 
-    /// Whether it may be closed. Its content would go with its last writer and reader, and an engine
-    /// that has yet to open it would wait for a writer for good.
-    pub fn is_spent(&self) -> bool {
+    /// Returns when it may be closed. Its content would go with its last writer and reader, and an
+    /// engine that has yet to open it would wait for a writer for good.
+    ///
+    /// The kernel signals only that a FIFO is no longer full, not that it is empty, hence the timer.
+    pub async fn spent(&self) {
         let has_been_read =
-            self.has_reader() || self.has_met_reader.get() || self.written.get() > 0;
-        has_been_read && self.unread() == 0
+            || self.has_reader() || self.has_met_reader.get() || self.written.get() > 0;
+        let mut pause = Duration::from_millis(1);
+        while !has_been_read() || self.unread() > 0 {
+            tokio::time::sleep(pause).await;
+            let longest = Duration::from_millis(if self.has_reader() { 50 } else { 500 });
+            pause = longest.min(pause * 2);
+        }
     }
 
     /// [`has_reader`](Self::has_reader), for whoever must not disturb a wait.

@@ -4,12 +4,17 @@ use berth_config::WhenFull;
 
 #[derive(Default)]
 pub struct Gap {
+    /// What to call the stream or its file in a message.
+    pub name: String,
     lost: u64,
     /// In this gap and all before it.
     total: u64,
 }
 
 impl Gap {
+    pub fn new(name: String) -> Self {
+        Self { name, lost: 0, total: 0 }
+    }
     pub fn widen(&mut self, bytes: usize) {
         self.lost += bytes as u64;
         self.total += bytes as u64;
@@ -32,7 +37,7 @@ impl Gap {
     /// Its mark has been written, or never will be.
     pub fn close(&mut self) {
         if self.is_open() {
-            log::warn!("dropped {} bytes of output", std::mem::take(&mut self.lost));
+            log::warn!("{}: dropped {} bytes of output", self.name, std::mem::take(&mut self.lost));
         }
     }
 }

@@ -17,7 +17,7 @@ use super::target::Target;
 use super::{ChildEnds, disk};
 
 /// Where the engine wants a process's streams. An empty one is not wanted.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub struct Endpoints {
     pub stdin: String,
     pub stdout: String,
@@ -33,6 +33,8 @@ pub struct Opened {
     /// Of stdout and stderr.
     pub(super) sinks: [Option<Sink>; 2],
     pub(super) logger: Option<Logger>,
+    /// The process's, for messages.
+    pub(super) id: String,
 }
 
 /// Where the engine takes an output.
@@ -42,12 +44,8 @@ pub(super) enum Sink {
 }
 
 impl Endpoints {
-    /// Fails on a target that could never be opened.
-    pub fn check(&self) -> Result<()> {
-        self.targets().map(drop)
-    }
-
-    /// Whether the engine wants stdout and stderr. A logger always gets both.
+    /// Whether the engine wants stdout and stderr. A logger always gets both. Fails on a target
+    /// that could never be opened.
     pub fn outputs(&self) -> Result<[bool; 2]> {
         Ok(self.targets()?.map(|target| target != Target::Nowhere))
     }
@@ -58,7 +56,7 @@ impl Endpoints {
         let stdin = Some(&self.stdin).filter(|path| !path.is_empty());
         let stdin = stdin
             .map(|path| EngineInput::open(path).with_context(|| format!("open stdin {path:?}")));
-        let stdin = stdin.transpose()?;
+        let (stdin, id) = (stdin.transpose()?, owner.id.clone());
         let (mut sinks, logger) = match self.targets()? {
             [Target::Logger(program), _] => {
                 let (logger, fifos) = Logger::start(program, owner).await?;
@@ -81,7 +79,7 @@ impl Endpoints {
             let (ours, theirs) = if at == 0 { (writer, reader) } else { (reader, writer) };
             (pipes[at], child[at]) = (Some(ours), Some(theirs));
         }
-        Ok((Opened { stdin, pipes, sinks, logger }, child))
+        Ok((Opened { stdin, pipes, sinks, logger, id }, child))
     }
 
     fn targets(&self) -> Result<[Target; 2]> {

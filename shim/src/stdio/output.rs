@@ -16,8 +16,7 @@ use super::source::{CHUNK_BYTES, Got, Source};
 
 /// How long background children may go on writing after the process has exited.
 const LINGER: Duration = Duration::from_millis(250);
-/// How long an unfinished line waits for its end before it is recorded as a part.
-const FLUSH_AFTER: Duration = Duration::from_secs(1);
+
 /// More than any terminal holds.
 const TERMINAL_BYTES: usize = 1 << 20;
 /// After this many moves in a row, the other streams and the RPCs get their turn.
@@ -32,10 +31,18 @@ pub struct Output {
     /// Read from the source, and being delivered.
     chunk: Vec<u8>,
     complaint: Complaint,
+    /// What to call it in a message.
+    name: String,
 }
 
 impl Output {
-    pub fn new(source: Source, relay: Option<Relay>, scribes: Vec<Scribe>, pace: Pace) -> Self {
+    pub fn new(
+        source: Source,
+        relay: Option<Relay>,
+        scribes: Vec<Scribe>,
+        pace: Pace,
+        name: String,
+    ) -> Self {
         let progress = Rc::new(Progress::new(relay.as_ref().map(|relay| &relay.fifo)));
         Self {
             source,
@@ -45,6 +52,7 @@ impl Output {
             pace,
             chunk: Vec::new(),
             complaint: Complaint::default(),
+            name,
         }
     }
 
@@ -85,7 +93,7 @@ impl Output {
                 Ok(Got::Nothing | Got::End) => break,
                 Err(error) => Err(error),
             };
-            recover(&mut self.complaint, step).await;
+            recover(&mut self.complaint, &self.name, step).await;
         }
         self.write_files(true).await;
         self.note_losses();
@@ -93,7 +101,9 @@ impl Output {
             scribe.close().await;
         }
         if let Some(relay) = &mut self.relay {
-            while !recover(&mut self.complaint, drain(relay, &self.progress).await).await {}
+            while !recover(&mut self.complaint, &self.name, drain(relay, &self.progress).await)
+                .await
+            {}
         }
     }
 
@@ -120,7 +130,8 @@ impl Output {
             self.write_files(false).await;
             if let Some(relay) = &mut self.relay {
                 let mut rest = &self.chunk[..];
-                while !recover(&mut self.complaint, relay.send(&mut rest).await).await {}
+                while !recover(&mut self.complaint, &self.name, relay.send(&mut rest).await).await {
+                }
             }
         }
         self.chunk.clear();
@@ -144,12 +155,13 @@ impl Output {
         }
         self.chunk = Vec::new();
         self.scribes.iter_mut().for_each(Scribe::rest);
+        let flush = self.scribes.iter().filter_map(Scribe::due).min();
         tokio::select! {
             readable = self.source.readable() => return readable,
             changed = can_replay(&self.relay) => return changed,
             Ok(()) = exited.changed() => return Ok(()),
             () = sleep_until(cutoff.unwrap_or_else(Instant::now)), if cutoff.is_some() => return Ok(()),
-            () = sleep(FLUSH_AFTER), if self.scribes.iter().any(Scribe::is_behind) => {}
+            () = sleep_until(flush.unwrap_or_else(Instant::now)), if flush.is_some() => {}
         }
         self.write_files(true).await;
         Ok(())
@@ -174,9 +186,14 @@ impl Output {
 impl Drop for Output {
     fn drop(&mut self) {
         let relayed = self.relay.as_ref().map_or(0, |relay| relay.backlog() + relay.fifo.unread());
-        let bytes = (self.source.backlog() + self.chunk.len()) as u64 + relayed;
+        let in_hand =
+            self.scribes.iter().map(Scribe::backlog).fold(self.chunk.len() as u64, u64::max);
+        let bytes = self.source.backlog() as u64 + in_hand + relayed;
         if bytes > 0 {
-            log::warn!("a stream was closed with {bytes} bytes of output that nobody had read");
+            log::warn!(
+                "{} was closed with {bytes} bytes of output that nobody had read",
+                self.name
+            );
         }
         self.progress.finish();
     }
@@ -189,26 +206,21 @@ async fn can_replay(relay: &Option<Relay>) -> io::Result<()> {
     }
 }
 
-/// The kernel signals only that a FIFO is no longer full, not that it is empty, hence the timer.
 async fn drain(relay: &mut Relay, progress: &Progress) -> io::Result<()> {
     while relay.has_backlog() {
         relay.can_replay().await?;
         relay.replay().await?;
         progress.set_spooled(relay.backlog());
     }
-    let mut pause = Duration::from_millis(1);
-    while !relay.fifo.is_spent() {
-        sleep(pause).await;
-        let longest = Duration::from_millis(if relay.fifo.has_reader() { 50 } else { 500 });
-        pause = longest.min(pause * 2);
-    }
+    relay.fifo.spent().await;
     Ok(())
 }
 
 /// No error ends a stream: the shortage of descriptors or memory behind it may pass. Returns
 /// whether there was none.
-async fn recover(complaint: &mut Complaint, result: io::Result<()>) -> bool {
-    let is_fine = complaint.note(result, || "output is held until it can be moved".to_owned());
+async fn recover(complaint: &mut Complaint, name: &str, result: io::Result<()>) -> bool {
+    let is_fine =
+        complaint.note(result, || format!("{name}: output is held until it can be moved"));
     if !is_fine {
         sleep(disk::RETRY).await;
     }

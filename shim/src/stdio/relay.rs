@@ -27,9 +27,9 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn new(fifo: Rc<Fifo>, spool: Option<Spool>, when_full: WhenFull) -> Self {
-        let (head, gap, credit, complaint) = Default::default();
-        Self { fifo, when_full, head, spool, gap, credit, complaint }
+    pub fn new(fifo: Rc<Fifo>, spool: Option<Spool>, when_full: WhenFull, name: String) -> Self {
+        let (head, credit, complaint) = Default::default();
+        Self { fifo, when_full, head, spool, gap: Gap::new(name), credit, complaint }
     }
 
     /// Whether something is due before any new output.
@@ -60,9 +60,7 @@ impl Relay {
                 self.head = match self.spool.as_mut().filter(|spool| spool.len() > 0) {
                     Some(spool) => match spool.pop().await {
                         Err(error) if self.when_full == WhenFull::Drop => {
-                            log::warn!(
-                                "output is dropped, since its spool cannot be read: {error}"
-                            );
+                            log::warn!("{}: the spool cannot be read: {error}", self.gap.name);
                             self.gap.widen(spool.clear() as usize);
                             continue;
                         }
@@ -125,7 +123,8 @@ impl Relay {
         };
         let consequence = || {
             format!(
-                "{} until the engine reads it: spool in {:?}",
+                "{}: {} until the engine reads it: spool in {:?}",
+                self.gap.name,
                 fate(self.when_full),
                 spool.dir()
             )

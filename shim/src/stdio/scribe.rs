@@ -3,12 +3,17 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use berth_config::WhenFull;
+use tokio::time::Instant;
 
 use super::disk::{self, Complaint};
 use super::gap::{Gap, fate};
 use crate::logs::{Recorder, Stream};
+
+/// How long an unfinished line waits for its end before it is recorded as a part.
+const FLUSH_AFTER: Duration = Duration::from_secs(1);
 
 pub enum Book {
     /// A file that is appended to as it is.
@@ -18,12 +23,12 @@ pub enum Book {
 }
 
 pub struct Scribe {
-    /// What to call it in a message.
-    name: String,
     when_full: WhenFull,
     desk: Desk,
     complaint: Complaint,
     has_written: bool,
+    /// When what it is behind with is to be flushed.
+    due: Option<Instant>,
 }
 
 /// What the disk's thread works on.
@@ -37,13 +42,13 @@ struct Desk {
 
 impl Scribe {
     pub fn new(book: Book, name: String, when_full: WhenFull) -> Self {
-        let desk = Desk { book: Some(book), ..Desk::default() };
-        Self { name, when_full, desk, complaint: Complaint::default(), has_written: false }
+        let desk = Desk { book: Some(book), unwritten: Vec::new(), gap: Gap::new(name) };
+        Self { when_full, desk, complaint: Complaint::default(), has_written: false, due: None }
     }
 
-    /// Whether a flush would have something to write.
-    pub fn is_behind(&self) -> bool {
-        self.backlog() > 0 || self.desk.gap.is_open()
+    /// When it should be flushed, if that would have something to write.
+    pub fn due(&self) -> Option<Instant> {
+        self.due
     }
 
     pub fn backlog(&self) -> u64 {
@@ -65,12 +70,17 @@ impl Scribe {
             return true;
         }
         self.has_written = true;
+        let before = self.backlog();
         let written = disk::run(&mut self.desk, move |desk| desk.write(flush)).await;
-        let consequence = || format!("{} until {} can be written", fate(self.when_full), self.name);
+        let consequence =
+            || format!("{} until {} can be written", fate(self.when_full), self.desk.gap.name);
         let is_written = self.complaint.note(written, consequence);
         if !is_written && self.when_full == WhenFull::Drop {
             self.desk.gap.widen(std::mem::take(&mut self.desk.unwritten).len());
         }
+        // A line that grows stays as old as its beginning.
+        let same_line = self.due.filter(|_| !flush && self.backlog() == before);
+        self.due = self.is_behind().then(|| same_line.unwrap_or(Instant::now() + FLUSH_AFTER));
         is_written || self.when_full == WhenFull::Drop
     }
 
@@ -86,6 +96,10 @@ impl Scribe {
             Some(Book::Plain(_)) if !self.has_written => {}
             book => disk::once(|| drop(book)).await,
         }
+    }
+
+    fn is_behind(&self) -> bool {
+        self.backlog() > 0 || self.desk.gap.is_open()
     }
 }
 

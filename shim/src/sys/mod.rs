@@ -16,7 +16,7 @@ pub use self::confine::{
     set_schedule,
 };
 pub use self::process::{
-    Reaped, Side, clone_sibling, close_all_but, exit_now, fork, kill, reap, reset_signals,
+    Reaped, SIGKILL, Side, clone_sibling, close_all_but, exit_now, fork, kill, reap, reset_signals,
     spawn_with, tie_to_parent, unpin,
 };
 

@@ -18,6 +18,9 @@ use rustix::process::Signal;
 
 use super::check;
 
+/// As [`kill`] takes it.
+pub const SIGKILL: u32 = libc::SIGKILL as u32;
+
 /// Which of the two processes this is.
 pub enum Side {
     Parent { child: u32 },

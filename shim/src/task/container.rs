@@ -18,13 +18,14 @@ use super::Shared;
 use super::account::{Account, Execs};
 use super::oom::OomWatch;
 use super::phase::{Event, Phase};
-use super::process::{Process, SIGKILL};
+use super::process::Process;
 use crate::bundle::Bundle;
 use crate::cgroup::{controls, kill_session};
 use crate::fault::{Fault, Kind};
 use crate::options::Checkpoint;
 use crate::reaper::{Child, Exit};
 use crate::stdio::Endpoints;
+use crate::sys::SIGKILL;
 use crate::worker::{Create, Created, Job};
 
 /// How long a request waits for containerd to take the events that should precede its answer.
@@ -129,7 +130,7 @@ impl Container {
 
     pub fn add_exec(&self, id: String, endpoints: Endpoints, definition: String) -> Result<()> {
         self.check_accepts_execs()?;
-        endpoints.check()?;
+        endpoints.outputs()?;
         // Docker takes an exit whose id is the container's for init's.
         if id.is_empty() || id == self.id() || self.execs.borrow().contains_key(&id) {
             return Err(Kind::AlreadyExists
@@ -200,9 +201,13 @@ impl Container {
         let workers = &self.shared.workers;
         let mut launched =
             workers.launch(&self.bundle, job, ends, Some(init.pidfd()?), cancelled).await?;
+        let child = launched.child.clone();
         let streams =
-            opened.connect(launched.terminal.take(), None, self.created.memory_limit).await?;
-        exec.attach(launched, streams)
+            opened.connect(launched.terminal.take(), None, self.created.memory_limit).await;
+        // One that a runtime has launched waits at no gate.
+        streams
+            .and_then(|it| exec.attach(launched, it))
+            .inspect_err(|_| drop(child.signal(SIGKILL)))
     }
 
     async fn init_exit(&self) -> Exit {

@@ -1,7 +1,6 @@
 //! One process of a container: init, or an exec.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, bail};
 use rustix::io::Errno;
@@ -9,13 +8,14 @@ use tokio::io::Interest;
 use tokio::sync::watch;
 
 use super::phase::{Event, Phase};
+use crate::channel::Channel;
 use crate::fault::{Fault, Kind};
 use crate::ready::ready;
 use crate::reaper::{Child, Death, Exit};
 use crate::stdio::{Endpoints, Streams, Tally, WindowSize};
+use crate::sys::SIGKILL;
 use crate::worker::Launched;
 
-pub const SIGKILL: u32 = libc::SIGKILL as u32;
 const MAX_REASON_BYTES: usize = 8 << 10;
 
 pub struct Process {
@@ -26,7 +26,7 @@ pub struct Process {
     /// The JSON of an exec's OCI process, until it starts.
     definition: RefCell<String>,
     live: OnceCell<Live>,
-    gate: RefCell<Option<OwnedFd>>,
+    gate: RefCell<Option<Channel>>,
     /// Requests that came before the process did.
     early_size: Cell<Option<WindowSize>>,
     early_close: Cell<bool>,
@@ -115,7 +115,7 @@ impl Process {
         (self.definition.take(), self.early_size.take())
     }
 
-    /// Takes over a process that a worker has parked. On failure its gate closes, and it exits.
+    /// Takes over a process that a worker has parked. On failure its gate, if it has one, closes.
     pub(super) fn attach(&self, launched: Launched, streams: Streams) -> Result<()> {
         if let Some(size) = self.early_size.get() {
             streams.resize(size)?;
@@ -124,7 +124,7 @@ impl Process {
             streams.close_stdin();
         }
         launched.gate.iter().try_for_each(|gate| rustix::io::ioctl_fionbio(gate, true))?;
-        self.gate.replace(launched.gate);
+        self.gate.replace(launched.gate.map(Channel::from));
         self.live.get_or_init(|| Live { child: launched.child, streams });
         Ok(())
     }
@@ -132,7 +132,7 @@ impl Process {
     /// Lets a process that is at a gate go, and returns once it runs its program.
     pub(super) async fn open_gate(&self) -> Result<()> {
         let Some(gate) = self.gate.take() else { return Ok(()) };
-        rustix::io::write(&gate, b"!").ok().context("the process died before it was started")?;
+        gate.go().ok().context("the process died before it was started")?;
         let mut reason = Vec::new();
         while reason.len() < MAX_REASON_BYTES {
             ready(&gate, Interest::READABLE).await?;

@@ -30,7 +30,11 @@ pub fn serve() -> Result<()> {
     rustix::stdio::dup2_stdin(std::io::stdout())?;
     let (order, fds) = channel.receive::<Order>()?.context("no order came")?;
     ensure!(peek(&channel, PollFlags::IN)?.is_empty(), "the server died before this worker began");
-    logger::init(order.debug);
+    // containerd names a bundle after its container.
+    logger::init(
+        order.debug,
+        &order.bundle.dir().file_name().unwrap_or_default().to_string_lossy(),
+    );
     setrlimit(
         Resource::Nofile,
         Rlimit { current: order.open_files, ..getrlimit(Resource::Nofile) },
