@@ -29,10 +29,13 @@ test:
 	$(CARGO) test --locked --workspace
 
 DELEGATE_TESTS = --skip berth_hook::
+# The guest has only cgroup v2, so these also run on the host, with a systemd in their box.
+SYSTEMD_TESTS := a_reload_of_systemd device_rules_under_systemd
 test-delegate test-delegate-core:
 	@integration/setup.sh test
 	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e -- $(DELEGATE_TESTS)
-	[ -e /sys/fs/cgroup/cgroup.controllers ] || $(CARGO) test --locked --workspace --test e2e -- --ignored crun_
+	[ -e /sys/fs/cgroup/cgroup.controllers ] || $(CARGO) test --locked --workspace --test e2e -- --ignored crun_ $(SYSTEMD_TESTS)
+	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e -- --ignored $(SYSTEMD_TESTS)
 
 # Where the engines differ most.
 test-delegate-core: DELEGATE_TESTS = --skip berth_hook:: adoption:: bad_input:: execs:: hooks:: limits:: \

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::grpc::Connection;
 use crate::sandbox::{Daemon, Ran, Resident};
-use crate::{Sandbox, eventually, image, is_guest, tools};
+use crate::{Sandbox, eventually, image, tools};
 
 /// berth's runtime type.
 pub const BERTH: &str = "io.containerd.berth.v2";
@@ -95,7 +95,7 @@ impl Bed {
 
     /// A bed on all eight CPUs of the guest: cores 0-1 and 2-3 on node 0, 4-5 and 6-7 on node 1.
     pub fn whole_guest() -> Result<Self> {
-        ensure!(is_guest(), "this test changes the whole machine, and runs only in the guest");
+        tools::require_guest()?;
         Self::with(Options { cpus: "0-7", ..Options::default() })
     }
 

@@ -22,6 +22,12 @@ pub fn is_guest() -> bool {
     std::env::var_os("BERTH_GUEST").is_some()
 }
 
+/// Fails anywhere but there.
+pub fn require_guest() -> Result<()> {
+    ensure!(is_guest(), "this test changes the whole machine, and runs only in the guest");
+    Ok(())
+}
+
 /// The shim, with `berth-hook` beside it: `$BERTH_SHIM`, or else a release build, brought up to date first.
 pub fn shim_binary() -> Result<PathBuf> {
     static BUILT: OnceLock<Result<PathBuf, String>> = OnceLock::new();

@@ -2,7 +2,7 @@
 
 use berth_config::Quoted;
 use berth_hooks::RawSpec;
-use oci_spec::runtime::{Capability, Spec};
+use oci_spec::runtime::{Capability, LinuxResources, Spec};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_ignored::Path;
@@ -30,6 +30,11 @@ pub fn check(raw: &RawSpec) -> Result<Spec, Fault> {
 /// A spec that [`check`] has already accepted.
 pub fn reread(raw: &RawSpec) -> Result<Spec, Fault> {
     typed(raw.value(), "config.json").map(|(spec, _)| spec)
+}
+
+/// Its `linux.resources`.
+pub fn resources(spec: &Spec) -> Option<&LinuxResources> {
+    spec.linux().as_ref()?.resources().as_ref()
 }
 
 /// The JSON of a part of a spec that comes alone: an exec's process, or an update's resources.

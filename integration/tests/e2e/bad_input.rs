@@ -82,7 +82,8 @@ fn bad_specs_at_every_stage_of_a_create() -> Result<()> {
         ("process.terminal", json!(true), "disagree"),
         ("linux.cgroupsPath", json!("/a/../../b"), "must not contain .."),
         ("linux.resources.cpu.cpus", json!("x"), "linux.resources.cpu.cpus"),
-        ("linux.sysctl", json!({"kernel.panic": "1"}), "kernel.panic"),
+        // No namespace covers this key. Nor does it exist, should the check ever fail.
+        ("linux.sysctl", json!({"kernel.missing": "1"}), "kernel.missing is not in a separate"),
         ("linux.resources.cpu.quota", json!(5), "invalid argument"),
         (
             "root.path",
@@ -141,6 +142,7 @@ fn fields_that_are_not_handled_are_refused_by_name() -> Result<()> {
         ("linux.seccomp.syscalls.0.action", json!("SCMP_ACT_NOTIFY"), "SCMP_ACT_NOTIFY"),
         ("linux.namespaces", json!([{"type": "pid"}]), "without a new mount namespace"),
         ("linux.resources.memory", json!({"kernel": 1 << 20}), "memory.kernel"),
+        ("linux.resources.blockIO", json!({"leafWeight": 10}), "blockIO.leafWeight"),
         ("mounts.1.uidMappings", map, "idmapped mounts"),
         ("mounts.1.options", json!(["tmpcopyup"]), "tmpcopyup"),
         ("vm", json!({"kernel": {"path": "/k"}}), "the vm section"),

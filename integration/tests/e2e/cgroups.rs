@@ -4,10 +4,10 @@ use anyhow::Result;
 use berth_integration::{Bed, Events, Io, Options, Status};
 use serde_json::json;
 
-use crate::{IDLE, assert_contains, push, reserving};
+use crate::{IDLE, assert_contains, cgroup_file, limited, push, reserving};
 
 #[test]
-#[ignore = "needs the guest: systemd"]
+#[ignore = "needs systemd"]
 fn a_reload_of_systemd_changes_no_limit_and_no_cpuset() -> Result<()> {
     let bed = Bed::with(Options { systemd: true, ..Options::default() })?;
     let mut spec = bed.spec(IDLE)?;
@@ -27,16 +27,7 @@ fn a_reload_of_systemd_changes_no_limit_and_no_cpuset() -> Result<()> {
     task.update(&json!({"cpu": {"quota": 50_000}, "pids": {"limit": 30}}))?;
     let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
     let limits = || {
-        let read = |file: &str| {
-            let controller = file.split('.').next().unwrap_or(file);
-            Ok(bed
-                .read(format!(
-                    "{}/{file}",
-                    bed.cgroup_dir(controller, &bed.cgroup_of("shared", "c"))
-                ))?
-                .trim()
-                .to_owned())
-        };
+        let read = |file| cgroup_file(&bed, "shared", "c", file);
         files.split(' ').map(read).collect::<Result<Vec<_>>>().map(|values| values.join(" "))
     };
     assert_eq!(limits()?, expected);
@@ -56,6 +47,37 @@ fn a_reload_of_systemd_changes_no_limit_and_no_cpuset() -> Result<()> {
     task.remove()?;
     assert_eq!(bed.sh("systemctl list-units --all --no-legend 'test-*'")?, "");
     bed.assert_clean()
+}
+
+#[test]
+#[ignore = "needs systemd"]
+fn device_rules_under_systemd_hold_throughout_and_after_updates() -> Result<()> {
+    let bed = Bed::with(Options { systemd: true, ..Options::default() })?;
+    let script = "for n in 229 237; do mknod /dev/$n c 10 $n; done; echo ready; while :; do true </dev/229 || echo lost; done";
+    let mut spec = bed.spec(script)?;
+    spec["linux"]["resources"]["pids"] = json!({"limit": 20});
+    // systemd has no way to say this.
+    let rule = json!({"allow": true, "type": "c", "minor": 229, "access": "r"});
+    push(&mut spec["linux"]["resources"]["devices"], rule);
+    let task = bed.launch("c", &spec)?;
+    task.await_output("ready")?;
+    (21..41).try_for_each(|limit| task.update(&json!({"pids": {"limit": limit}})))?;
+    assert_contains(&task.exec("(true </dev/237) 2>&1 || true")?, "not permitted");
+    assert_eq!(task.output()?, "ready\n");
+    task.remove().and_then(|()| bed.assert_clean())
+}
+
+#[test]
+#[ignore = "needs the guest: cgroup v2 and systemd"]
+fn systemd_is_not_left_to_undo_an_update() -> Result<()> {
+    let bed = Bed::with(Options { systemd: true, ..Options::default() })?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    [1, 0].iter().try_for_each(|idle| task.update(&json!({"cpu": {"idle": idle}})))?;
+    task.update(&json!({"pids": {"limit": 30}, "unified": {"memory.oom.group": "0"}}))?;
+    assert_eq!(cgroup_file(&bed, "shared", "c", "cpu.idle")?, "0");
+    let refused = Status::of(task.update(&json!({"unified": {"memory.oom.group": "1"}})))?;
+    assert_contains(&refused.message, "memory.oom.group under systemd");
+    Ok(())
 }
 
 #[test]
@@ -117,8 +139,7 @@ fn io_huge_page_and_unified_limits_reach_the_kernel() -> Result<()> {
 #[test]
 fn thirty_idle_containers_take_no_inotify_instance_and_an_oom_kill_is_still_seen() -> Result<()> {
     let bed = Bed::new()?;
-    let mut spec = bed.spec(IDLE)?;
-    spec["linux"]["resources"]["memory"] = json!({"limit": 16 << 20, "swap": 16 << 20});
+    let spec = limited(&bed, IDLE, 16)?;
     let tasks =
         (0..30).map(|index| bed.launch(&format!("c{index}"), &spec)).collect::<Result<Vec<_>>>()?;
     let shims: Vec<_> = bed.shims().iter().map(|shim| format!("/proc/{}/fd/*", shim.pid)).collect();

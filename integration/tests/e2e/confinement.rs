@@ -1,10 +1,10 @@
 //! What confines init and execs.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Io};
+use berth_integration::{BERTH, Bed, Io, Status, require_guest};
 use serde_json::json;
 
-use crate::{IDLE, assert_contains, drop_namespace, push, with_user_namespace};
+use crate::{IDLE, assert_contains, bind, drop_namespace, push, with_user_namespace};
 
 #[test]
 fn an_exec_is_under_the_containers_filter_and_capabilities_even_if_it_names_none() -> Result<()> {
@@ -77,6 +77,28 @@ fn a_container_joins_the_namespaces_that_its_spec_names() -> Result<()> {
 }
 
 #[test]
+fn a_user_namespace_that_is_joined_must_have_the_specs_mappings() -> Result<()> {
+    let bed = Bed::native()?;
+    let mut spec = bed.spec(IDLE)?;
+    with_user_namespace(&mut spec);
+    drop_namespace(&mut spec, "user");
+    push(&mut spec["linux"]["namespaces"], json!({"type": "user", "path": "/proc/1/ns/user"}));
+    assert_contains(&Status::of(bed.create("c", &spec))?.message, "which is not the spec's");
+    bed.assert_clean()
+}
+
+#[test]
+fn a_user_namespace_gets_a_volume_from_a_directory_that_it_cannot_enter() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.sh("mkdir -p /run/home/data; echo kept >/run/home/data/file; chown 7:7 /run/home; chmod 700 /run/home; ln -s /run/home/data /run/link")?;
+    let mut spec = bed.spec("cat /tmp/file")?;
+    with_user_namespace(&mut spec);
+    push(&mut spec["mounts"], bind("/run/link", "/tmp", &["rbind", "ro"]));
+    assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "kept");
+    Ok(())
+}
+
+#[test]
 fn a_device_that_is_not_allowed_cannot_be_opened() -> Result<()> {
     let script = "mknod /dev/kmsg2 c 1 11; (: >/dev/kmsg2) 2>&- || echo no-write; (: </dev/mine) && echo read
         (: >/dev/mine) 2>&- || echo no-write; head -c 1 /dev/urandom >/dev/null && echo standard";
@@ -127,6 +149,7 @@ fn scheduling_and_the_oom_score_follow_the_spec_and_execs_die_first() -> Result<
 #[ignore = "needs the guest: loads a profile into the kernel"]
 fn init_and_exec_run_under_the_apparmor_profile() -> Result<()> {
     let bed = Bed::new()?;
+    require_guest()?;
     bed.write("/run/tmp/profile", "profile berth-test flags=(attach_disconnected) { file, capability, signal, deny /etc/group r, }")?;
     bed.sh("apparmor_parser -r /run/tmp/profile")?;
     let show = "cat /proc/self/attr/current; cat /etc/group 2>&- || echo denied";

@@ -146,6 +146,7 @@ fn a_checkpoint_that_cannot_be_delegated_says_why() -> Result<()> {
 #[ignore = "needs the guest: CRIU"]
 fn a_checkpoint_is_restored_with_its_memory_on_a_reserved_cpu() -> Result<()> {
     let bed = auto(&["runc-1.4"])?;
+    berth_integration::require_guest()?;
     // CRIU writes the restored namespaces' sysctls through these.
     bed.sh("umount /proc/sys/kernel /proc/sys/fs; mkdir /run/volume; echo kept >/run/volume/file")?;
     let script = "word=first; trap 'word=second; echo set' USR1; trap 'echo $word $(cat /tmp/file)' USR2; echo ready; while :; do sleep 600 & wait; done";

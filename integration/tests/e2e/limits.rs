@@ -1,16 +1,15 @@
 //! Limits and updates, checked against the cgroup's own files.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Events, Status};
+use berth_integration::{BERTH, Bed, Code, Events, Status};
 use serde_json::json;
 
-use crate::{IDLE, MIB, assert_contains, limited, reserving, rounds};
+use crate::{IDLE, MIB, assert_contains, cgroup_file, limited, reserving, rounds};
 
 /// Reads a file of container `c`'s cgroup, by its v1 or its v2 name.
 fn file(bed: &Bed, class: &str, v1: &str, v2: &str) -> Result<String> {
-    let name = if bed.is_cgroup_v2() { v2 } else { v1 };
-    let dir = bed.cgroup_dir(name.split('.').next().unwrap_or(name), &bed.cgroup_of(class, "c"));
-    Ok(bed.read(format!("{dir}/{name}"))?.split_whitespace().next().unwrap_or_default().to_owned())
+    let text = cgroup_file(bed, class, "c", if bed.is_cgroup_v2() { v2 } else { v1 })?;
+    Ok(text.split_whitespace().next().unwrap_or_default().to_owned())
 }
 
 #[test]
@@ -42,6 +41,12 @@ fn limits_reach_the_kernel_and_an_update_changes_only_what_it_names() -> Result<
     assert_eq!(limits()?, [16 * MIB, pick(16 * MIB, 0), pick(512, 59), 50_000, 9]);
     let unknown = Status::of(task.update(&json!({"memory": {"shiny": 1}})))?;
     assert_contains(&unknown.message, "memory.shiny");
+
+    // Nothing of an update is applied if a later part of it is wrong.
+    let pages = json!([{"pageSize": "../2MB", "limit": 0}]);
+    let wrong = json!({"cpu": {"cpus": "0", "quota": 70_000}, "hugepageLimits": pages});
+    assert_eq!(Status::of(task.update(&wrong))?.code, Code::INVALID_ARGUMENT);
+    assert_eq!((limits()?[3], &*bed.mask(task.pid)?), (50_000, "0-1"));
     Ok(())
 }
 
@@ -76,8 +81,7 @@ fn a_hundred_starts_within_two_mebibytes_see_no_oom_kill() -> Result<()> {
 #[test]
 fn a_container_starts_within_one_mebibyte_or_one_pid() -> Result<()> {
     let bed = Bed::native()?;
-    let mut spec = bed.spec(IDLE)?;
-    spec["linux"]["resources"]["memory"] = json!({"limit": MIB, "swap": MIB});
+    let mut spec = limited(&bed, IDLE, 1)?;
     for _ in 0..10 {
         let task = bed.launch("c", &spec)?;
         assert_eq!(task.exec("echo fits")?, "fits");

@@ -5,12 +5,14 @@ mod devices;
 mod figures;
 mod kernel_log;
 mod placeholder;
+pub mod scope_devices;
 mod signal;
 mod systemd;
 mod v1;
 mod v2;
 
 use std::fs::File;
+use std::time::Duration;
 
 use anyhow::Result;
 use berth_hooks::cgroup::{Cgroup, Version};
@@ -23,15 +25,19 @@ pub use self::figures::{Files, field};
 pub use self::kernel_log::KernelLog;
 pub use self::placeholder::Placeholder;
 pub use self::signal::{empty, kill_session, signal_all};
-use crate::fault::{Fault, Kind};
+use crate::fault::{Fault, Kind, unsupported};
+
+/// How long the processes of a cgroup may take to stop.
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What each cgroup version does in its own way.
 pub trait Controls {
-    /// Refuses what this cgroup version cannot express, which other runtimes would pass over.
+    /// Refuses what this cgroup version cannot express, which other runtimes would pass over, and
+    /// whatever else is known to be wrong before anything has been changed.
     fn check(&self, resources: &LinuxResources) -> Result<(), Fault>;
 
-    /// Sets the limits that `resources` names and leaves the others. Devices and `cpu.cpus` are
-    /// not its to set. A limit that this host cannot enforce is an error.
+    /// Sets the limits that checked `resources` name, and leaves the others. Devices and `cpu.cpus`
+    /// are not its to set. A limit that this host cannot enforce is an error.
     fn apply(&self, resources: &LinuxResources) -> Result<()>;
 
     /// The length of a CFS bandwidth period, in microseconds.
@@ -85,6 +91,11 @@ impl Alarm {
     }
 }
 
+/// What `resources` say of `memory.oom.group`.
+pub fn kills_as_group(resources: &LinuxResources) -> Option<bool> {
+    Some(resources.unified().as_ref()?.get("memory.oom.group")?.trim() == "1")
+}
+
 /// In a spec, as in the engines that write one, a limit of 0 is a limit that was not set.
 fn given<T: Default + PartialEq>(value: Option<T>) -> Option<T> {
     value.filter(|value| *value != T::default())
@@ -95,16 +106,36 @@ fn or_max(limit: i64) -> String {
     if limit < 0 { "max".to_owned() } else { limit.to_string() }
 }
 
-/// Checks text from a spec that becomes part of a file's name.
-fn file_name_part<'a>(field: &str, text: &'a str) -> Result<&'a str> {
+/// Checks all that both versions make part of a file's name or of a line.
+fn check_names(resources: &LinuxResources) -> Result<(), Fault> {
+    let sizes = resources.hugepage_limits().iter().flatten();
+    let sizes = sizes.map(|limit| ("huge page size", limit.page_size()));
+    let devices = resources.rdma().iter().flatten().map(|(name, _)| ("rdma device", name));
+    let priorities = resources.network().iter().flat_map(|it| it.priorities()).flatten();
+    let interfaces = priorities.map(|entry| ("network interface", entry.name()));
+    let keys = resources.unified().iter().flatten();
+    let keys = keys.map(|(key, _)| ("linux.resources.unified key", key));
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    if text.is_empty() || !text.chars().all(is_plain) {
-        let text = berth_config::Quoted::new(text);
-        return Err(Kind::InvalidArgument
-            .because(format_args!("{field} {text} is not valid"))
-            .into());
+    let mut names = sizes.chain(devices).chain(interfaces).chain(keys);
+    match names.find(|(_, text)| text.is_empty() || !text.chars().all(is_plain)) {
+        Some((field, text)) => Err(Kind::InvalidArgument
+            .because(format_args!("{field} {} is not valid", berth_config::Quoted::new(text)))),
+        None => Ok(()),
     }
-    Ok(text)
+}
+
+/// The fields that no kernel which berth runs on has a use for.
+#[allow(deprecated, reason = "a deprecated field is still not to be ignored")]
+fn check_obsolete(resources: &LinuxResources) -> Result<(), Fault> {
+    let io = resources.block_io().clone().unwrap_or_default();
+    let leaf_weights = io.weight_device().iter().flatten().map(|device| device.leaf_weight());
+    if resources.memory().and_then(|memory| memory.kernel()) > Some(0) {
+        Err(unsupported("linux.resources.memory.kernel, which Linux ignores"))
+    } else if leaf_weights.chain([io.leaf_weight()]).any(|weight| weight > Some(0)) {
+        Err(unsupported("linux.resources.blockIO.leafWeight, which Linux 5.0 removed"))
+    } else {
+        Ok(())
+    }
 }
 
 /// Honours `checkBeforeUpdate`.
@@ -121,7 +152,7 @@ fn check_usage(memory: &LinuxMemory, usage: impl FnOnce() -> Option<u64>) -> Res
 /// Both versions have the same `rdma.max`.
 fn apply_rdma(resources: &LinuxResources, write: impl Fn(String) -> Result<()>) -> Result<()> {
     for (device, limits) in resources.rdma().iter().flatten() {
-        let mut line = file_name_part("rdma device", device)?.to_owned();
+        let mut line = device.clone();
         line.extend(limits.hca_handles().map(|count| format!(" hca_handle={count}")));
         line.extend(limits.hca_objects().map(|count| format!(" hca_object={count}")));
         write(line)?;

@@ -14,11 +14,10 @@ const NO_LIMIT: u64 = u64::MAX;
 const BANDWIDTH_FILES: [&str; 3] = ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"];
 
 /// The files that systemd rewrites, each with the property that it takes the number from.
-const NUMBERS: [(&str, &str); 12] = [
+const NUMBERS: [(&str, &str); 11] = [
     ("cpu.shares", "CPUShares"),
     ("cpu.weight", "CPUWeight"),
     ("io.weight", "IOWeight"),
-    ("blkio.weight", "BlockIOWeight"),
     ("memory.limit_in_bytes", "MemoryLimit"),
     ("memory.min", "MemoryMin"),
     ("memory.low", "MemoryLow"),

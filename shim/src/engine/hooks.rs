@@ -1,6 +1,5 @@
 //! Running a spec's OCI hooks.
 
-use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
@@ -9,11 +8,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use oci_spec::runtime::Hook;
 use rustix::event::PollFlags;
-use rustix::fs::{MemfdFlags, memfd_create};
+
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde_json::json;
 
-use super::Subject;
+use super::{Subject, scratch_file};
 use crate::{ready, sys};
 
 /// How much of the end of a failed hook's output goes into the error.
@@ -115,10 +114,10 @@ impl Stage {
             command.env_clear().envs(env.iter().filter_map(|entry| entry.split_once('=')));
         }
         // Files rather than pipes: a hook may read nothing, or leave a daemon holding its output.
-        let mut input = File::from(memfd_create("state", MemfdFlags::CLOEXEC)?);
+        let mut input = scratch_file()?;
         input.write_all(state.as_bytes())?;
         input.rewind()?;
-        let mut output = File::from(memfd_create("output", MemfdFlags::CLOEXEC)?);
+        let mut output = scratch_file()?;
         command.stdin(input).stdout(output.try_clone()?).stderr(output.try_clone()?);
 
         sys::tie_to_parent(&mut command);

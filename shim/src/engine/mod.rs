@@ -7,13 +7,14 @@ mod native;
 mod select;
 mod validate;
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 use berth_config::{CpuSet, ExecCpus};
 use berth_hooks::cgroup::{Cgroup, Layout};
 use oci_spec::runtime::{LinuxIdMapping, Process, Spec};
-use rustix::fs::{Uid, fchown};
+use rustix::fs::{MemfdFlags, Uid, fchown, memfd_create};
 use serde_json::Value;
 
 pub use self::native::kernel_is_too_old;
@@ -120,6 +121,11 @@ fn exec_cpus(subject: &Subject, cgroup: &Cgroup, process: &Process) -> Result<Op
 fn cpu_list(list: Option<&str>) -> Result<Option<CpuSet>> {
     let cpus: CpuSet = list.unwrap_or_default().parse().context("process.execCPUAffinity")?;
     Ok(Some(cpus).filter(|cpus| !cpus.is_empty()))
+}
+
+/// An empty file in memory.
+fn scratch_file() -> Result<File> {
+    Ok(memfd_create("berth", MemfdFlags::CLOEXEC)?.into())
 }
 
 /// Who a process is on the host.

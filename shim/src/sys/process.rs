@@ -38,11 +38,11 @@ pub fn fork() -> io::Result<Side> {
     check(unsafe { libc::fork() }).map(Side::from)
 }
 
-/// Forks a process whose parent is the caller's parent, in the new namespaces of `flags` and, if
+/// Forks a process whose parent is the caller's parent, in a new PID namespace if asked and, if
 /// one is given, born inside that v2 cgroup.
-pub fn clone_sibling(flags: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Side> {
+pub fn clone_sibling(new_pids: bool, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Side> {
     const CLONE_INTO_CGROUP: u64 = 1 << 33;
-    let namespaces = flags & (CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS);
+    let namespaces = if new_pids { CloneFlags::CLONE_NEWPID } else { CloneFlags::empty() };
     // struct clone_args: the flags come first and the cgroup last. With CLONE_PARENT the exit
     // signal must be 0, and is taken from the caller.
     let mut arguments = [0_u64; 11];

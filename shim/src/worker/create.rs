@@ -8,13 +8,14 @@ use berth_config::{CpuSet, Engine, Isolation, Settings};
 use berth_hooks::cgroup::{Driver, Layout};
 use berth_hooks::placement::Class;
 use berth_hooks::{Applicant, Node};
-use oci_spec::runtime::{LinuxResources, Spec};
+use oci_spec::runtime::LinuxResources;
 
 use super::{Create, Created, snapshot};
 use crate::bundle::{Bundle, Record};
-use crate::cgroup::{DevicePolicy, Placeholder, controls};
+use crate::cgroup::{DevicePolicy, Placeholder, controls, scope_devices};
 use crate::engine::{self, Needs, Parked, Subject};
 use crate::fault::Kind;
+use crate::spec::resources;
 use crate::stdio::ChildEnds;
 use crate::{logs, spec};
 
@@ -55,7 +56,7 @@ pub fn create(
         runtime,
         mounts_rootfs: !rootfs.is_empty(),
         reserved: None,
-        has_partition: plan.request.isolation == Isolation::Host,
+        has_partition: false,
         quota: resources(&checked).and_then(|resources| resources.cpu().as_ref()?.quota()),
         exec_cpus: plan.request.exec_cpus,
         exec_oom: plan.request.exec_oom,
@@ -89,6 +90,7 @@ pub fn create(
     log::debug!("{id} is {:?} on CPUs {} in {}", admitted.class, admitted.cpus, record.cgroup);
     if admitted.class == Class::Reserved {
         record.reserved = Some(admitted.cpus);
+        record.has_partition = plan.request.isolation == Isolation::Host;
         bundle.write_record(&record)?;
     }
     let runtime = record.runtime.as_ref().and_then(|path| path.file_name()?.to_str());
@@ -122,12 +124,15 @@ pub fn create(
         result => result,
     }?;
     drop(placeholder);
-    controls.apply(&last_limits)?;
-    let Subject { bundle, record, .. } = &subject;
+    let Subject { bundle, record, cgroup, .. } = &subject;
+    if last_limits.pids().is_some() {
+        scope_devices::keep_during(cgroup, &devices, || controls.apply(&last_limits))?;
+    }
     if !is_native {
+        scope_devices::recapture(cgroup)?;
         // The runtime has written the cpuset of the spec, which a reservation may have outdated.
         let node = Node::lock(&record.state_dir, &layout)?;
-        node.fit(&node.record(&record.cgroup, bundle.dir())?)?;
+        node.fit(&node.claim(&record.cgroup, bundle.dir())?.record)?;
     }
     bundle.write_pid(parked.pid)?;
     let needs_start = restore.is_empty() && engine.needs_start(&subject);
@@ -142,8 +147,4 @@ pub fn create(
         },
         parked,
     ))
-}
-
-fn resources(spec: &Spec) -> Option<&LinuxResources> {
-    spec.linux().as_ref()?.resources().as_ref()
 }

@@ -7,6 +7,7 @@ use berth_hooks::cgroup::Layout;
 
 use super::snapshot;
 use crate::bundle::{Bundle, Record};
+use crate::fault::describe;
 use crate::{cgroup, engine};
 
 /// Empties the cgroup and gives its CPUs back. The cgroup stays, for its final statistics.
@@ -42,17 +43,18 @@ fn vacate(bundle: &Bundle, record: &Record, remove: bool) -> Result<bool> {
     if is_ours && cgroup.is_populated()? {
         // Dying can take long, and nobody else should wait for that. A full state disk must not
         // prevent it.
-        node.hold(&record.cgroup, bundle.dir()).unwrap_or_else(|error| log::warn!("{error}"));
+        node.hold(&record.cgroup, bundle.dir())
+            .unwrap_or_else(|error| log::warn!("{}", describe(&error.into())));
         drop(node);
         cgroup::empty(&cgroup)?;
         node = Node::lock(&record.state_dir, &layout)?;
     }
-    node.leave(&record.cgroup, bundle.dir())?;
+    let mut done = node.leave(&record.cgroup, bundle.dir());
     if remove {
-        node.discharge_shim(bundle.dir())?;
+        done = done.and(node.discharge_shim(bundle.dir()));
     }
     if is_ours && remove {
-        cgroup.remove()?;
+        done = done.and(cgroup.remove());
     }
-    Ok(is_ours)
+    Ok(done.map(|()| is_ours)?)
 }

@@ -3,11 +3,12 @@
 
 use anyhow::Result;
 use berth_config::CpuSet;
+use berth_hooks::cgroup::Cgroup;
 use berth_hooks::{Node, quota_is_redundant};
 use oci_spec::runtime::{LinuxCpu, LinuxResources};
 
 use crate::bundle::Record;
-use crate::cgroup::controls;
+use crate::cgroup::{DevicePolicy, controls, kills_as_group, scope_devices};
 use crate::engine::Subject;
 use crate::fault::{Fault, Kind, unsupported};
 use crate::spec;
@@ -18,12 +19,12 @@ pub fn update(mut subject: Subject, json: &str) -> Result<()> {
     let mut resources: LinuxResources = spec::part(&spec::parse(json, UPDATE)?, UPDATE)?;
     let controls = controls(&subject.cgroup);
     controls.check(&resources)?;
-    let created_with = subject.spec.linux().as_ref().and_then(|linux| linux.resources().as_ref());
-    let devices = resources.devices().as_ref().filter(|rules| !rules.is_empty());
-    if devices.is_some() && devices != created_with.and_then(|old| old.devices().as_ref()) {
-        return Err(unsupported("changing a running container's device rules").into());
-    }
-    let Some(cpu) = resources.cpu_mut() else { return controls.apply(&resources) };
+    let created_with = spec::resources(&subject.spec).cloned().unwrap_or_default();
+    check_changeable(&subject.cgroup, &created_with, &resources)?;
+    let devices = DevicePolicy::new(created_with.devices().as_deref().unwrap_or_default())?;
+    let cgroup = subject.cgroup.clone();
+    let apply = |it: &_| scope_devices::keep_during(&cgroup, &devices, || controls.apply(it));
+    let Some(cpu) = resources.cpu_mut() else { return apply(&resources) };
     place(&mut subject, cpu)?;
 
     let Subject { bundle, record, .. } = subject;
@@ -33,9 +34,27 @@ pub fn update(mut subject: Subject, json: &str) -> Result<()> {
     if let Some(own) = &record.reserved {
         cpu.set_quota(if quota_is_redundant(quota, period, own) { Some(-1) } else { quota });
     }
-    controls.apply(&resources)?;
+    apply(&resources)?;
     if record.reserved.is_some() && quota != record.quota {
         bundle.write_record(&Record { quota, ..record })?;
+    }
+    Ok(())
+}
+
+/// Refuses a change of what can be set only at the create.
+fn check_changeable(
+    cgroup: &Cgroup,
+    old: &LinuxResources,
+    new: &LinuxResources,
+) -> Result<(), Fault> {
+    if new.devices().as_ref().is_some_and(|rules| !rules.is_empty())
+        && new.devices() != old.devices()
+    {
+        return Err(unsupported("changing a running container's device rules"));
+    }
+    let was_grouped = kills_as_group(old).unwrap_or(false);
+    if cgroup.scope().is_some() && kills_as_group(new).is_some_and(|is| is != was_grouped) {
+        return Err(unsupported("changing memory.oom.group under systemd, which would undo that"));
     }
     Ok(())
 }

@@ -2,23 +2,24 @@
 
 use std::fmt::Display;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use berth_hooks::files;
 use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 
 use super::V1;
-use crate::cgroup::{apply_rdma, check_usage, file_name_part, given, or_max};
-use crate::fault::{Fault, unsupported};
+use crate::cgroup::{apply_rdma, check_names, check_obsolete, check_usage, given, or_max};
+use crate::fault::{Fault, Kind, unsupported};
 
-#[allow(deprecated, reason = "a deprecated field is still not to be ignored")]
 pub fn check(resources: &LinuxResources) -> Result<(), Fault> {
     if resources.unified().as_ref().is_some_and(|keys| !keys.is_empty()) {
         return Err(unsupported("linux.resources.unified on cgroup v1"));
     }
-    if resources.memory().and_then(|memory| memory.kernel()) > Some(0) {
-        return Err(unsupported("linux.resources.memory.kernel, which Linux ignores"));
+    // The kernel clamps in silence.
+    if let Some(shares @ (1 | 262_145..)) = resources.cpu().as_ref().and_then(LinuxCpu::shares) {
+        return Err(Kind::InvalidArgument
+            .because(format_args!("cpu.shares is {shares}, outside 2 to 262144")));
     }
-    Ok(())
+    check_obsolete(resources).and_then(|()| check_names(resources))
 }
 
 pub fn apply(cgroup: &V1, resources: &LinuxResources) -> Result<()> {
@@ -27,7 +28,7 @@ pub fn apply(cgroup: &V1, resources: &LinuxResources) -> Result<()> {
     resources.block_io().iter().try_for_each(|limits| block_io(cgroup, limits))?;
     set(cgroup, "pids.max", given(resources.pids().map(|pids| pids.limit())).map(or_max))?;
     for limit in resources.hugepage_limits().iter().flatten() {
-        let size = file_name_part("huge page size", limit.page_size())?;
+        let size = limit.page_size();
         cgroup.write(&format!("hugetlb.{size}.limit_in_bytes"), limit.limit())?;
         let reservations = format!("hugetlb.{size}.rsvd.limit_in_bytes");
         files::unless_gone(files::write(&cgroup.path(&reservations)?, limit.limit()))?;
@@ -35,8 +36,10 @@ pub fn apply(cgroup: &V1, resources: &LinuxResources) -> Result<()> {
     if let Some(network) = resources.network() {
         set(cgroup, "net_cls.classid", given(network.class_id()))?;
         for entry in network.priorities().iter().flatten() {
-            let name = file_name_part("network interface", entry.name())?;
-            cgroup.write("net_prio.ifpriomap", format_args!("{name} {}", entry.priority()))?;
+            cgroup.write(
+                "net_prio.ifpriomap",
+                format_args!("{} {}", entry.name(), entry.priority()),
+            )?;
         }
     }
     apply_rdma(resources, |line| cgroup.write("rdma.max", line))
@@ -56,11 +59,7 @@ fn set_pair(first: impl Fn() -> Result<()>, second: impl Fn() -> Result<()>) -> 
 
 fn cpu(cgroup: &V1, cpu: &LinuxCpu) -> Result<()> {
     set(cgroup, "cpuset.mems", given(cpu.mems().as_deref()))?;
-    if let Some(shares) = given(cpu.shares()) {
-        // The kernel clamps in silence.
-        ensure!((2..=262_144).contains(&shares), "cpu.shares is {shares}, outside 2 to 262144");
-        cgroup.write("cpu.shares", shares)?;
-    }
+    set(cgroup, "cpu.shares", given(cpu.shares()))?;
     let bandwidth = || {
         set_pair(
             || set(cgroup, "cpu.cfs_period_us", given(cpu.period())),
@@ -94,17 +93,10 @@ fn memory(cgroup: &V1, memory: &LinuxMemory) -> Result<()> {
 }
 
 fn block_io(cgroup: &V1, io: &LinuxBlockIo) -> Result<()> {
-    let weight = |file: &str, value: Option<String>| {
-        let Some(value) = value else { return Ok(()) };
-        let has_cfq = cgroup.path("blkio.weight")?.exists();
-        cgroup.write(&format!("blkio.{}{file}", if has_cfq { "" } else { "bfq." }), value)
-    };
-    weight("weight", given(io.weight()).map(|weight| weight.to_string()))?;
-    set(cgroup, "blkio.leaf_weight", given(io.leaf_weight()))?;
+    set(cgroup, "blkio.bfq.weight", given(io.weight()))?;
     for device in io.weight_device().iter().flatten() {
         let line = |weight| format!("{}:{} {weight}", device.major(), device.minor());
-        weight("weight_device", given(device.weight()).map(line))?;
-        set(cgroup, "blkio.leaf_weight_device", given(device.leaf_weight()).map(line))?;
+        set(cgroup, "blkio.bfq.weight_device", given(device.weight()).map(line))?;
     }
     for (file, devices) in [
         ("blkio.throttle.read_bps_device", io.throttle_read_bps_device()),

@@ -18,11 +18,9 @@ use rustix::event::{EventfdFlags, eventfd};
 use tokio::io::Interest;
 
 use super::systemd::Journal;
-use super::{Alarm, Controls, DevicePolicy, Files};
+use super::{Alarm, Controls, DevicePolicy, FREEZE_TIMEOUT, Files};
 use crate::fault::Fault;
 use crate::wire::pack;
-
-const FREEZE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct V1 {
     pub cgroup: Cgroup,

@@ -2,12 +2,12 @@
 
 use std::fmt::Display;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use berth_hooks::files::unless_gone;
 use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 
 use super::V2;
-use crate::cgroup::{apply_rdma, check_usage, file_name_part, given, or_max};
+use crate::cgroup::{apply_rdma, check_names, check_obsolete, check_usage, given, or_max};
 use crate::fault::{Fault, Kind, unsupported};
 
 /// `unified` keys that would get around the ledger or the lifecycle.
@@ -19,13 +19,13 @@ pub fn check(resources: &LinuxResources) -> Result<(), Fault> {
         return Err(unsupported(format_args!("linux.resources.{field} on cgroup v2")));
     }
     for (key, _) in resources.unified().iter().flatten() {
-        file_name_part("linux.resources.unified key", key)?;
         if FORBIDDEN.iter().any(|prefix| key.starts_with(prefix)) {
             let problem = format_args!("linux.resources.unified key {key} is berth's to set");
             return Err(Kind::InvalidArgument.because(problem));
         }
     }
-    Ok(())
+    resources.memory().as_ref().map(swap_alone).transpose()?;
+    check_obsolete(resources).and_then(|()| check_names(resources))
 }
 
 pub fn apply(cgroup: &V2, resources: &LinuxResources) -> Result<()> {
@@ -34,36 +34,30 @@ pub fn apply(cgroup: &V2, resources: &LinuxResources) -> Result<()> {
     resources.block_io().iter().try_for_each(|limits| block_io(cgroup, limits))?;
     set(cgroup, "pids.max", given(resources.pids().map(|pids| pids.limit())).map(or_max))?;
     for limit in resources.hugepage_limits().iter().flatten() {
-        let size = file_name_part("huge page size", limit.page_size())?;
+        let size = limit.page_size();
         let bytes = or_max(limit.limit());
         cgroup.write(&format!("hugetlb.{size}.max"), &bytes)?;
         unless_gone(cgroup.write(&format!("hugetlb.{size}.rsvd.max"), &bytes))?;
     }
     apply_rdma(resources, |line| set(cgroup, "rdma.max", Some(line)))?;
-    for (key, value) in resources.unified().iter().flatten() {
-        let file = file_name_part("linux.resources.unified key", key)?;
+    for (file, value) in resources.unified().iter().flatten() {
         // Files such as io.max take one line per write.
         value.lines().try_for_each(|line| cgroup.write(file, line))?;
     }
     Ok(())
 }
 
-#[allow(deprecated, reason = "a deprecated field is still not to be ignored")]
 fn only_on_v1(resources: &LinuxResources) -> Option<&'static str> {
     let memory = resources.memory().unwrap_or_default();
     let cpu = resources.cpu().clone().unwrap_or_default();
-    let io = resources.block_io().clone().unwrap_or_default();
     let network = resources.network().clone().unwrap_or_default();
-    let mut leaf_weights = io.weight_device().iter().flatten().map(|device| device.leaf_weight());
     let fields = [
-        ("memory.kernel", memory.kernel() > Some(0)),
         ("memory.kernelTCP", memory.kernel_tcp() > Some(0)),
         ("memory.swappiness", memory.swappiness().is_some_and(|value| value != u64::MAX)),
         ("memory.disableOOMKiller", memory.disable_oom_killer() == Some(true)),
         ("memory.useHierarchy", memory.use_hierarchy() == Some(false)),
         ("cpu.realtimePeriod", given(cpu.realtime_period()).is_some()),
         ("cpu.realtimeRuntime", given(cpu.realtime_runtime()).is_some()),
-        ("blockIO.leafWeight", io.leaf_weight() > Some(0) || leaf_weights.any(|w| w > Some(0))),
         ("network.classID", network.class_id() > Some(0)),
         ("network.priorities", network.priorities().as_ref().is_some_and(|list| !list.is_empty())),
     ];
@@ -77,8 +71,14 @@ fn set(cgroup: &V2, file: &str, value: Option<impl Display>) -> Result<()> {
 fn cpu(cgroup: &V2, cpu: &LinuxCpu) -> Result<()> {
     set(cgroup, "cpuset.mems", given(cpu.mems().as_deref()))?;
     set(cgroup, "cpu.idle", cpu.idle())?;
-    // An idle cgroup has no weight.
-    set(cgroup, "cpu.weight", given(cpu.shares()).filter(|_| cpu.idle() != Some(1)).map(weight))?;
+    let weight = match cpu.idle() {
+        // An idle cgroup has no weight.
+        Some(1) => None,
+        // systemd takes "idle" for a weight, and keeps it until it is given another.
+        Some(_) => given(cpu.shares()).map(weight).or_else(|| cgroup.files().number("cpu.weight")),
+        None => given(cpu.shares()).map(weight),
+    };
+    set(cgroup, "cpu.weight", weight)?;
     // The burst may not exceed the quota, so a smaller one goes first and a larger one last.
     let early_burst = set(cgroup, "cpu.max.burst", cpu.burst());
     let quota = given(cpu.quota()).map(or_max);
@@ -105,7 +105,7 @@ fn weight(shares: u64) -> u64 {
 fn memory(cgroup: &V2, memory: &LinuxMemory) -> Result<()> {
     check_usage(memory, || cgroup.files().number("memory.current"))?;
     let limit = given(memory.limit());
-    if let Some(swap) = swap_alone(limit, given(memory.swap()))? {
+    if let Some(swap) = swap_alone(memory)? {
         match cgroup.write("memory.swap.max", or_max(swap)) {
             // A kernel without swap meets both "none" and "any amount".
             Err(error) if error.is_gone() && swap <= 0 => {}
@@ -117,15 +117,15 @@ fn memory(cgroup: &V2, memory: &LinuxMemory) -> Result<()> {
 }
 
 /// The spec's swap limit includes memory; v2's does not.
-fn swap_alone(limit: Option<i64>, total: Option<i64>) -> Result<Option<i64>> {
-    match (limit, total) {
+fn swap_alone(memory: &LinuxMemory) -> Result<Option<i64>, Fault> {
+    match (given(memory.limit()), given(memory.swap())) {
         (Some(..0), None) | (_, Some(..0)) => Ok(Some(-1)),
         (_, None) => Ok(None),
         (Some(..0), total) => Ok(total),
         (Some(limit), Some(total)) if total >= limit => Ok(Some(total - limit)),
-        (_, Some(total)) => {
-            bail!("memory.swap is {total}, so memory.limit must be set and no higher")
-        }
+        (_, Some(total)) => Err(Kind::InvalidArgument.because(format_args!(
+            "memory.swap is {total}, so memory.limit must be set and no higher"
+        ))),
     }
 }
 
@@ -176,6 +176,11 @@ mod tests {
 
     #[test]
     fn swap_equal_to_the_limit_means_no_swap() {
+        let swap_alone = |limit: Option<i64>, swap: Option<i64>| {
+            swap_alone(
+                &serde_json::from_value(serde_json::json!({"limit": limit, "swap": swap})).unwrap(),
+            )
+        };
         assert_eq!(swap_alone(Some(100), Some(100)).unwrap(), Some(0));
         assert_eq!(swap_alone(Some(100), Some(150)).unwrap(), Some(50));
         assert_eq!(swap_alone(Some(100), None).unwrap(), None);

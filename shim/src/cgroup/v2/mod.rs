@@ -8,7 +8,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use berth_hooks::files::{self, FileError};
@@ -18,12 +18,10 @@ use rustix::event::PollFlags;
 use tokio::io::Interest;
 
 use super::systemd::Journal;
-use super::{Alarm, Controls, DevicePolicy, Files};
+use super::{Alarm, Controls, DevicePolicy, FREEZE_TIMEOUT, Files};
 use crate::fault::Fault;
 use crate::wire::pack;
 use crate::{ready, sys};
-
-const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct V2 {
     pub dir: PathBuf,

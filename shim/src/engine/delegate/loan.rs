@@ -33,8 +33,13 @@ pub fn checkpoint_native(subject: &Subject, checkpoint: &Checkpoint) -> Result<(
         Delegate(runc).checkpoint(subject, checkpoint)
     });
     // After a checkpoint that ends the task, runc has removed it.
-    let _ = std::fs::remove_dir_all(dir);
+    end_loan(subject);
     written
+}
+
+/// Has runc forget a native container, which it still knows if a worker died during a checkpoint.
+pub fn end_loan(subject: &Subject) {
+    let _ = std::fs::remove_dir_all(state_root(subject).join(&subject.record.id));
 }
 
 fn state(subject: &Subject) -> Result<Value> {

@@ -16,11 +16,11 @@ use berth_config::ExecCpus;
 use berth_hooks::{affinity, files};
 use serde_json::Value;
 
-pub use self::loan::checkpoint_native;
-use self::run::{Run, path_of, scratch_file, state_root};
+pub use self::loan::{checkpoint_native, end_loan};
+use self::run::{Run, path_of, state_root};
 use super::hooks::Stage;
 use super::validate::sections;
-use super::{Checkpoint, Engine, Init, Parked, Subject, exec_cpus};
+use super::{Checkpoint, Engine, Init, Parked, Subject, exec_cpus, scratch_file};
 use crate::spec;
 use crate::stdio::ChildEnds;
 
@@ -60,7 +60,9 @@ impl Engine for Delegate {
             let first = exec_cpus(subject, &subject.cgroup, &spec::part(&process, spec::EXEC)?)?;
             let first = first.map(|cpu| cpu.to_string());
             // Outside a partition, no process can have its CPUs.
-            let initial = first.as_ref().filter(|_| !subject.record.has_partition);
+            let initial = first.as_deref().filter(|_| !subject.record.has_partition);
+            let given = process["execCPUAffinity"]["initial"].as_str().filter(|it| !it.is_empty());
+            let initial = given.or(initial);
             process["execCPUAffinity"] = serde_json::json!({"initial": initial, "final": first});
         }
         // runc gives an exec the container's score if the spec has one, and otherwise its own.

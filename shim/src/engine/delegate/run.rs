@@ -9,12 +9,12 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 use berth_hooks::files;
-use rustix::fs::{MemfdFlags, memfd_create};
+
 use serde_json::Value;
 
 use super::Delegate;
 use crate::channel::Channel;
-use crate::engine::{Parked, Subject};
+use crate::engine::{Parked, Subject, scratch_file};
 use crate::stdio::ChildEnds;
 use crate::sys;
 
@@ -107,10 +107,6 @@ fn receive_terminal(console: &UnixListener) -> Result<OwnedFd> {
     let (stream, _) = console.accept()?;
     let (_, mut fds) = Channel::from(OwnedFd::from(stream)).receive_bytes(&mut [0; 4096])?;
     fds.pop().context("the runtime sent none")
-}
-
-pub fn scratch_file() -> Result<File> {
-    Ok(memfd_create("berth", MemfdFlags::CLOEXEC)?.into())
 }
 
 /// A name for one of the worker's descriptors, which the runtime does not inherit.

@@ -14,7 +14,7 @@ use super::confine::{Confinement, Role};
 use super::console::Console;
 use super::launch::{Affinity, Doors, Entry, Report};
 use super::namespaces::Namespaces;
-use super::{identity, init, sections, support};
+use super::{identity, sections, support};
 use crate::channel::Channel;
 use crate::engine::validate::invalid;
 use crate::engine::{Init, Parked, Subject, cpu_list, exec_cpus};
@@ -58,7 +58,7 @@ pub fn launch(
             if namespaces.has(LinuxNamespaceType::User) {
                 identity::become_root()?;
             }
-            init::join_keyring(subject, None)?;
+            identity::join_keyring(subject, None)?;
             console.attach(&process)?;
             confinement.confine_and_execute(channel)
         };

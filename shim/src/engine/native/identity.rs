@@ -1,4 +1,6 @@
-//! A process's user, groups and capabilities.
+//! A process's user, groups, capabilities and keyring.
+
+use std::ffi::CString;
 
 use anyhow::{Context, Result};
 use libcontainer::capabilities::CapabilityExt;
@@ -7,6 +9,9 @@ use oci_spec::runtime::{Capabilities, LinuxCapabilities, Process};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, getgroups, set_dumpable_behavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+use crate::engine::Subject;
+use crate::sys;
 
 /// Becomes root of the user namespace just entered, so that new files have an owner in it.
 pub fn become_root() -> Result<()> {
@@ -73,4 +78,16 @@ fn set_ids(uid: u32, gid: u32) -> Result<()> {
     setresuid(user, user, user).with_context(|| format!("become user {uid}"))?;
     // A change of ids resets this to what fs.suid_dumpable says.
     Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+}
+
+/// Gives the container a session keyring of its own, in place of the daemon's.
+pub fn join_keyring(subject: &Subject, permissions: Option<u32>) -> Result<()> {
+    if subject.record.no_new_keyring {
+        return Ok(());
+    }
+    let name = CString::new(format!("_ses.{}", subject.record.id))?;
+    match sys::join_keyring(&name, permissions) {
+        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Ok(()),
+        result => result.context("join the session keyring"),
+    }
 }

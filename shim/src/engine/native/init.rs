@@ -1,10 +1,7 @@
 //! Launching a container's first process, which builds the container around itself.
 
 use std::convert::Infallible;
-use std::ffi::CString;
-use std::fs::File;
-use std::io::Write;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::os::unix::fs::chown;
 use std::path::Path;
 
@@ -13,15 +10,14 @@ use berth_hooks::cgroup::Version;
 use berth_hooks::files::{self, FileError, unless_gone};
 use libcontainer::network::link::LinkClient;
 use libcontainer::network::wrapper::create_network_client;
-use oci_spec::runtime::{Linux, LinuxNamespaceType, Mount};
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use oci_spec::runtime::{LinuxNamespaceType, Mount};
 
 use super::confine::{Confinement, Role};
 use super::console::Console;
 use super::launch::{Affinity, Doors, Entry, Report};
 use super::namespaces::{self, Namespaces};
 use super::rootfs::{self, MountOptions, Rootfs};
-use super::{identity, sections};
+use super::{identity, sections, sysctl};
 use crate::channel::Channel;
 use crate::engine::hooks::Stage;
 use crate::engine::{Parked, Subject, host_id, host_uid};
@@ -49,7 +45,7 @@ pub fn launch(subject: &Subject, stdio: ChildEnds) -> Result<Parked> {
     let Side::Parent { child: stager_pid } = sys::fork()? else {
         drop((gate, stager, masters));
         let forked = entry.stage(process).and_then(|()| {
-            if namespaces.creates(LinuxNamespaceType::User) || linux.time_offsets().is_some() {
+            if linux.uid_mappings().is_some() || linux.time_offsets().is_some() {
                 Report::ask_host(&stager_end)?;
             }
             entry.fork(init_end, |channel| {
@@ -72,11 +68,21 @@ pub fn launch(subject: &Subject, stdio: ChildEnds) -> Result<Parked> {
         }
         stager.go()?;
     };
-    if let Report::NeedsHost = Report::next(&gate)? {
-        Stage::Prestart.run(subject, Some(pid))?;
-        Stage::CreateRuntime.run(subject, Some(pid))?;
-        gate.go()?;
-        Report::next(&gate)?;
+    loop {
+        match Report::next(&gate)? {
+            Report::NeedsSource(index) => {
+                let opened = rootfs::open_source_for(subject, pid, index);
+                let fds = Vec::from_iter(opened.iter().map(AsFd::as_fd));
+                gate.send(&opened.as_ref().err().map(|errno| errno.raw_os_error()), &fds)?;
+            }
+            Report::NeedsHost => {
+                Stage::Prestart.run(subject, Some(pid))?;
+                Stage::CreateRuntime.run(subject, Some(pid))?;
+                gate.go()?;
+            }
+            Report::Parked => break,
+            other => bail!("unexpected report {other:?}"),
+        }
     }
     Ok(Parked { pid, gate: Some(gate.into()), terminal: masters.take()? })
 }
@@ -120,13 +126,13 @@ fn run(
         identity::become_root()?;
     }
     namespaces.create_as_root()?;
-    join_keyring(subject, Some(KEYRING_PERMISSIONS[usize::from(in_userns)]))?;
+    identity::join_keyring(subject, Some(KEYRING_PERMISSIONS[usize::from(in_userns)]))?;
     if namespaces.creates(LinuxNamespaceType::Network) {
         LinkClient::new(create_network_client())
             .and_then(|mut links| links.set_up(LOOPBACK_INDEX))
             .context("raise the loopback interface")?;
     }
-    rootfs.populate()?;
+    rootfs.populate(|index| Report::ask_for_source(channel, index))?;
 
     if [Stage::Prestart, Stage::CreateRuntime].iter().any(|stage| !stage.hooks(subject).is_empty())
     {
@@ -135,7 +141,7 @@ fn run(
     rootfs.enter_dir()?;
     Stage::CreateContainer.run(subject, Some(std::process::id()))?;
     // After the hooks, which may add the interfaces that sysctls name.
-    set_sysctls(linux)?;
+    sysctl::apply(linux)?;
     if let Some(name) = subject.spec.hostname().as_ref().filter(|name| !name.is_empty()) {
         rustix::system::sethostname(name.as_bytes()).context("set the hostname")?;
     }
@@ -150,55 +156,4 @@ fn run(
     }
     rootfs.seal()?;
     confinement.confine_and_execute(channel)
-}
-
-/// Gives the container a session keyring of its own, in place of the daemon's.
-pub fn join_keyring(subject: &Subject, permissions: Option<u32>) -> Result<()> {
-    if subject.record.no_new_keyring {
-        return Ok(());
-    }
-    let name = CString::new(format!("_ses.{}", subject.record.id))?;
-    match sys::join_keyring(&name, permissions) {
-        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Ok(()),
-        result => result.context("join the session keyring"),
-    }
-}
-
-/// Writes through a procfs that is mounted nowhere, so that no mount can redirect a write.
-fn set_sysctls(linux: &Linux) -> Result<()> {
-    let Some(sysctls) = linux.sysctl().as_ref().filter(|all| !all.is_empty()) else {
-        return Ok(());
-    };
-    let proc = rootfs::new_filesystem("proc", "proc", &[], 0)?;
-    let mut sysctls: Vec<_> = sysctls.iter().collect();
-    sysctls.sort();
-    sysctls.into_iter().try_for_each(|(key, value)| {
-        write_sysctl(&proc, key, value).with_context(|| format!("set sysctl {key:?} to {value:?}"))
-    })
-}
-
-fn write_sysctl(proc: &OwnedFd, key: &str, value: &str) -> Result<()> {
-    let path = format!("sys/{}", sysctl_path(key));
-    let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
-    let file = openat2(proc, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty(), confined)?;
-    Ok(File::from(file).write_all(value.as_bytes())?)
-}
-
-/// As in sysctl.d(5): the first separator decides, and the other one stands for a dot in a name.
-fn sysctl_path(key: &str) -> String {
-    if key.find('/').is_some_and(|slash| !key[..slash].contains('.')) {
-        return key.to_owned();
-    }
-    key.split('.').map(|name| name.replace('/', ".")).collect::<Vec<_>>().join("/")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_sysctl_may_name_an_interface_with_a_dot() {
-        assert_eq!(sysctl_path("net.ipv4.conf.eth0/7.mtu"), "net/ipv4/conf/eth0.7/mtu");
-        assert_eq!(sysctl_path("net/ipv4/conf/eth0.7/mtu"), "net/ipv4/conf/eth0.7/mtu");
-    }
 }

@@ -2,14 +2,14 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use berth_config::CpuSet;
 use berth_hooks::cgroup::Cgroup;
 use berth_hooks::{affinity, files};
-use oci_spec::runtime::Process;
+use oci_spec::runtime::{LinuxNamespaceType, Process};
 use serde::{Deserialize, Serialize};
 
 use super::attributes;
@@ -23,6 +23,8 @@ use crate::sys::{self, Side};
 pub enum Report {
     /// It waits for the worker to do something on the host.
     NeedsHost,
+    /// It waits for the worker to open the source of the spec's mount of this index.
+    NeedsSource(usize),
     /// It has forked the container's process.
     Forked(u32),
     Warning(String),
@@ -48,6 +50,15 @@ impl Report {
     pub fn ask_host(channel: &Channel) -> Result<()> {
         channel.send(&Self::NeedsHost, &[])?;
         Ok(channel.await_go()?)
+    }
+
+    /// Has the worker open the source of a mount.
+    pub fn ask_for_source(channel: &Channel, index: usize) -> Result<OwnedFd> {
+        channel.send(&Self::NeedsSource(index), &[])?;
+        match channel.receive::<Option<i32>>()?.context("the worker has gone")? {
+            (Some(errno), _) => Err(std::io::Error::from_raw_os_error(errno).into()),
+            (None, mut fds) => fds.pop().context("the worker sent no descriptor"),
+        }
     }
 
     /// Ends a forked process.
@@ -111,7 +122,7 @@ impl Entry<'_> {
         self.namespaces.enter_before_fork()
     }
 
-    /// Forks a child of the server, which runs `body` on the container's CPUs and in its
+    /// Forks a sibling of the caller, which runs `body` on the container's CPUs and in its
     /// namespaces. `body` returns only to report an error on `channel`.
     pub fn fork(
         self,
@@ -119,7 +130,7 @@ impl Entry<'_> {
         body: impl FnOnce(&Channel) -> anyhow::Error,
     ) -> Result<u32> {
         let cgroup = self.doors.unified.as_ref().map(File::as_fd);
-        match sys::clone_sibling(self.namespaces.fork_flags(), cgroup)
+        match sys::clone_sibling(self.namespaces.creates(LinuxNamespaceType::Pid), cgroup)
             .context("fork into the cgroup")?
         {
             Side::Parent { child } => Ok(child),

@@ -15,6 +15,7 @@ mod program;
 mod rootfs;
 mod seccomp;
 mod support;
+mod sysctl;
 
 use anyhow::Result;
 use serde_json::Value;
@@ -56,6 +57,7 @@ impl Engine for Native {
     }
 
     fn deleted(&self, subject: &Subject, _: bool) -> Result<()> {
+        delegate::end_loan(subject);
         Stage::Poststop.run(subject, None)
     }
 }

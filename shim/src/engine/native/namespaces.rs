@@ -1,6 +1,6 @@
 //! Which namespaces a process joins and which it makes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -108,11 +108,6 @@ impl Namespaces {
         self.create(NEWTIME)
     }
 
-    /// The namespace that only the fork itself can make.
-    pub fn fork_flags(&self) -> CloneFlags {
-        self.created & CloneFlags::CLONE_NEWPID
-    }
-
     /// The half that comes once the child is in its cgroup, which becomes the root of a new cgroup
     /// namespace and pays for the others.
     pub fn enter_after_fork(&self) -> Result<()> {
@@ -141,16 +136,28 @@ impl Namespaces {
     }
 }
 
-/// From the host, gives the new user and time namespaces of process `pid` their contents.
+/// From the host, gives the new user and time namespaces of process `pid` their contents. A user
+/// namespace that it has joined must have the spec's mappings already.
 pub fn configure(namespaces: &Namespaces, linux: &Linux, pid: u32) -> Result<()> {
     let write =
         |file: &str, text: String| files::write(Path::new(&format!("/proc/{pid}/{file}")), text);
-    if namespaces.creates(LinuxNamespaceType::User) {
-        let line = |range: &LinuxIdMapping| {
-            format!("{} {} {}\n", range.container_id(), range.host_id(), range.size())
-        };
-        write("uid_map", linux.uid_mappings().iter().flatten().map(line).collect())?;
-        write("gid_map", linux.gid_mappings().iter().flatten().map(line).collect())?;
+    let line = |range: &LinuxIdMapping| {
+        format!("{} {} {}", range.container_id(), range.host_id(), range.size())
+    };
+    for (file, map) in [("uid_map", linux.uid_mappings()), ("gid_map", linux.gid_mappings())] {
+        let wanted = Vec::from_iter(map.iter().flatten().map(line));
+        if namespaces.creates(LinuxNamespaceType::User) {
+            write(file, wanted.join("\n"))?;
+        } else if !wanted.is_empty() {
+            let found = files::read(Path::new(&format!("/proc/{pid}/{file}")))?;
+            let found = found.lines().map(|it| Vec::from_iter(it.split_whitespace()).join(" "));
+            let found = BTreeSet::from_iter(found);
+            let is_same = found == BTreeSet::from_iter(wanted);
+            ensure!(
+                is_same,
+                "the user namespace has the {file} {found:?}, which is not the spec's"
+            );
+        }
     }
     if let Some(offsets) = linux.time_offsets().as_ref().filter(|offsets| !offsets.is_empty()) {
         write("timens_offsets", offset_lines(offsets))?;

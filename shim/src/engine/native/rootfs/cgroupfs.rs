@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use berth_hooks::cgroup::{Cgroup, Version};
 use oci_spec::runtime::Mount;
 use rustix::mount::MountPropagationFlags;
@@ -21,11 +21,15 @@ pub fn mount(
     options: &MountOptions,
 ) -> Result<OwnedFd> {
     let destination = spec.destination();
-    if cgroup.layout().version() == Version::V1 && spec.typ().as_deref() == Some("cgroup") {
-        return mount_v1(root, cgroup, namespaced, destination, options);
-    }
-    if namespaced {
+    let is_v1 = cgroup.layout().version() == Version::V1 && spec.typ().as_deref() == Some("cgroup");
+    if namespaced && !is_v1 {
         return mount::filesystem(root, "cgroup2", "cgroup", destination, options);
+    }
+    if let Some(option) = options.data.first() {
+        bail!("the host's cgroups are bound there, which cannot take option {option:?}");
+    }
+    if is_v1 {
+        return mount_v1(root, cgroup, namespaced, destination, options);
     }
     // A new mount from the host's cgroup namespace would show the same tree, but would also reset
     // the host's mount options, `nsdelegate` among them.

@@ -32,8 +32,7 @@ pub struct Rootfs<'a> {
     linux: &'a Linux,
     namespaces: &'a Namespaces,
     root: Root,
-    /// For each mount, its source as opened before the process gave up the host's uid 0.
-    early_sources: Vec<Option<OwnedFd>>,
+
     /// Mounts that become read-only once nothing more has to be created in them.
     pending_read_only: Vec<OwnedFd>,
 }
@@ -60,29 +59,24 @@ impl<'a> Rootfs<'a> {
         let tree = mount::clone_tree(dir.as_fd(), true).with_context(context)?;
         mount::attach(&tree, &dir).with_context(context)?;
 
-        let mut rootfs = Self {
+        Ok(Self {
             subject,
             linux,
             namespaces,
             root: Root::new(tree),
-            early_sources: Vec::new(),
             pending_read_only: Vec::new(),
-        };
-        if namespaces.has(LinuxNamespaceType::User) {
-            let open = |mount| mount::open_source(&rootfs.source(mount)).ok();
-            rootfs.early_sources = rootfs.mounts().iter().map(open).collect();
-        }
-        Ok(rootfs)
+        })
     }
 
-    /// Mounts what the spec lists, then fills `/dev`.
-    pub fn populate(&mut self) -> Result<()> {
+    /// Mounts what the spec lists, then fills `/dev`. `ask_host` opens the source of a mount, by its
+    /// index, where the root of a user namespace may not.
+    pub fn populate(&mut self, ask_host: impl Fn(usize) -> Result<OwnedFd>) -> Result<()> {
         let mut binds_dev = false;
-        let mut early_sources = std::mem::take(&mut self.early_sources).into_iter();
-        for mount in self.mounts() {
+
+        for (index, mount) in mounts(self.subject).iter().enumerate() {
             let options = MountOptions::parse(mount)?;
             binds_dev |= options.bind && is_dev(mount);
-            self.mount(mount, &options, early_sources.next().flatten()).with_context(|| {
+            self.mount(mount, &options, || ask_host(index)).with_context(|| {
                 let source = mount.source().as_deref().unwrap_or(Path::new(""));
                 format!("mount {source:?} on {:?}", mount.destination())
             })?;
@@ -150,20 +144,11 @@ impl<'a> Rootfs<'a> {
         protect::mask(&self.root, self.linux.masked_paths().as_deref().unwrap_or_default())
     }
 
-    fn mounts(&self) -> &'a [Mount] {
-        self.subject.spec.mounts().as_deref().unwrap_or_default()
-    }
-
-    /// The source of a bind mount, which may be relative to the bundle.
-    fn source(&self, mount: &Mount) -> PathBuf {
-        self.subject.bundle.dir().join(mount.source().as_deref().unwrap_or(Path::new("")))
-    }
-
     fn mount(
         &mut self,
         spec: &Mount,
         options: &MountOptions,
-        early: Option<OwnedFd>,
+        ask_host: impl FnOnce() -> Result<OwnedFd>,
     ) -> Result<()> {
         let kind = spec.typ().as_deref().unwrap_or_default();
         let destination = spec.destination();
@@ -171,8 +156,10 @@ impl<'a> Rootfs<'a> {
         // Mount points and device nodes have yet to be created in these.
         let defers = (kind == "tmpfs" || is_dev(spec)) && options.take_read_only();
         let mounted = if options.bind {
-            let source =
-                mount::open_source(&self.source(spec)).or_else(|error| early.ok_or(error))?;
+            let source = match mount::open_source(&source(self.subject, spec)) {
+                Err(Errno::ACCESS) => ask_host()?,
+                opened => opened?,
+            };
             mount::bind(&self.root, &source, destination, &options)?
         } else if matches!(kind, "cgroup" | "cgroup2") {
             let namespaced = self.namespaces.has(LinuxNamespaceType::Cgroup);
@@ -184,6 +171,20 @@ impl<'a> Rootfs<'a> {
         self.pending_read_only.extend(defers.then_some(mounted));
         Ok(())
     }
+}
+
+/// From the host, opens the source of a mount as init, which is process `pid`, sees it.
+pub fn open_source_for(subject: &Subject, pid: u32, index: usize) -> Result<OwnedFd, Errno> {
+    mount::open_for(pid, &source(subject, mounts(subject).get(index).ok_or(Errno::INVAL)?))
+}
+
+fn mounts(subject: &Subject) -> &[Mount] {
+    subject.spec.mounts().as_deref().unwrap_or_default()
+}
+
+/// The source of a bind mount, which may be relative to the bundle.
+fn source(subject: &Subject, mount: &Mount) -> PathBuf {
+    subject.bundle.dir().join(mount.source().as_deref().unwrap_or(Path::new("")))
 }
 
 fn is_dev(mount: &Mount) -> bool {

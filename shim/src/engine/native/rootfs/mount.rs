@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{FileType, Mode, OFlags, PROC_SUPER_MAGIC, fstat, fstatfs};
+use rustix::fs::{FileType, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstat, fstatfs, openat2};
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags as Propagation,
@@ -32,8 +32,20 @@ const REPLACEABLE_IN_PROC: [&str; 10] = [
 ];
 
 pub fn open_source(path: &Path) -> Result<OwnedFd, Errno> {
-    let open =
-        |flags| rustix::fs::open(path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    open_with(|flags| rustix::fs::open(path, flags, Mode::empty()))
+}
+
+/// [`open_source`] among the mounts of process `pid`, which can bind no others.
+pub fn open_for(pid: u32, path: &Path) -> Result<OwnedFd, Errno> {
+    let root = open_source(Path::new(&format!("/proc/{pid}/root")))?;
+    let open = |flags| openat2(&root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT);
+    // A rename or a mount anywhere on the host can cut short a lookup that meets "..".
+    let mut attempts = (0..32).map(|_| open_with(open));
+    attempts.find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
+}
+
+fn open_with(open: impl Fn(OFlags) -> Result<OwnedFd, Errno>) -> Result<OwnedFd, Errno> {
+    let open = |flags| open(flags | OFlags::PATH | OFlags::CLOEXEC);
     // Only asking for a directory triggers an automount at the end of the path.
     match open(OFlags::DIRECTORY) {
         Err(Errno::NOTDIR) => open(OFlags::empty()),

@@ -1,6 +1,5 @@
 //! A spec's seccomp profile as a BPF program, by way of libseccomp.
 
-use std::fs::File;
 use std::io::{Read, Seek};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,10 +7,10 @@ use libseccomp::{
     ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall,
 };
 use oci_spec::runtime::{LinuxSeccomp, LinuxSeccompAction, LinuxSeccompArg, LinuxSeccompOperator};
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::bpf::{self, Instruction};
 use super::enosys;
+use crate::engine::scratch_file;
 
 /// libseccomp's name for searching system calls in a binary tree.
 const BINARY_TREE: u32 = 2;
@@ -56,7 +55,7 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<Instruction>> {
         let names = profile.syscalls().iter().flatten().flat_map(|rule| rule.names());
         program = enosys::preamble(&architectures, &names.map(String::as_str).collect::<Vec<_>>());
     }
-    let mut exported = File::from(memfd_create("bpf", MemfdFlags::CLOEXEC)?);
+    let mut exported = scratch_file()?;
     filter.export_bpf(&exported)?;
     exported.rewind()?;
     let mut bytes = Vec::new();

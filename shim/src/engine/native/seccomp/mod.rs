@@ -67,7 +67,7 @@ fn flags(profile: &LinuxSeccomp) -> u32 {
         LinuxSeccompFilterFlag::SeccompFilterFlagLog => libc::SECCOMP_FILTER_FLAG_LOG,
         LinuxSeccompFilterFlag::SeccompFilterFlagTsync => libc::SECCOMP_FILTER_FLAG_TSYNC,
         LinuxSeccompFilterFlag::SeccompFilterFlagSpecAllow => libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW,
-        // It bears only on notifications, and a profile that has any is refused.
+        // It bears only on notifications, and a profile that has any is delegated.
         LinuxSeccompFilterFlag::SeccompFilterFlagWaitKillableRecv => 0,
     };
     let default = [LinuxSeccompFilterFlag::SeccompFilterFlagSpecAllow];

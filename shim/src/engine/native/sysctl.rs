@@ -1,0 +1,50 @@
+//! Setting a spec's sysctls, in the namespaces of the calling process.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, Result};
+use oci_spec::runtime::Linux;
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+
+use super::rootfs;
+
+/// Writes through a procfs that is mounted nowhere, so that no mount can redirect a write.
+pub fn apply(linux: &Linux) -> Result<()> {
+    let Some(sysctls) = linux.sysctl().as_ref().filter(|all| !all.is_empty()) else {
+        return Ok(());
+    };
+    let proc = rootfs::new_filesystem("proc", "proc", &[], 0)?;
+    let mut sysctls: Vec<_> = sysctls.iter().collect();
+    sysctls.sort();
+    sysctls.into_iter().try_for_each(|(key, value)| {
+        write_sysctl(&proc, key, value).with_context(|| format!("set sysctl {key:?} to {value:?}"))
+    })
+}
+
+fn write_sysctl(proc: &OwnedFd, key: &str, value: &str) -> Result<()> {
+    let path = format!("sys/{}", sysctl_path(key));
+    let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    let file = openat2(proc, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty(), confined)?;
+    Ok(File::from(file).write_all(value.as_bytes())?)
+}
+
+/// As in sysctl.d(5): the first separator decides, and the other one stands for a dot in a name.
+fn sysctl_path(key: &str) -> String {
+    if key.find('/').is_some_and(|slash| !key[..slash].contains('.')) {
+        return key.to_owned();
+    }
+    key.split('.').map(|name| name.replace('/', ".")).collect::<Vec<_>>().join("/")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sysctl_may_name_an_interface_with_a_dot() {
+        assert_eq!(sysctl_path("net.ipv4.conf.eth0/7.mtu"), "net/ipv4/conf/eth0.7/mtu");
+        assert_eq!(sysctl_path("net/ipv4/conf/eth0.7/mtu"), "net/ipv4/conf/eth0.7/mtu");
+    }
+}
