@@ -24,7 +24,8 @@ impl Request {
             })?;
             meta.push((key, value));
         }
-        Self::parse(meta.into_iter().chain(annotations.iter().copied()), Scope::Alone)
+        // Of two spellings the first counts: Docker puts a job's variables before the image's.
+        Self::parse(meta.into_iter().rev().chain(annotations.iter().copied()), Scope::Alone)
     }
 }
 
@@ -52,6 +53,7 @@ mod tests {
             "NOMAD_META_berth_exec_cpus=first",
             "NOMAD_META_BERTH_EXEC_CPUS=first",
             "NOMAD_META_berth.exec_oom=first",
+            "NOMAD_META_Berth_Exec_Cpus=all",
             "NOMAD_META_berthing=x",
             "berth_cores=9",
         ];

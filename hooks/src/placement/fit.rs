@@ -75,8 +75,8 @@ fn offer<'a>(core: &'a Core, free: &CpuSet, order: Order) -> Option<Offer<'a>> {
     let is_whole = threads == core.threads.len();
     let gives = match order.smt {
         Smt::Pack => threads,
-        Smt::Whole if is_whole => threads,
-        Smt::Off if is_whole => 1,
+        Smt::Whole if is_whole => core.usable,
+        Smt::Off if is_whole => core.usable.min(1),
         Smt::Whole | Smt::Off => 0,
     };
     (gives > 0).then_some(Offer { core, gives, is_whole })
@@ -116,7 +116,7 @@ impl Fitter<'_> {
             let mut choice = Choice { cost: (usize::MAX, usize::MAX), ..Choice::default() };
             for (nodes, count) in places {
                 let mut offers: Vec<_> = nodes.iter().flat_map(|node| node.offers).collect();
-                offers.sort_by_key(|offer| offer.core.threads.len());
+                offers.sort_by_key(|offer| (offer.core.threads.len() - offer.gives, offer.gives));
                 self.take(offers, count, &mut choice);
             }
             choice

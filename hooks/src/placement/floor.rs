@@ -9,7 +9,10 @@ pub struct Core {
     pub node: u32,
     pub package: u32,
     pub cache: u32,
+    /// First those on which the container may run.
     pub threads: Vec<u32>,
+    /// How many those are.
+    pub usable: usize,
 }
 
 pub struct Floor {
@@ -19,16 +22,19 @@ pub struct Floor {
 }
 
 impl Floor {
-    pub fn new(topology: &Topology, locality: &Locality) -> Self {
+    /// `bound` is where the container may run.
+    pub fn new(topology: &Topology, locality: &Locality, bound: &CpuSet) -> Self {
         let size = topology.online.words().len() * 64;
         let node = table(size, locality.nodes.iter().map(|(&node, cpus)| (node, cpus)));
         let package = table(size, (0..).zip(&locality.packages));
         let cache = table(size, (0..).zip(&locality.caches));
         let describe = |cpus: &CpuSet| {
-            let threads: Vec<u32> = cpus.iter().collect();
+            let mut threads: Vec<u32> = cpus.iter().collect();
             let first = *threads.first()? as usize;
             let (node, package, cache) = (*node.get(first)?, package[first], cache[first]);
-            Some(Core { node, package, cache, threads })
+            threads.sort_by_key(|&cpu| !bound.contains(cpu));
+            let usable = threads.partition_point(|&cpu| bound.contains(cpu));
+            Some(Core { node, package, cache, threads, usable })
         };
         let mut cores: Vec<_> = topology.cores.iter().filter_map(describe).collect();
         cores.sort_by_key(|core| (core.node, core.cache));

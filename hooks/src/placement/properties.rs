@@ -156,6 +156,36 @@ fn a_choice_is_valid_and_the_closest_and_a_refusal_means_that_none_exists() {
 }
 
 #[test]
+fn inside_a_cpuset_a_count_is_refused_only_if_no_list_of_as_many_would_be_granted() {
+    let (mut rng, mut granted) = (Rng::with_seed(10), 0);
+    for round in 0..1500 {
+        let machine = Machine::made_up(&mut rng, 2 + round % 8, 2, 3);
+        let Machine { topology, locality, policy } = &machine;
+        let bound = Vec::from_iter(topology.online.iter().filter(|_| rng.bool()));
+        let (count, smt) = (rng.u32(1..4), [Smt::Whole, Smt::Off][round % 2]);
+        let (wish, pinned) =
+            (Conditions { smt, ..Conditions::default() }, CpuSet::from_iter(bound.clone()));
+        let demand = Demand { pinned: Some(pinned.clone()), ..cores(count) };
+        let exists =
+            (0_u32..1 << bound.len()).filter(|mask| mask.count_ones() == count).any(|mask| {
+                let members = bound.iter().enumerate().filter(|(bit, _)| mask >> bit & 1 == 1);
+                machine.allows(&[], &wish, &members.map(|(_, &cpu)| cpu).collect()).is_some()
+            });
+        let Ok(Grant { placement, idle, .. }) =
+            grant(topology, locality, policy, &[], &demand, &wish)
+        else {
+            assert!(!exists, "round {round}: {count} of {pinned}, {smt}");
+            continue;
+        };
+        let own = &placement.cpus - &idle;
+        assert!(own.is_subset(&pinned) && own.len() == count as usize, "round {round}: {own}");
+        assert_eq!(machine.allows(&[], &wish, &own), Some(placement.cpus));
+        granted += 1;
+    }
+    assert!(granted > 300, "{granted} granted");
+}
+
+#[test]
 fn a_machine_of_2048_cpus_books_none_twice_and_refuses_only_when_full() {
     let mut rng = Rng::with_seed(8);
     let mut granted = 0;

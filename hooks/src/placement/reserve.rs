@@ -24,7 +24,7 @@ pub struct Reserver<'a> {
 
 impl Reserver<'_> {
     pub fn reserve(&self, reservation: &Reservation) -> Result<Grant, Reason> {
-        let floor = Floor::new(self.topology, self.locality);
+        let floor = Floor::new(self.topology, self.locality, self.bound);
         self.check_limits(reservation.count())?;
         let (cpus, idle) = match reservation {
             Reservation::Exact(cpus) => self.exactly(&floor, cpus)?,
@@ -86,6 +86,8 @@ impl Reserver<'_> {
             }
         };
         let eligible = &eligible & self.bound;
+        let eligible =
+            if smt == Smt::Pack { eligible } else { threads(floor.touched_by(&eligible)) };
         let free = &eligible & self.open;
         let order = Order { count, smt, numa, max_held: self.max_held() };
         let neighbours = self.neighbours();

@@ -97,7 +97,14 @@ impl<'a, 'n> Search<'a, 'n> {
                 let saves = |at: &usize| lost.iter().any(|&cpu| needy[*at].1.contains(cpu));
                 let saved: Vec<_> = (0..needy.len()).filter(saves).collect();
                 let (left, rank) = (core.threads_in(free).count(), Reverse(saved.len()));
-                if kinds.insert((core.node, core.cache, core.threads.len(), left, saved)) {
+                if kinds.insert((
+                    core.node,
+                    core.cache,
+                    core.threads.len(),
+                    core.usable,
+                    left,
+                    saved,
+                )) {
                     found.push((rank, left, cpu));
                 }
             }
