@@ -30,11 +30,20 @@ const TOKENS: [&str; 24] = [
     "[{",
 ];
 
+pub fn seeded() -> fastrand::Rng {
+    let seed = std::env::var("BERTH_SEED").ok().and_then(|seed| seed.parse().ok()).unwrap_or(1);
+    println!("BERTH_SEED={seed}");
+    fastrand::Rng::with_seed(seed)
+}
+
+pub fn rounds() -> std::ops::Range<usize> {
+    0..if std::env::var_os("BERTH_SOAK").is_some() { 300_000 } else { 3000 }
+}
+
 /// Calls `check` with many damaged versions of the `samples`, and names the one that it panics at.
 pub fn fuzz(samples: &[&str], check: impl Fn(&[u8], &str)) {
-    let seed = std::env::var("BERTH_SEED").ok().and_then(|seed| seed.parse().ok()).unwrap_or(1);
-    let mut rng = fastrand::Rng::with_seed(seed);
-    for _ in 0..if std::env::var_os("BERTH_SOAK").is_some() { 300_000 } else { 3000 } {
+    let mut rng = seeded();
+    for _ in rounds() {
         let mut input = samples[rng.usize(..samples.len())].as_bytes().to_vec();
         for _ in 0..rng.usize(1..4) {
             let from = rng.usize(..=input.len());
@@ -52,6 +61,6 @@ pub fn fuzz(samples: &[&str], check: impl Fn(&[u8], &str)) {
         let text = String::from_utf8_lossy(&input);
         let checked =
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| check(&input, &text)));
-        assert!(checked.is_ok(), "BERTH_SEED={seed} gave \"{}\"", input.escape_ascii());
+        assert!(checked.is_ok(), "the input was \"{}\"", input.escape_ascii());
     }
 }

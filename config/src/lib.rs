@@ -20,4 +20,4 @@ pub use request::{ExecCpus, ExecOom, Request, RequestError, Reservation, Scope};
 pub use settings::{Cgroups, Cores, Engine, Settings, SettingsError, Source};
 pub use shape::{Isolation, Numa, Smt};
 pub use size::{Size, SizeError};
-pub use text::Quoted;
+pub use text::{Quoted, is_unprintable, plain};

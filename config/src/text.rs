@@ -28,6 +28,18 @@ impl fmt::Display for Quoted {
     }
 }
 
+/// Whether a character would drive a terminal, or reorder the text around it.
+pub fn is_unprintable(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Text for one line, with every such character spelled out.
+pub fn plain(text: impl fmt::Display) -> String {
+    let spell =
+        |c: char| if is_unprintable(c) { c.escape_default().to_string() } else { c.to_string() };
+    text.to_string().chars().map(spell).collect()
+}
+
 /// The candidate with the fewest edits from `typed`.
 pub(crate) fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> &'a str {
     let typed: String = typed.chars().take(64).flat_map(char::to_lowercase).collect();

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use berth_config::{CpuSet, Isolation, Request, RequestError, Reservation, Scope, Settings};
 
-use crate::cgroup::Cgroup;
 use crate::cgroup::systemd::Opening;
+use crate::cgroup::{Cgroup, Layout};
 use crate::ledger::{self, Claim, Creator, Record, Terms};
 use crate::parent::{self, Facts, Location};
 use crate::placement::{self, Class, Conditions, Demand, Grant, Reason, Refusal, grant};
-use crate::{Error, Locality, Node, RawSpec, Topology};
+use crate::{Error, Locality, Node, RawSpec, Survey, Topology};
 
 /// Who is asking.
 #[derive(Debug, Clone, Copy)]
@@ -35,6 +35,12 @@ pub struct Plan {
     requested: Option<usize>,
     /// Whether `pinned` is the engine's own reservation.
     is_adopted: bool,
+}
+
+impl Plan {
+    pub(crate) fn cgroup_in(&self, layout: &Layout) -> Cgroup {
+        layout.cgroup(self.location.path.clone()).with_driver(self.location.driver)
+    }
 }
 
 /// What a container was given.
@@ -119,6 +125,18 @@ pub fn admit(
     let cpus = node.book(claim.clone(), |cgroup, cpus| cgroup.create(cpus, opening))?;
     inject(spec, plan, &claim, &cpus)?;
     Ok(Admitted { class: claim.placement.class, cpus })
+}
+
+impl Survey<'_> {
+    /// The claim that a container would get.
+    pub fn decide(
+        &self,
+        settings: &Settings,
+        applicant: Applicant<'_>,
+        plan: &Plan,
+    ) -> Result<Claim, Error> {
+        decide(self.node(), settings, applicant, plan, &plan.cgroup_in(self.node().layout()))
+    }
 }
 
 /// The claim that a container would get now, with the caller as its creator. Changes nothing.

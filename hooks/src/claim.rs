@@ -1,13 +1,52 @@
-//! A record of the ledger, together with the terms that only some containers have.
+//! What the ledger says of a container: its record, and the terms that only some have.
 
 use std::ops::Deref;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use berth_config::CpuSet;
+use berth_config::{CgroupPath, CpuSet};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::ledger::Record;
+use crate::cgroup::{Cgroup, Driver, Layout};
+use crate::creator::Creator;
+use crate::placement::{Placement, Tenant};
+
+/// One container. Readers pass over fields that they do not know.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    /// Raised only for a change that an older reader would misread.
+    pub version: u32,
+    /// The engine's namespace.
+    pub namespace: String,
+    /// The container's id.
+    pub id: String,
+    /// Its bundle, which tells it from a later container in the same cgroup.
+    pub bundle: PathBuf,
+    /// Its cgroup, which is the record's key.
+    pub cgroup: CgroupPath,
+    /// Who keeps that.
+    #[serde(default)]
+    pub driver: Driver,
+    /// Its claim.
+    #[serde(flatten)]
+    pub placement: Placement,
+    /// Who made the claim.
+    pub creator: Creator,
+}
+
+impl Record {
+    /// Its cgroup on this host.
+    pub fn cgroup_in(&self, layout: &Layout) -> Cgroup {
+        layout.cgroup(self.cgroup.clone()).with_driver(self.driver)
+    }
+
+    /// The container as placement sees it.
+    pub fn tenant(&self) -> Tenant {
+        let name = format!("{}/{}", self.namespace, self.id).escape_debug().to_string();
+        Tenant { name, placement: self.placement.clone() }
+    }
+}
 
 /// All that the ledger says of a container.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

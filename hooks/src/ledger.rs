@@ -8,53 +8,16 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use berth_config::CgroupPath;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use crate::cgroup::{Cgroup, Driver, Layout};
-pub use crate::claim::{Claim, Lease, Terms};
+pub use crate::claim::{Claim, Lease, Record, Terms};
 pub use crate::creator::Creator;
 use crate::files::{self, FileError, unless_gone};
-use crate::placement::{Class, Placement, Tenant};
+use crate::placement::Class;
 
 /// The format that this release writes.
 pub const VERSION: u32 = 1;
-
-/// One container. Readers pass over fields that they do not know.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record {
-    /// Raised only for a change that an older reader would misread.
-    pub version: u32,
-    /// The engine's namespace.
-    pub namespace: String,
-    /// The container's id.
-    pub id: String,
-    /// Its bundle, which tells it from a later container in the same cgroup.
-    pub bundle: PathBuf,
-    /// Its cgroup, which is the record's key.
-    pub cgroup: CgroupPath,
-    /// Who keeps that.
-    #[serde(default)]
-    pub driver: Driver,
-    /// Its claim.
-    #[serde(flatten)]
-    pub placement: Placement,
-    /// Who made the claim.
-    pub creator: Creator,
-}
-
-impl Record {
-    /// Its cgroup on this host.
-    pub fn cgroup_in(&self, layout: &Layout) -> Cgroup {
-        layout.cgroup(self.cgroup.clone()).with_driver(self.driver)
-    }
-
-    /// The container as placement sees it.
-    pub fn tenant(&self) -> Tenant {
-        let name = format!("{}/{}", self.namespace, self.id).escape_debug().to_string();
-        Tenant { name, placement: self.placement.clone() }
-    }
-}
 
 /// A file in the ledger that is not a record this release understands.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -120,21 +83,6 @@ impl Ledger {
     /// Stores a claim, whole or not at all.
     pub fn store(&self, claim: &Claim) -> Result<(), FileError> {
         write_file(&self.path(claim.placement.class.into(), &claim.cgroup), claim)
-    }
-
-    /// [`claims`](Self::claims), without their terms.
-    pub fn list(&self, shelf: Shelf) -> Result<Vec<Result<Record, Corrupt>>, FileError> {
-        Ok(self.claims(shelf)?.into_iter().map(|entry| Ok(entry?.record)).collect())
-    }
-
-    /// [`claim`](Self::claim), without its terms.
-    pub fn find(&self, cgroup: &CgroupPath) -> Result<Option<Result<Record, Corrupt>>, FileError> {
-        Ok(self.claim(cgroup)?.map(|entry| Ok(entry?.record)))
-    }
-
-    /// [`store`](Self::store), for a claim without terms.
-    pub fn put(&self, record: &Record) -> Result<(), FileError> {
-        self.store(&record.clone().into())
     }
 
     /// Removes the record of `cgroup`, readable or not.

@@ -18,11 +18,13 @@ mod fuzz;
 mod hook;
 pub mod ledger;
 mod locality;
+pub mod messages;
 mod node;
 mod parent;
 pub mod placement;
 mod spec;
 mod stat;
+mod termless;
 mod topology;
 mod update;
 

@@ -35,3 +35,16 @@ impl Stat {
         self.0.split_once('(').and_then(|(_, rest)| rest.rsplit_once(") ")).unwrap_or_default()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_no_name_changes_the_other_fields() {
+        crate::fuzz::fuzz(&["sh", "a) Z 9 (b) "], |_, name| {
+            let stat = Stat(format!("7 ({name}) S 1 22 3\n"));
+            assert_eq!((stat.name(), stat.is_dead(), stat.number(5)), (name, false, Some(22)));
+        });
+    }
+}

@@ -94,6 +94,15 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_the_settings_are_no_more_than_the_message_holds() {
+        crate::fuzz::fuzz(&["\x0a\x01t\x12\x02/p\x1a\x01b", "\x32\x04crun"], |bytes, _| {
+            let Source { path, body } =
+                decode("runtimeoptions.v1.Options", bytes).unwrap_or_default().settings;
+            assert!(path.len() + body.len() <= bytes.len());
+        });
+    }
+
+    #[test]
     fn generic_options_carry_the_settings() {
         let options = decode("runtimeoptions.v1.Options", b"\x0a\x01t\x12\x02/p\x1a\x01b").unwrap();
         assert_eq!(options.settings, Source { path: "/p".into(), body: b"b".into() });

@@ -119,6 +119,19 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_a_part_is_read_or_refused_as_an_invalid_argument() {
+        let samples = [
+            r#"{"cwd":"/","user":{"uid":1},"capabilities":{"bounding":["CAP_KILL","CAP_X"]}}"#,
+            r#"{"cwd":"/","user":{},"scheduler":{"policy":"SCHED_RR","flags":["SCHED_FLAG_DL_OVERRUN"]}}"#,
+        ];
+        crate::fuzz::fuzz(&samples, |_, text| {
+            let read =
+                parse(text, EXEC).and_then(|it| part::<oci_spec::runtime::Process>(&it, EXEC));
+            assert!(read.err().is_none_or(|fault| fault.kind == Kind::InvalidArgument));
+        });
+    }
+
+    #[test]
     fn an_unknown_field_inside_a_section_is_refused_by_name() {
         let fault = check_json(r#"{"mounts": [{"destination": "/a", "shiny": 1}]}"#).unwrap_err();
         assert!(fault.message.contains(r#"the field "mounts.0.shiny""#), "{fault}");

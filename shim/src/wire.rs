@@ -103,3 +103,20 @@ impl Client {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_a_frame_takes_its_own_bytes_and_no_more() {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        crate::fuzz::fuzz(&["\0\0\0\x02\0\0\0\x01\x01\0ab\0\0\0\0\0\0\0\x03\x01\0"], |bytes, _| {
+            let mut rest = bytes;
+            if let Ok((header, Some(body))) = runtime.block_on(read(&mut rest)) {
+                assert_eq!(body.len(), header.length as usize);
+                assert_eq!([&body, rest].concat(), bytes[MESSAGE_HEADER_LENGTH..]);
+            }
+        });
+    }
+}

@@ -12,6 +12,7 @@ use berth_config::CpuSet;
 
 use super::{Cgroup, REMOVAL_TIMEOUT, Version, remove_tree};
 use crate::files::{self, FileError, unless_gone};
+use crate::messages::chain;
 use crate::{Error, Topology};
 
 const EXCLUSIVE: &str = "cpuset.cpus.exclusive";
@@ -133,10 +134,7 @@ fn patiently(attempt: impl Fn() -> Result<(), Error>) -> Result<(), Error> {
     loop {
         match attempt() {
             Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
-            Err(Error::File(error)) => {
-                let reason = std::error::Error::source(&error).map(ToString::to_string);
-                return Err(Error::NoPartition(format!("{error}: {}", reason.unwrap_or_default())));
-            }
+            Err(Error::File(error)) => return Err(Error::NoPartition(chain(&error))),
             result => return result,
         }
     }

@@ -5,6 +5,7 @@ use berth_config::CpuSet;
 use super::Cgroup;
 use crate::Error;
 use crate::files;
+use crate::messages::chain;
 
 /// Passes every available controller down to the cgroup, since limits can arrive in any later
 /// update and statistics need them too.
@@ -21,7 +22,7 @@ pub(super) fn prepare(cgroup: &Cgroup, cpus: &CpuSet) -> Result<(), Error> {
             match files::write(&control, format_args!("+{controller}")) {
                 Err(error) if controller == "cpuset" => return Err(error.into()),
                 // A limit that needs this controller will fail by name.
-                Err(error) => log::debug!("{error}"),
+                Err(error) => log::debug!("{}", chain(&error)),
                 Ok(()) => {}
             }
         }

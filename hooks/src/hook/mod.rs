@@ -10,11 +10,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_config::{ExecCpus, Quoted, Settings, Source};
+use berth_config::{ExecCpus, LogTo, Quoted, Settings, Source};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, getppid, pidfd_getfd, pidfd_open};
 
-use crate::{RawSpec, files};
+use crate::{RawSpec, files, messages};
 
 const USAGE: &str = "\
 berth's placement of containers on CPUs, as OCI hooks.
@@ -45,9 +45,7 @@ struct Flags {
 
 /// Runs `berth-hook`.
 pub fn main() -> ExitCode {
-    if log::set_logger(&Stderr).is_ok() {
-        log::set_max_level(log::LevelFilter::Warn);
-    }
+    messages::to_stderr("berth-hook");
     let arguments = std::env::args_os().skip(1);
     match run(&Vec::from_iter(arguments.map(|word| word.to_string_lossy().into_owned()))) {
         Ok(()) => ExitCode::SUCCESS,
@@ -122,6 +120,11 @@ fn check(spec: &RawSpec, obstacle: Option<&str>) -> Result<bool> {
         request.exec_cpus == ExecCpus::All,
         "annotation berth.exec-cpus needs berth's shim: no hook runs for an exec"
     );
+    if request.log.is_some_and(|to| to != LogTo::Engine) || request.log_full.is_some() {
+        log::warn!(
+            "annotations berth.log and berth.log-full need berth's shim: the engine keeps the output"
+        );
+    }
     let obstacle = obstacle.or(is_rootless().then_some("the engine does not run as root"));
     match obstacle {
         Some(obstacle) if request.reservation.is_some() || request.cgroup_parent.is_some() => {
@@ -148,20 +151,4 @@ fn input(what: &str) -> Result<Vec<u8>> {
 fn print(text: &str) -> Result<()> {
     let mut stdout = std::io::stdout();
     stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).context("write standard output")
-}
-
-struct Stderr;
-
-impl log::Log for Stderr {
-    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        let kind = if record.level() == log::Level::Warn { "warning: " } else { "" };
-        let message = record.args().to_string().replace(char::is_control, " ");
-        let _ = writeln!(std::io::stderr(), "berth-hook: {kind}{message}");
-    }
-
-    fn flush(&self) {}
 }

@@ -9,6 +9,7 @@ use berth_config::Settings;
 use crate::admission::{decide, inject};
 use crate::cgroup::{Cgroup, Layout};
 use crate::ledger::{Creator, Lease};
+use crate::messages::chain;
 use crate::{Applicant, Node, RawSpec, parent, plan, start_time};
 
 /// Places the container, and hands its spec to `deliver`. No process stands for the container until
@@ -27,7 +28,7 @@ pub fn run(
     let applicant = Applicant { namespace: spec.hook_namespace(), id: &id, bundle: Path::new("") };
     let plan = plan(settings, applicant, &spec)?;
     let layout = Layout::detect()?;
-    let cgroup = layout.cgroup(plan.location.path.clone()).with_driver(plan.location.driver);
+    let cgroup = plan.cgroup_in(&layout);
     let mut node = Node::lock(&settings.state_dir, &layout)?;
     // An earlier attempt to start this container may have got no further than here.
     if let Some(earlier) = node.claim_on(cgroup.path())?
@@ -50,7 +51,7 @@ pub fn run(
     injected.map_err(Into::into).and_then(|()| deliver(&spec)).inspect_err(|_| {
         let node = Node::lock(&settings.state_dir, &layout);
         let undone = node.and_then(|mut node| node.leave(cgroup.path(), &claim.bundle));
-        undone.unwrap_or_else(|error| log::warn!("{error}"));
+        undone.unwrap_or_else(|error| log::warn!("{}", chain(&error)));
     })
 }
 

@@ -10,6 +10,7 @@ use super::live::Live;
 use crate::admission::decide;
 use crate::cgroup::Layout;
 use crate::ledger::{Claim, Creator};
+use crate::messages::chain;
 use crate::placement::Class;
 use crate::{Applicant, Error, Node, RawSpec, plan};
 
@@ -40,6 +41,20 @@ pub fn create(settings: &Settings, state: &State) -> Result<()> {
     }
 
     let mut node = Node::lock(&settings.state_dir, &layout)?;
+    settle(&mut node, settings, state, &spec, &live).inspect_err(|_| {
+        let undone = node.leave(live.cgroup.path(), &state.bundle);
+        undone.unwrap_or_else(|error| log::warn!("{}", chain(&error)));
+    })
+}
+
+/// Takes over the container's claim or makes one, and has the kernel follow it.
+fn settle(
+    node: &mut Node<'_>,
+    settings: &Settings,
+    state: &State,
+    spec: &RawSpec,
+    live: &Live,
+) -> Result<()> {
     let claim = match node.claim_on(live.cgroup.path())? {
         // From `precreate`. The runtime has written the spec's cpuset, which may be out of date.
         Some(mut claim) if claim.terms.lease.is_some() => {
@@ -58,7 +73,7 @@ pub fn create(settings: &Settings, state: &State) -> Result<()> {
             if let Some(earlier) = earlier {
                 node.leave(&earlier.cgroup, &earlier.bundle)?;
             }
-            place(&mut node, settings, state, &spec, &live)?
+            place(node, settings, state, spec, live)?
         }
     };
     live.widen_subgroup()?;
@@ -84,18 +99,14 @@ fn place(
     node.check_unclaimed(cgroup.path())?;
     let mut claim = decide(node, settings, applicant, &plan, cgroup)?;
     claim.record.creator = Creator::of(state.pid)?;
-    let placed = node.book(claim.clone(), |cgroup, cpus| {
+    node.book(claim.clone(), |cgroup, cpus| {
         cgroup.provide_cpuset()?;
         cgroup.set_cpus(cpus)?;
         if claim.placement.class == Class::Reserved && spec.has_redundant_quota(cpus) {
             live.lift_quota()?;
         }
         claim.terms.node.map_or(Ok::<_, Error>(()), |node| cgroup.bind_memory(node))
-    });
-    if placed.is_err() {
-        node.leave(cgroup.path(), &state.bundle).unwrap_or_else(|error| log::warn!("{error}"));
-    }
-    placed?;
+    })?;
     Ok(claim)
 }
 

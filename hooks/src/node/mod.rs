@@ -17,9 +17,9 @@ use berth_config::{CgroupPath, CpuSet};
 
 use self::pool::Pool;
 pub use self::survey::Survey;
-use crate::cgroup::systemd::Opening;
 use crate::cgroup::{Cgroup, Layout, Version};
 use crate::ledger::{Claim, Corrupt, Creator, Ledger, Record, Shelf};
+use crate::messages::chain;
 use crate::placement::{Class, Placement, Tenant};
 use crate::{Error, Topology};
 
@@ -59,6 +59,10 @@ impl<'a> Node<'a> {
             }
         }
         Ok((node, dead))
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        self.layout
     }
 
     /// The containers that hold CPUs.
@@ -104,13 +108,8 @@ impl<'a> Node<'a> {
         Ok(())
     }
 
-    /// Records a new container, clears its CPUs if it reserves them, and creates its cgroup.
-    /// Returns the cgroup's CPUs.
-    pub fn enter(&mut self, record: Record, opening: Option<&Opening>) -> Result<CpuSet, Error> {
-        self.book(record.into(), |cgroup, cpus| cgroup.create(cpus, opening))
-    }
-
-    /// [`enter`](Self::enter), in which `prepare` gives the cgroup its CPUs.
+    /// Records a new container, clears its CPUs if it reserves them, and has `prepare` give them to
+    /// its cgroup. Returns those CPUs.
     pub(crate) fn book(
         &mut self,
         claim: Claim,
@@ -137,11 +136,6 @@ impl<'a> Node<'a> {
     pub fn claim(&self, cgroup: &CgroupPath, bundle: &Path) -> Result<Claim, Error> {
         let claim = self.claim_on(cgroup)?.filter(|claim| claim.bundle == bundle);
         claim.ok_or_else(|| Error::NotRecorded(cgroup.clone()))
-    }
-
-    /// [`claim`](Self::claim), without its terms.
-    pub fn record(&self, cgroup: &CgroupPath, bundle: &Path) -> Result<Record, Error> {
-        Ok(self.claim(cgroup, bundle)?.record)
     }
 
     /// Replaces the record of an unreserved container, and moves it accordingly.
@@ -261,8 +255,9 @@ impl<'a> Node<'a> {
     /// Gives back what reservations held that are no longer among the owners.
     fn release(&self, gone: &[Claim]) -> Result<(), Error> {
         for claim in gone {
-            // The partition ends with the cgroup at the latest.
-            self.rejoin(claim).unwrap_or_else(|error| log::warn!("{}: {error}", claim.cgroup));
+            // One partition that cannot be ended must not keep the rest from being released.
+            self.rejoin(claim)
+                .unwrap_or_else(|error| log::warn!("{}: {}", claim.cgroup, chain(&error)));
         }
         self.regrow_pool(&gone.iter().map(|claim| &claim.placement.cpus).sum())?;
         gone.iter().try_for_each(|claim| self.bury(claim))
@@ -271,7 +266,7 @@ impl<'a> Node<'a> {
     /// Removes a dead record. The cgroup of a container that never came has nobody else to remove it.
     fn bury(&self, claim: &Claim) -> Result<(), Error> {
         if claim.terms.lease.is_some_and(|lease| lease.has_cgroup) {
-            self.cgroup(claim).remove().unwrap_or_else(|error| log::warn!("{error}"));
+            self.cgroup(claim).remove().unwrap_or_else(|error| log::warn!("{}", chain(&error)));
         }
         self.remove(&claim.cgroup)
     }

@@ -9,6 +9,7 @@ use super::Node;
 use crate::cgroup::Layout;
 use crate::cgroup::systemd::Manager;
 use crate::ledger::{Claim, Corrupt, Shelf};
+use crate::messages::chain;
 use crate::placement::{Class, Tenant};
 use crate::{Error, Topology};
 
@@ -97,13 +98,13 @@ impl Node<'_> {
 
     /// Clears the reserved CPUs, or fails.
     pub(super) fn shrink_pool(&self) -> Result<(), Error> {
-        self.fit_pool(&CpuSet::default(), Err)
+        self.fit_pool(&CpuSet::default(), |_, error| Err(error))
     }
 
     /// One container that cannot be moved back must not keep the CPUs from everybody.
     pub(super) fn regrow_pool(&self, returning: &CpuSet) -> Result<(), Error> {
-        self.fit_pool(returning, |error| {
-            log::warn!("a container did not regain its CPUs: {error}");
+        self.fit_pool(returning, |who, error| {
+            log::warn!("{who} did not regain CPUs: {}", chain(&error));
             Ok(())
         })
     }
@@ -111,16 +112,16 @@ impl Node<'_> {
     fn fit_pool(
         &self,
         returning: &CpuSet,
-        on_failure: impl Fn(Error) -> Result<(), Error>,
+        on_failure: impl Fn(&str, Error) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let (mut left, mut manager) = (Left::new(self)?, Manager::default());
         for claim in &self.pool()?.live {
             let cpus = self.share_of(claim, &mut left);
             let moved =
                 cpus.and_then(|it| self.cgroup(claim).move_to(&it, returning, &mut manager));
-            moved.or_else(&on_failure)?;
+            moved.or_else(|error| on_failure(&claim.tenant().name, error))?;
         }
-        self.move_shims(&self.reserved()).or_else(on_failure)
+        self.move_shims(&self.reserved()).or_else(|error| on_failure("the shims", error))
     }
 
     /// What an unreserved container gets.

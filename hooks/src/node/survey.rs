@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use berth_config::{CpuSet, Settings};
+use berth_config::CpuSet;
 
 use super::Node;
+use crate::Error;
 use crate::cgroup::Layout;
 use crate::ledger::{Claim, Corrupt, Ledger};
-use crate::{Applicant, Error, Plan, admission};
 
 /// The ledger as it was at one moment. It takes no lock, so it can meet a change halfway, and it
 /// answers even while a change hangs.
@@ -53,15 +53,7 @@ impl<'a> Survey<'a> {
         self.node.shim_of(&claim.bundle)
     }
 
-    /// The claim that a container would get.
-    pub fn decide(
-        &self,
-        settings: &Settings,
-        applicant: Applicant<'_>,
-        plan: &Plan,
-    ) -> Result<Claim, Error> {
-        let cgroup =
-            self.node.layout.cgroup(plan.location.path.clone()).with_driver(plan.location.driver);
-        admission::decide(&self.node, settings, applicant, plan, &cgroup)
+    pub(crate) fn node(&self) -> &Node<'a> {
+        &self.node
     }
 }

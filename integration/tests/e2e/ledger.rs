@@ -208,6 +208,7 @@ fn an_unreadable_record_blocks_reservations_by_name_and_its_holder_keeps_its_cpu
         bed.write(&path, spoil(&bed.read(&path)?))?;
 
         assert_contains(&refusal(&bed)?, &path);
+        assert_contains(&bed.berth("cores 1")?.ok()?, "is reserved by an unreadable record");
         assert_eq!(bed.run_spec(BERTH, &bed.spec(MASK)?)?.ok()?, "0");
         assert_eq!([bed.mask(owner.pid)?, bed.mask(shared.pid)?], ["1", "0"]);
         owner.remove()?;

@@ -83,15 +83,23 @@ fn plan_says_what_a_create_then_does_and_changes_nothing() -> Result<()> {
 fn a_closed_pipe_is_no_error_a_name_is_only_text_and_others_are_told_to_be_root() -> Result<()> {
     let bed = Bed::new()?;
     let mut spec = annotated(&bed, IDLE, &[])?;
-    push(&mut spec["process"]["env"], "NOMAD_JOB_NAME=j\x1b[2J".into());
+    push(
+        &mut spec["process"]["env"],
+        format!("NOMAD_JOB_NAME=j{}", "\x1b[2J\u{9b}\u{202e}".repeat(8000)).into(),
+    );
     push(&mut spec["process"]["env"], "NOMAD_TASK_NAME=t\nforged".into());
     bed.launch("c", &spec)?;
     bed.sh(
         "cp $(command -v berth) /run/berth-copy; chmod 755 /run/berth-copy; mkfifo /run/closed",
     )?;
-    for command in ["ps", "cores 0", "plan cores=1", "stats --interval 0.1", "metrics", "doctor"] {
+    for command in
+        ["ps", "ps --json", "cores 0", "plan cores=1", "stats --interval 0.1", "metrics", "doctor"]
+    {
         let shown = bed.berth(command)?.ok()?;
-        assert!(!shown.contains('\x1b') && !shown.contains("\nforged"), "{shown}");
+        assert!(
+            !shown.contains(['\x1b', '\u{9b}', '\u{202e}']) && !shown.contains("\nforged"),
+            "{shown}"
+        );
         let piped = bed.berth(&format!("{command} 3<>/run/closed >/run/closed 3<&-"))?;
         assert_eq!((piped.status, &*piped.stderr), (0, ""), "{command}");
         let nobody = format!("setpriv --reuid 65534 /run/berth-copy --config {SETTINGS} {command}");

@@ -141,6 +141,25 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_no_rules_that_are_accepted_take_the_null_device_away() {
+        let samples = [
+            r#"[{"allow":true},{"allow":false,"type":"c","major":1,"minor":3,"access":"rw"}]"#,
+            r#"[{"allow":true,"type":"c","major":1,"access":"r"},{"allow":false,"type":"b","access":"m"}]"#,
+        ];
+        let null = Rule { block: false, major: Some(1), minor: Some(3), access: ALL_ACCESS };
+        crate::fuzz::fuzz(&samples, |_, text| {
+            let Ok(Ok(policy)) =
+                serde_json::from_str::<Vec<_>>(text).map(|it| DevicePolicy::new(&it))
+            else {
+                return;
+            };
+            let named = policy.exceptions.iter().filter(|rule| rule.covers(&null));
+            let excepted = named.fold(0, |bits, rule| bits | rule.access);
+            assert_eq!(excepted, if policy.allow_by_default { 0 } else { ALL_ACCESS });
+        });
+    }
+
+    #[test]
     fn without_rules_only_the_standard_devices_are_allowed() {
         let policy = policy("[]").unwrap();
         assert!(!policy.allow_by_default);

@@ -9,7 +9,7 @@ use chrono::{DateTime, NaiveDate, NaiveTime};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use super::inventory;
+use super::selection;
 use super::terminal::defuse;
 use crate::logs::store::{self, Folder};
 use crate::logs::{Piece, Reader, Start, Stream, format_time};
@@ -92,7 +92,7 @@ fn find(logs: &Logs, Arguments { id, namespace, .. }: &Arguments) -> Result<Fold
     };
     folders.retain(|folder| namespace.as_ref().is_none_or(|name| *name == folder.namespace));
     let names = folders.iter().map(|folder| (folder.namespace.as_str(), folder.id.as_str()));
-    let found = inventory::find(names, id)?;
+    let found = selection::find(names, id)?;
     let is_it = |folder: &&Folder| Some((&*folder.namespace, &*folder.id)) == found;
     folders.iter().find(is_it).cloned().with_context(|| {
         let id = Quoted::new(id);
@@ -164,6 +164,13 @@ fn since(text: &str) -> Result<SystemTime, &'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fuzz_no_time_is_read_differently_for_the_spaces_around_it() {
+        crate::fuzz::fuzz(&["2027-01-15T01:00:00+01:00", "1799971200.5", "1h 10m"], |_, text| {
+            assert_eq!(since(text).is_ok(), since(&format!(" {text}\n")).is_ok());
+        });
+    }
 
     #[test]
     fn times_are_read_as_people_give_them() {

@@ -3,11 +3,11 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::Result;
-use berth_config::Settings;
+use berth_config::{Settings, is_unprintable};
 use serde_json::json;
 
 use super::figures::{self, Subject};
-use super::{http, inventory, print};
+use super::{accounts, http, inventory, print};
 
 /// Prints the containers' figures in Prometheus's text format, or serves them
 ///
@@ -31,7 +31,7 @@ pub fn run(settings: &Settings, arguments: &Arguments) -> Result<()> {
 
 fn exposition(settings: &Settings) -> Result<String> {
     let containers = inventory::list(settings)?;
-    let accounts = inventory::accounts(&containers)?;
+    let accounts = accounts::of(&containers)?;
     let names = containers.iter().map(|it| Ok(labels(&serde_json::to_value(&it.identity)?)));
     let names = names.collect::<Result<Vec<_>>>()?;
     let infos = containers.iter().zip(&names).map(|(it, names)| {
@@ -65,7 +65,7 @@ fn family(name: &str, help: &str, samples: impl Iterator<Item = (String, f64)>) 
 fn labels(object: &serde_json::Value) -> String {
     let label = |(name, value): (&String, &serde_json::Value)| {
         let value = value.as_str()?.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        Some(format!("{name}=\"{}\"", value.replace(char::is_control, "\u{fffd}")))
+        Some(format!("{name}=\"{}\"", value.replace(is_unprintable, "\u{fffd}")))
     };
     Vec::from_iter(object.as_object().into_iter().flatten().filter_map(label)).join(",")
 }

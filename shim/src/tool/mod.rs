@@ -1,6 +1,7 @@
 //! The `berth` program. It has no daemon: it reads the ledger, the bundles and the kernel's files,
 //! and asks the shims for what they have counted.
 
+mod accounts;
 mod cores;
 mod doctor;
 mod figures;
@@ -10,6 +11,7 @@ mod logs;
 mod metrics;
 mod plan;
 mod ps;
+mod selection;
 mod setup;
 mod stats;
 mod table;
@@ -65,9 +67,7 @@ enum Command {
 
 /// Runs `berth`.
 pub fn main() -> ExitCode {
-    if log::set_logger(&Stderr).is_ok() {
-        log::set_max_level(log::LevelFilter::Warn);
-    }
+    berth_hooks::messages::to_stderr("berth");
     let has = |error: &anyhow::Error, kind| {
         error
             .chain()
@@ -119,22 +119,7 @@ fn print(text: impl AsRef<[u8]>) -> Result<()> {
 }
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(value)? + "\n")
-}
-
-struct Stderr;
-
-impl log::Log for Stderr {
-    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        let kind = if record.level() == log::Level::Warn { "warning: " } else { "" };
-        let _ = writeln!(io::stderr(), "berth: {kind}{}", terminal::plain(record.args()));
-    }
-
-    fn flush(&self) {}
+    print(terminal::plain_json(&serde_json::to_string_pretty(value)?) + "\n")
 }
 
 #[cfg(test)]

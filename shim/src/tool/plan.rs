@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use berth_config::{CgroupPath, CpuSet, Settings};
+use berth_config::{CgroupPath, CpuSet, Settings, plain};
 use berth_hooks::cgroup::Layout;
 use berth_hooks::placement::Class;
 use berth_hooks::{Applicant, Error, RawSpec, Survey};
@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::table::{count, some_of};
-use super::terminal::plain;
+
 use super::{inventory, print, print_json};
 use crate::fault::describe;
 

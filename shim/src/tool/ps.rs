@@ -4,7 +4,8 @@ use anyhow::Result;
 use berth_config::{CgroupPath, CpuSet, Settings};
 use serde::Serialize;
 
-use super::inventory::{self, Container, Identity, Selection};
+use super::inventory::{self, Container, Identity};
+use super::selection::Selection;
 use super::table::{self, or_absent};
 use super::{print, print_json};
 

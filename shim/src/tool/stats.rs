@@ -8,8 +8,10 @@ use berth_config::Settings;
 use berth_hooks::Stat;
 use serde_json::Value;
 
+use super::accounts;
 use super::figures::{self, Figure, Subject};
-use super::inventory::{self, Container, Selection};
+use super::inventory::{self, Container};
+use super::selection::Selection;
 use super::table::{self, or_absent, size};
 use super::{print, print_json, terminal};
 
@@ -67,7 +69,7 @@ pub fn run(settings: &Settings, arguments: &Arguments) -> Result<()> {
     for round in 0.. {
         let mut containers = inventory::list(settings)?;
         containers.retain(&is_selected);
-        let accounts = inventory::accounts(&containers)?;
+        let accounts = accounts::of(&containers)?;
         let subjects = containers.iter().zip(&accounts);
         let subjects =
             subjects.map(|(container, account)| Subject { container, account: account.as_ref() });

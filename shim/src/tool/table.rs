@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::terminal::plain;
+use berth_config::plain;
 
 /// What stands for a figure that was not measured.
 const ABSENT: &str = "-";
@@ -18,11 +18,9 @@ pub fn lines<const N: usize>(
         std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths).zip(headings).map(|((cell, width), heading)| {
-            if heading.starts_with('>') {
-                format!("{cell:>width$}")
-            } else {
-                format!("{cell:width$}")
-            }
+            // A width in a format string panics above 65,535.
+            let padding = " ".repeat(width - cell.chars().count());
+            if heading.starts_with('>') { padding + cell } else { format!("{cell}{padding}") }
         });
         Vec::from_iter(cells).join("  ").trim_end().to_owned()
     };

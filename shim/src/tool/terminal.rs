@@ -3,14 +3,15 @@
 use std::fmt::Display;
 use std::io::IsTerminal;
 
-/// Text for one line, with every control character spelled out.
-pub fn plain(text: impl Display) -> String {
-    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let spell = |c: char| match c.is_control() || reorders(c) {
-        true => c.escape_default().to_string(),
+use berth_config::is_unprintable;
+
+/// The same JSON, with an escape for what its encoder lets through. That can only be in a string.
+pub fn plain_json(json: &str) -> String {
+    let spell = |c| match is_unprintable(c) && c != '\n' {
+        true => format!("\\u{:04x}", u32::from(c)),
         false => c.to_string(),
     };
-    text.to_string().chars().map(spell).collect()
+    json.chars().map(spell).collect()
 }
 
 /// Whether standard output is a terminal that can move its cursor.
@@ -65,6 +66,28 @@ fn is_harmless(text: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fuzz_nothing_that_is_shown_drives_a_terminal() {
+        crate::fuzz::fuzz(
+            &["\x1b[1;31ma\r\n", "\x1b]0;t\x07\u{9b}2J\u{202e}\x7f"],
+            |bytes, text| {
+                let shown = defuse(bytes).replace("\r\n", "").replace(['\t', '\n'], "");
+                assert!(!shown.contains(|c: char| c.is_control() && c != '\x1b'));
+                for sequence in shown.split('\x1b').skip(1) {
+                    let end = sequence
+                        .strip_prefix('[')
+                        .unwrap()
+                        .chars()
+                        .find(|c| !"0123456789;".contains(*c));
+                    assert_eq!(end, Some('m'));
+                }
+                let json = plain_json(&serde_json::to_string(text).unwrap());
+                assert!(!json.contains(is_unprintable));
+                assert_eq!(serde_json::from_str::<String>(&json).unwrap(), text);
+            },
+        );
+    }
 
     #[test]
     fn colours_pass_and_commands_do_not() {

@@ -5,7 +5,7 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::message::{self, Incoming, Kind, Value};
 
@@ -35,6 +35,8 @@ impl BusError {
 pub struct Bus {
     socket: BufReader<UnixStream>,
     serial: u32,
+    /// When the last call was made.
+    called: Instant,
 }
 
 impl Bus {
@@ -49,7 +51,7 @@ impl Bus {
         if !answer.starts_with("OK ") {
             return Err(BusError::Connect(io::ErrorKind::PermissionDenied.into()));
         }
-        Ok(Self { socket, serial: 0 })
+        Ok(Self { socket, serial: 0, called: Instant::now() })
     }
 
     /// Returns the reply's strings.
@@ -58,10 +60,10 @@ impl Bus {
         method: &'static str,
         arguments: &[Value],
     ) -> Result<Vec<String>, BusError> {
-        self.serial += 1;
+        (self.serial, self.called) = (self.serial + 1, Instant::now());
         self.socket.get_mut().write_all(&message::call(self.serial, method, arguments))?;
         loop {
-            match Incoming::read(&mut self.socket)? {
+            match self.receive()? {
                 Incoming { kind: Kind::Reply, strings, .. } => return Ok(strings),
                 Incoming { kind: Kind::Error, name, strings } => {
                     return Err(BusError::Refused { method, name, reason: strings.concat() });
@@ -75,7 +77,7 @@ impl Bus {
     pub fn run_job(&mut self, method: &'static str, arguments: &[Value]) -> Result<(), BusError> {
         let queued = self.call(method, arguments)?.concat();
         loop {
-            let Incoming { name, strings, .. } = Incoming::read(&mut self.socket)?;
+            let Incoming { name, strings, .. } = self.receive()?;
             if let ("JobRemoved", [job, _unit, result]) = (name.as_str(), strings.as_slice())
                 && *job == queued
             {
@@ -83,5 +85,13 @@ impl Bus {
                 return (result == "done").then_some(()).ok_or_else(failure);
             }
         }
+    }
+
+    /// The signals of every unit come this way, so on a busy host no single read would time out.
+    fn receive(&mut self) -> io::Result<Incoming> {
+        if self.called.elapsed() > TIMEOUT {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        Incoming::read(&mut self.socket)
     }
 }

@@ -242,7 +242,7 @@ mod tests {
     }
 
     #[test]
-    fn a_message_is_read_back_and_no_damage_to_it_panics() {
+    fn fuzz_a_message_is_read_back_and_no_damage_to_it_panics() {
         let message =
             call(1, "Name", &[Value::Text("a".into()), Value::Text("bc".into()), Value::NoUnits]);
         let expected = Incoming {
@@ -252,12 +252,12 @@ mod tests {
         };
         assert_eq!(Incoming::read(&mut &message[..]).unwrap(), expected);
 
-        let mut rng = fastrand::Rng::with_seed(5);
+        let mut rng = crate::fuzz::seeded();
         let damage = |_| {
             let mut damaged = message.clone();
             damaged[rng.usize(..message.len())] = rng.u8(..);
             Incoming::read(&mut &damaged[..]).is_err()
         };
-        assert!((0..2000).map(damage).filter(|&refused| refused).count() > 100);
+        assert!(crate::fuzz::rounds().map(damage).filter(|&refused| refused).count() > 100);
     }
 }

@@ -3,7 +3,8 @@
 mod picture;
 
 use anyhow::{Result, ensure};
-use berth_config::{CpuSet, Settings};
+use berth_config::{CpuSet, Settings, plain};
+use berth_hooks::cgroup::Layout;
 use berth_hooks::placement::{self, Class};
 use berth_hooks::{Locality, Topology};
 use serde_json::{Value, json};
@@ -11,7 +12,7 @@ use serde_json::{Value, json};
 use self::picture::{Holder, Machine, Use};
 use super::inventory::{self, Container};
 use super::table::count;
-use super::terminal::{Palette, plain};
+use super::terminal::Palette;
 use super::{print, print_json};
 
 /// Draws the machine and who holds each CPU, or says who is on some CPUs and why
@@ -28,7 +29,9 @@ pub struct Arguments {
 }
 
 pub fn run(settings: &Settings, Arguments { cpus, json }: &Arguments) -> Result<()> {
-    let containers = inventory::list(settings)?;
+    let layout = Layout::detect()?;
+    let survey = inventory::survey(settings, &layout)?;
+    let containers = inventory::of(&survey, &layout)?;
     let topology = Topology::read()?;
     let owners = containers.iter().filter(|it| it.claim.placement.class == Class::Reserved);
     let mut owners = Vec::from_iter(owners);
@@ -39,11 +42,18 @@ pub fn run(settings: &Settings, Arguments { cpus, json }: &Arguments) -> Result<
         cpus: owner.claim.own_cpus(),
         idle: owner.claim.terms.idle.clone(),
     };
+    let unreadable = survey.unreadable()?.into_iter().filter(|(_, cpus)| !cpus.is_empty());
+    let unreadable = unreadable.map(|(corrupt, cpus)| Holder {
+        title: "an unreadable record".to_owned(),
+        reason: format!("{:?}", corrupt.path),
+        cpus,
+        idle: CpuSet::default(),
+    });
     let machine = Machine {
         locality: Locality::read(&topology.online)?,
         system: placement::system(&topology, &settings.cores),
         shares_system: settings.cores.share_system,
-        holders: owners.iter().map(holder).collect(),
+        holders: owners.iter().map(holder).chain(unreadable).collect(),
         pooled: containers.len() - owners.len(),
         topology,
     };
@@ -72,8 +82,8 @@ fn entry<'a>(
     containers: impl Iterator<Item = &'a Container>,
 ) -> Value {
     let (kind, holder) = match machine.use_of(cpu) {
-        Use::Reserved(at) => ("reserved", Some(owners[at])),
-        Use::Idle(at) => ("idle", Some(owners[at])),
+        Use::Reserved(at) => ("reserved", owners.get(at)),
+        Use::Idle(at) => ("idle", owners.get(at)),
         Use::System => ("system", None),
         Use::Isolated => ("isolated", None),
         Use::Free => ("free", None),

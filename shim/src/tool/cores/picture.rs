@@ -14,7 +14,7 @@ pub struct Machine {
     pub locality: Locality,
     pub system: CpuSet,
     pub shares_system: bool,
-    /// In the order of their first CPUs.
+    /// The containers, in the order of their first CPUs, and then any unreadable records.
     pub holders: Vec<Holder>,
     /// How many containers hold nothing.
     pub pooled: usize,

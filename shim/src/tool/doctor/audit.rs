@@ -10,6 +10,7 @@ use berth_hooks::placement::Class;
 
 use super::threads::{self, Process};
 use super::{Check, Finding};
+use crate::tool::accounts;
 use crate::tool::inventory::{self, Container};
 use crate::tool::table::{count, some_of};
 
@@ -32,7 +33,9 @@ pub fn check(settings: &Settings, layout: &Layout) -> Result<Vec<Finding>> {
         misplaced.extend(placement(container, &survey.due(&container.claim)?, &pids));
         ours.extend(pids);
     }
-    let reserved: CpuSet = owners.iter().map(|owner| &owner.claim.placement.cpus).sum();
+    let (held, unreadable) =
+        (owners.iter().map(|it| &it.claim.placement.cpus), survey.unreadable()?);
+    let reserved: CpuSet = held.chain(unreadable.iter().map(|(_, cpus)| cpus)).sum();
     for &shim in &shims {
         let held = &threads::mask(shim) & &reserved;
         let message = format!("shim {shim} can run on the reserved CPUs {held}");
@@ -103,12 +106,14 @@ fn placement(container: &Container, due: &CpuSet, pids: &[u32]) -> Option<Findin
     (!strays.is_empty()).then(|| {
         let strays = some_of(strays.iter().map(u32::to_string));
         let message = format!("{title} has threads that can leave CPUs {due}, in process {strays}");
-        Check("placement").fail(message, "restart it, and find what took them out of its cgroup")
+        Check("placement")
+            .fail(message, "restart it, and find what took them out of its cgroup")
+            .about(title)
     })
 }
 
 fn silent_shims(survey: &Survey<'_>, containers: &[Container]) -> Result<Option<Finding>> {
-    let accounts = containers.iter().zip(inventory::accounts(containers)?);
+    let accounts = containers.iter().zip(accounts::of(containers)?);
     let silent = accounts.filter(|(it, account)| account.is_none() && it.pid().is_some());
     let silent = Vec::from_iter(silent.filter_map(|(it, _)| {
         Some(format!("{} (shim {})", it.title(), survey.shim_of(&it.claim)?))
@@ -136,7 +141,7 @@ fn intruders(owners: &[&Container], foreigners: &[Process]) -> Vec<Finding> {
         let check = Check("foreigners");
         (!cpus.is_empty()).then(|| match (found.is_empty(), is_partition) {
             (true, _) => check.ok(format!("no other process can run on CPUs {cpus}")),
-            (false, true) => check.fail(message, REPAIR),
+            (false, true) => check.fail(message, REPAIR).about(&cpus),
             (false, false) => check
                 .warn(message, "if they matter, use berth.isolation=host or systemd's CPUAffinity"),
         })

@@ -69,7 +69,7 @@ fn handlers(daemon: &Process) -> Vec<Finding> {
         banner.split(' ').any(|word| word.trim_start_matches('v').starts_with("1.6."))
     };
     let check = Check("kubernetes");
-    let judge = |containerd::Handler { name, path, has_type, lacks }| {
+    let judge = |containerd::Handler { name, path, has_type, lacks, only }| {
         let fix = |what| format!("{what} in {file:?}, and restart containerd");
         match path.map(PathBuf::from).filter(|path| !is_program(path)) {
             Some(path) => check.fail(
@@ -84,6 +84,8 @@ fn handlers(daemon: &Process) -> Vec<Finding> {
                 format!("the handler {name:?} drops annotations, so its pods start unreserved"),
                 fix(&format!("add {lacks:?} to its pod_annotations")),
             ),
+            None if !only.is_empty() => check
+                .ok(format!("the handler {name:?} passes only {only:?} of berth's annotations")),
             None => check.ok(format!("the handler {name:?} passes berth's annotations")),
         }
     };

@@ -41,7 +41,7 @@ pub fn cgroups(layout: Result<&Layout, &Error>) -> Finding {
     match layout.map(described) {
         Ok(Ok(message)) => check.ok(message),
         Ok(Err(error)) => check.fail(describe(&error.into()), fix),
-        Err(error) => check.fail(error, fix),
+        Err(error) => check.fail(berth_hooks::messages::chain(error), fix),
     }
 }
 

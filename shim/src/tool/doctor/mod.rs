@@ -10,12 +10,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use berth_config::{Settings, Source};
+use berth_config::{Settings, Source, plain};
 use berth_hooks::Node;
 use berth_hooks::cgroup::Layout;
 use serde::Serialize;
 
-use super::terminal::{Palette, plain};
+use super::terminal::Palette;
 use super::{is_root, print, print_json};
 use crate::fault::describe;
 
@@ -51,6 +51,15 @@ struct Finding {
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     fix: Option<String>,
+    /// What a second look must find again to confirm it. The message may have details that differ.
+    #[serde(skip)]
+    subject: String,
+}
+
+impl Finding {
+    fn about(self, subject: impl Display) -> Self {
+        Self { subject: subject.to_string(), ..self }
+    }
 }
 
 /// The name of a check, which makes its findings.
@@ -59,7 +68,8 @@ struct Check(&'static str);
 
 impl Check {
     fn ok(self, message: impl Display) -> Finding {
-        Finding { check: self.0, status: Status::Ok, message: message.to_string(), fix: None }
+        let (subject, message) = (message.to_string(), message.to_string());
+        Finding { check: self.0, status: Status::Ok, message, fix: None, subject }
     }
 
     fn warn(self, message: impl Display, fix: impl Display) -> Finding {
@@ -116,10 +126,9 @@ fn audit_twice(settings: &Settings, layout: &Layout) -> Result<Vec<Finding>> {
         return Ok(first);
     }
     std::thread::sleep(SECOND_LOOK);
-    // What follows a colon is a list that may differ.
-    let gist = |finding: &Finding| finding.message.split(": ").next().map(str::to_owned);
+
     let confirm = |finding: Finding| match finding.status {
-        Status::Fail if first.iter().all(|earlier| gist(earlier) != gist(&finding)) => {
+        Status::Fail if first.iter().all(|earlier| earlier.subject != finding.subject) => {
             Check(finding.check).warn(finding.message, "look again; it may be a change under way")
         }
         _ => finding,
@@ -129,7 +138,7 @@ fn audit_twice(settings: &Settings, layout: &Layout) -> Result<Vec<Finding>> {
 
 fn tell(findings: &[Finding]) -> String {
     let palette = Palette::detect();
-    let tell = |Finding { check, status, message, fix }: &Finding| {
+    let tell = |Finding { check, status, message, fix, .. }: &Finding| {
         let status = match status {
             Status::Ok => palette.paint(Palette::GREEN, "ok  "),
             Status::Warn => palette.paint(Palette::YELLOW, "warn"),

@@ -19,6 +19,8 @@ pub struct Handler {
     pub has_type: bool,
     /// The patterns that its `pod_annotations` should have, and do not.
     pub lacks: Vec<&'static str>,
+    /// Its patterns for berth, if they give tenants only some keys.
+    pub only: Vec<String>,
 }
 
 /// Those of a file, if it can be read.
@@ -31,7 +33,13 @@ pub fn handlers(text: &str) -> Vec<Handler> {
         let handler = handler.as_table_like().filter(|it| runs_berth(*it))?;
         let path = text_of(handler, "runtime_path").map(str::to_owned);
         let has_type = text_of(handler, "runtime_type") == Some(RUNTIME);
-        Some(Handler { name: name.to_owned(), path, has_type, lacks: lacks(handler) })
+        Some(Handler {
+            name: name.to_owned(),
+            path,
+            has_type,
+            lacks: lacks(handler),
+            only: only(handler),
+        })
     };
     let runtimes = plugin(&document).ok().and_then(runtimes);
     runtimes.into_iter().flat_map(TableLike::iter).filter_map(describe).collect()
@@ -40,6 +48,11 @@ pub fn handlers(text: &str) -> Vec<Handler> {
 /// The handler alone, in the version of the `present` file.
 pub fn section(present: &str, shim: &str) -> Result<String> {
     let plugin = parse(present).and_then(|document| plugin(&document)).unwrap_or(PLUGINS[0]);
+    if plugin == PLUGINS[0] && !present.contains("runtimes") {
+        log::warn!(
+            "containerd 1.x forgets its built-in runc handler once its file has any; --write adds that too"
+        );
+    }
     let mut document = DocumentMut::new();
     complete(
         descend(document.as_table_mut(), &["plugins", plugin, "containerd", "runtimes", "berth"])?,
@@ -138,12 +151,19 @@ fn runs_berth(handler: &dyn TableLike) -> bool {
 fn lacks(handler: &dyn TableLike) -> Vec<&'static str> {
     let list = handler.get("pod_annotations").and_then(Item::as_array);
     let has = |pattern: &str| list.into_iter().flatten().any(|item| item.as_str() == Some(pattern));
-    // An operator who lists keys means to keep the others from tenants.
-    let mut entries = list.into_iter().flatten().filter_map(|item| item.as_str());
-    if entries.any(|entry| entry.starts_with("berth.") && !PATTERNS.contains(&entry)) {
-        return Vec::new();
-    }
-    PATTERNS.into_iter().filter(|it| !has(it) && !has(&it.replace("berth.", ""))).collect()
+    PATTERNS
+        .into_iter()
+        .filter(|it| only(handler).is_empty() && !has(it) && !has(&it.replace("berth.", "")))
+        .collect()
+}
+
+/// An operator who lists keys means to keep the others from tenants.
+fn only(handler: &dyn TableLike) -> Vec<String> {
+    let list = handler.get("pod_annotations").and_then(Item::as_array).into_iter().flatten();
+    let ours =
+        Vec::from_iter(list.filter_map(|item| item.as_str()).filter(|it| it.starts_with("berth.")));
+    let is_narrowed = ours.iter().any(|entry| !PATTERNS.contains(entry));
+    ours.into_iter().filter(|_| is_narrowed).map(str::to_owned).collect()
 }
 
 fn text_of<'a>(table: &'a dyn TableLike, key: &str) -> Option<&'a str> {
@@ -191,6 +211,7 @@ mod tests {
     fn a_list_that_gives_tenants_only_some_keys_is_not_widened() {
         let old = merge("", SHIM).unwrap().replace("berth.*", "berth.cores");
         assert_eq!(merge(&old, SHIM).unwrap(), old);
+        assert_eq!(handlers(&old)[0].only, ["berth.cores", "berth.cores/*"]);
     }
 
     #[test]

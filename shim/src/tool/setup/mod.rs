@@ -13,8 +13,8 @@ use serde_json::Value;
 
 use self::edit::edit;
 use super::print;
-use super::terminal::plain;
 use crate::BINARY;
+use berth_config::plain;
 
 const RUNTIME_CLASS: &str = include_str!("../../../../config/examples/runtimeclass.yaml");
 const NOMAD: &str = include_str!("../../../../config/examples/nomad.hcl");

@@ -143,6 +143,17 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_a_mount_is_read_only_if_that_is_the_last_word_on_it() {
+        crate::fuzz::fuzz(&["rbind,ro,rprivate,rw", "rw,rnosuid,mode=755,rro,ro"], |_, text| {
+            let words = Vec::from_iter(text.split(','));
+            let last = words.iter().rfind(|word| ["ro", "rw"].contains(word));
+            if let Ok(options) = MountOptions::parse(&mount(&words)) {
+                assert_eq!(options.is_read_only(), last == Some(&"ro"));
+            }
+        });
+    }
+
+    #[test]
     fn the_last_of_two_opposed_options_wins() {
         let options =
             MountOptions::parse(&mount(&["ro", "noatime", "rw", "strictatime", "size=1m"]));
