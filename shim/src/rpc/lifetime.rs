@@ -36,9 +36,7 @@ struct Lease {
 }
 
 impl Lifetime {
-    /// `bundle` is where the container's is expected to be.
-    pub fn lease(&self, id: String, bundle: PathBuf) {
-        let bundle = Some(bundle).filter(|bundle| bundle.exists());
+    pub fn lease(&self, id: String, bundle: Option<PathBuf>) {
         self.leases.borrow_mut().insert(id, Lease { expiry: Instant::now() + LEASE, bundle });
         self.is_dismissed.set(false);
     }
@@ -117,7 +115,7 @@ mod tests {
     async fn a_connected_containerd_has_time_to_create_for_as_long_as_it_keeps_the_bundle() {
         let (lifetime, bundle) = (Lifetime::default(), tempfile::tempdir().unwrap());
         lifetime.count_connection(1);
-        lifetime.lease("late".into(), bundle.path().into());
+        lifetime.lease("late".into(), Some(bundle.path().into()));
         lifetime.dismiss("other");
         assert_eq!(stay(&lifetime).await, None);
         drop(bundle);
@@ -127,10 +125,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_lease_that_nobody_comes_for_runs_out() {
         let lifetime = Lifetime::default();
-        lifetime.lease("unreached".into(), "/".into());
+        lifetime.lease("unreached".into(), Some("/".into()));
         assert_eq!(stay(&lifetime).await, Some(LEASE));
         lifetime.count_connection(1);
-        lifetime.lease("elsewhere".into(), "/missing".into());
+        lifetime.lease("elsewhere".into(), None);
         assert_eq!(stay(&lifetime).await, Some(LEASE + FORGOTTEN));
     }
 

@@ -57,7 +57,7 @@ async fn run(setup: Setup) -> Result<()> {
     let tasks = Registry::new(Shared { namespace, reaper, workers, events });
     let bundles = bundle.parent().unwrap_or(&bundle).to_owned();
     let service = Rc::new(Service { tasks, socket, bundles, lifetime: Lifetime::default() });
-    service.lifetime.lease(id, bundle);
+    service.lifetime.lease(id, Some(bundle));
 
     loop {
         tokio::select! {

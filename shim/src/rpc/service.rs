@@ -51,7 +51,8 @@ impl Service {
         match (service, method) {
             (SHIM, "Lease") => {
                 let id = str::from_utf8(&request.payload)?;
-                self.lifetime.lease(id.to_owned(), self.bundles.join(id));
+                self.lifetime
+                    .lease(id.to_owned(), Some(self.bundles.join(id)).filter(|it| it.exists()));
                 Ok(Vec::new())
             }
             (SHIM, "Ping") => {
