@@ -54,14 +54,15 @@ GUEST_CORE := an_exec_follows_init io_huge_page limits_reach an_oom_kill_is_anno
 test-guest-core:
 	@integration/setup.sh guest
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE) whole_cores_fill partitions_hold' \
-		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_figure'
+		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_figure a_killed_worker'
 
 # The tests of faults and the fuzzers, for long and with a new seed unless BERTH_SEED gives one.
 soak: export BERTH_SOAK := 1
 soak: export BERTH_SEED ?= $(shell date +%s)
 soak:
 	@integration/setup.sh test
-	$(CARGO) test --locked --workspace -- --nocapture --test-threads=1 fuzz faults:: exhaustion:: endurance::
+	$(CARGO) test --locked --workspace -- --nocapture --test-threads=1 fuzz faults:: exhaustion:: endurance:: \
+		ledger:: recovery:: reader_that_stalls
 
 bench:
 	@integration/setup.sh bench

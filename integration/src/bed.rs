@@ -22,6 +22,8 @@ pub const CONTAINERDS: [&str; 3] = ["containerd-1.6", "containerd-1.7", "contain
 
 pub(crate) const SOCKET: &str = "/run/containerd/containerd.sock";
 const BUNDLES: &str = "/run/containerd/io.containerd.runtime.v2.task";
+/// One under berth's parents, under ctr's, or with a random id in its name.
+const CONTAINERS_CGROUP: &str = ".*/(berth/[a-z]*|berth-[a-z]*.slice|default)/.*|.*[0-9a-f]{64}.*";
 /// berth's settings file, in the box.
 pub const SETTINGS: &str = "/run/berth.toml";
 
@@ -268,10 +270,11 @@ impl Bed {
         traces.extend(["reserved", "pooled", "shims"].iter().flat_map(|shelf| self.ledger(shelf)));
         // A cgroup can go while it is being looked at.
         let cgroups = eventually(|| {
-            self.sh(
-                "find /sys/fs/cgroup/ -type d -regex '.*/berth\\(/[a-z]*\\|-[a-z]*.slice\\)/.*'",
-            )
+            self.sh(&format!(
+                "find /sys/fs/cgroup/ -regextype egrep -type d -regex '{CONTAINERS_CGROUP}'"
+            ))
         })?;
+        traces.extend(self.list(format!("/run/berth/runtime/{NAMESPACE}")));
         Ok(traces.into_iter().chain(cgroups.lines().map(str::to_owned)).collect())
     }
 

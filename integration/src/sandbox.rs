@@ -252,6 +252,11 @@ impl Sandbox {
         })
     }
 
+    /// How many descriptors a process has open.
+    pub fn descriptors(&self, pid: u32) -> usize {
+        self.list(format!("/proc/{pid}/fd")).len()
+    }
+
     /// The CPUs that the kernel lets a process run on.
     pub fn mask(&self, pid: u32) -> Result<String> {
         self.status(pid, "Cpus_allowed_list")

@@ -181,7 +181,7 @@ fn a_server_that_is_emptied_and_never_shut_down_leaves() -> Result<()> {
     let bed = Bed::new()?;
     let task = bed.launch("c", &bed.spec("exit 3")?)?;
     assert_eq!(task.wait()?, 3);
-    let address = bed.read("/run/containerd/io.containerd.runtime.v2.task/default/c/address")?;
+    let address = bed.read(format!("{}/address", bed.bundle("c")))?;
     let request = DeleteRequest { id: "c".into(), ..Default::default() }.write_to_bytes()?;
     ensure!(call(&connect(&bed, &address)?, TASK, "Delete", request).is_ok(), "Delete failed");
     bed.assert_clean()

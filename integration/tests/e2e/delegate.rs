@@ -59,6 +59,23 @@ fn without_a_runtime_the_error_says_what_is_needed_and_nothing_more_is_advertise
 const WITHOUT_SYSTEM_PATH: &str = r#"shift; exec env PATH="${PATH%%:/usr/sbin:*}" "$@""#;
 
 #[test]
+fn the_option_binary_name_chooses_the_runtime_unless_the_settings_forbid_any() -> Result<()> {
+    let create = |bed: &Bed| {
+        let io = Io { binary_name: "runc".into(), ..Io::default() };
+        bed.create_with(BERTH, "c", &reserving(bed, IDLE)?, io).map(|task| task.pid)
+    };
+    let bed = auto(&["runc-1.4"])?;
+    assert_eq!(bed.mask(create(&bed)?)?, "1");
+    assert_eq!(bed.list("/run/berth/runtime/default"), ["c"]);
+    drop(bed);
+    assert_contains(
+        &Status::of(create(&Bed::native()?))?.message,
+        "lacks the runtime option BinaryName",
+    );
+    Ok(())
+}
+
+#[test]
 fn runc_gets_the_same_placement_streams_and_execs() -> Result<()> {
     delegated_to("runc")
 }

@@ -31,7 +31,7 @@ fn docker_run_starts_on_the_reserved_cpu_with_the_neighbour_gone() -> Result<()>
             ensure!(bed.docker("logs db", &[])?.ok()? == "1\n1", "the log is not complete");
             Ok(())
         })?;
-        let pid = bed.docker("inspect -f {{.State.Pid}} db", &[])?.ok()?.parse()?;
+        let pid = bed.pid("db")?;
         let cgroup = bed
             .cgroup_of("reserved", &db)
             .replace("test-", "docker-")
@@ -107,7 +107,7 @@ fn docker_learns_of_an_exit_that_happened_while_containerd_was_away() -> Result<
         let script = "trap 'echo during; exit 42' USR1; echo before; sleep 600 & wait";
         bed.docker(&format!("run -d --name app --runtime {BERTH} {IMAGE} sh -c"), &[script])?
             .ok()?;
-        let pid = bed.docker("inspect -f {{.State.Pid}} app", &[])?.ok()?.parse()?;
+        let pid = bed.pid("app")?;
         eventually(|| {
             ensure!(bed.docker("logs app", &[])?.ok()? == "before", "the container is not ready");
             Ok(())
@@ -124,13 +124,17 @@ fn docker_learns_of_an_exit_that_happened_while_containerd_was_away() -> Result<
 #[test]
 fn a_container_looks_the_same_from_inside_as_under_runc() -> Result<()> {
     each_docker(|bed| {
+        // The containers write there, so it must not be the host's.
+        bed.sh(
+            "mkdir /run/dev; mount -t tmpfs tmpfs /run/dev; cd /dev; cp -a null zero tty /run/dev",
+        )?;
         for flags in [
             "",
             "--user 1000:1000 --group-add 7",
             "--privileged",
             "--read-only --tmpfs /x",
             "--init -t",
-            "--pid host --network host -v /dev:/dev --security-opt no-new-privileges",
+            "--pid host --network host -v /run/dev:/dev --security-opt no-new-privileges",
         ] {
             let view = |runtime| {
                 bed.docker(

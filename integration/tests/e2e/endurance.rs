@@ -24,7 +24,7 @@ fn memory_and_descriptors_stay_flat_over_execs_and_lives() -> Result<()> {
         }
         await_eq(|| bed.status(shim, "Threads"), "1")?;
         let memory: u64 = bed.status(shim, "RssAnon")?.trim_end_matches(" kB").parse()?;
-        anyhow::Ok((memory, bed.list(format!("/proc/{shim}/fd")).len()))
+        anyhow::Ok((memory, bed.descriptors(shim)))
     };
     let (before, after) = (work(soak(30, 100).len())?, work(soak(100, 2000).len())?);
     println!("KiB and descriptors: {before:?}, then {after:?}");

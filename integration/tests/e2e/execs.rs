@@ -61,7 +61,7 @@ fn an_exec_leaves_the_shim_as_it_was_however_it_ends() -> Result<()> {
     let app = pod.start("app", 0, IDLE)?;
     let shim = bed.shims()[0].pid;
     let bundle = format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{}", app.id);
-    let entries = || [bed.list(format!("/proc/{shim}/fd")).len(), bed.list(&bundle).len()];
+    let entries = || [bed.descriptors(shim), bed.list(&bundle).len()];
     let [descriptors, files] = entries();
     for script in ["true", "exit 3", "kill -SEGV $$", "exec /missing", "yes | head -c 300000"] {
         app.probe(script, 60)?;

@@ -5,12 +5,11 @@ use std::io::Read;
 use anyhow::{Result, ensure};
 use berth_integration::{BERTH, Bed, Io, Task, eventually};
 
-use crate::{IDLE, annotated, await_file, fifo, numbers, on_signals, reader};
+use crate::{GROUP, IDLE, annotated, await_file, fifo, numbers, on_signals, reader};
 
 /// Starts a task in the shim that all of these share, as a pod's do.
 fn member<'a>(bed: &'a Bed, id: &str, log: &str, script: &str, io: Io) -> Result<Task<'a>> {
-    let spec =
-        annotated(bed, script, &[("io.containerd.runc.v2.group", "pod"), ("berth.log", log)])?;
+    let spec = annotated(bed, script, &[GROUP, ("berth.log", log)])?;
     let task = bed.create_with(BERTH, id, &spec, io)?;
     task.start()?;
     Ok(task)

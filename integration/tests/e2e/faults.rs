@@ -2,13 +2,14 @@
 //!
 //! The seed fixes which call is hit and how far into it; the rest is up to the scheduler.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use berth_integration::{
-    BERTH, Bed, DOCKERS, Docker, Events, IMAGE, Io, Resident, Task, await_eq, eventually,
-    with_deadline,
+    BERTH, Bed, Code, DOCKERS, Docker, Events, IMAGE, Io, Resident, Status, Task, await_eq,
+    eventually, with_deadline,
 };
 use fastrand::Rng;
 use serde_json::json;
@@ -26,12 +27,14 @@ enum Step {
 const STEPS: [Step; 4] = [Step::Create, Step::Start, Step::Exec, Step::Delete];
 
 /// Takes a reserved container through its life, as far as it gets. `around` makes each step's calls.
+/// Every other one shares the neighbour's shim.
 fn live(
     bed: &Bed,
-    id: &str,
+    round: usize,
     mut around: impl FnMut(Step, &mut dyn FnMut() -> Result<()>) -> Result<()>,
 ) -> Result<()> {
-    let (spec, mut task) = (reserving(bed, IDLE)?, None);
+    let keys = [("berth.cores", "1"), GROUP];
+    let (id, spec, mut task) = (&name(round), annotated(bed, IDLE, &keys[..=round % 2])?, None);
     around(Step::Create, &mut || bed.create(id, &spec).map(|created| task = Some(created)))?;
     let task = task.context("no task")?;
     around(Step::Start, &mut || task.start().map(drop))?;
@@ -41,10 +44,16 @@ fn live(
     })
 }
 
+fn name(round: usize) -> String {
+    format!("c{round}")
+}
+
 /// A neighbour, and how long each step takes when nothing goes wrong.
 struct Scene<'a> {
     bed: &'a Bed,
     neighbour: Task<'a>,
+    /// The neighbour's, and the descriptors that it had at first.
+    shim: (u32, usize),
     traces: Vec<String>,
     lengths: [Duration; 4],
     rng: Rng,
@@ -52,14 +61,15 @@ struct Scene<'a> {
 
 impl<'a> Scene<'a> {
     fn new(bed: &'a Bed) -> Result<Self> {
-        let neighbour = bed.launch("neighbour", &bed.spec(IDLE)?)?;
-        let (traces, mut lengths) = (bed.traces()?, [Duration::ZERO; 4]);
-        live(bed, "first", |step, calls| {
+        let neighbour = bed.launch("neighbour", &annotated(bed, IDLE, &[GROUP])?)?;
+        let (shim, traces, mut lengths) = (bed.shims()[0].pid, bed.traces()?, [Duration::ZERO; 4]);
+        let shim = (shim, bed.descriptors(shim));
+        live(bed, 1_000_000, |step, calls| {
             let began = Instant::now();
             calls().inspect(|()| lengths[step as usize] = began.elapsed())
         })?;
         bed.assert_only(&traces)?;
-        Ok(Self { bed, neighbour, traces, lengths, rng: seeded() })
+        Ok(Self { bed, neighbour, shim, traces, lengths, rng: seeded() })
     }
 
     /// A step, and a moment in it.
@@ -70,10 +80,11 @@ impl<'a> Scene<'a> {
 
     /// Lives a life in which the first process that `is_victim` from a random moment on is killed.
     /// Returns whether there was one.
-    fn strike(&mut self, id: &str, is_victim: impl Fn(&Resident) -> bool + Sync) -> bool {
+    fn strike(&mut self, round: usize, is_victim: impl Fn(&Resident) -> bool + Sync) -> bool {
+        let id = name(round);
         let ((target, delay), bed, mut has_hit) = (self.choose(), self.bed, false);
         println!("{id}: {target:?} after {delay:?}");
-        let outcome = live(bed, id, |step, calls| {
+        let outcome = live(bed, round, |step, calls| {
             let is_over = AtomicBool::new(step != target);
             std::thread::scope(|scope| {
                 scope.spawn(|| {
@@ -90,13 +101,14 @@ impl<'a> Scene<'a> {
                 result
             })
         });
-        println!("{id}: {outcome:?}");
+        println!("{id}: {:?}", outcome.as_ref().map_err(ToString::to_string));
         assert!(has_hit || outcome.is_ok());
         has_hit
     }
 
     /// Cleans up as an engine would, and checks that the node is as it was.
-    fn recover(&self, id: &str) -> Result<()> {
+    fn recover(&self, round: usize) -> Result<()> {
+        let id = &name(round);
         let status = self.bed.purge(id)?;
         assert!(status.is_none_or(|status| status == 137), "{status:?}");
         // A create that was given up on can still succeed, and leave a task.
@@ -112,81 +124,116 @@ impl<'a> Scene<'a> {
         assert_eq!(self.bed.run_spec(BERTH, &reserving(self.bed, MASK)?)?.ok()?, "1");
         self.bed.assert_only(&self.traces).and_then(|()| self.neighbour.reconnect())?;
         assert_eq!(self.neighbour.exec(MASK)?, "0-1");
-        Ok(())
+        await_eq(|| Ok(self.bed.descriptors(self.shim.0) <= self.shim.1), true)
     }
 }
 
-/// Checks the events of container `id`, which end where the neighbour's exec begins.
-fn assert_in_order(events: &mut Events, id: &str, may_repeat_exit: bool) -> Result<()> {
-    let mut seen = events.until_of("neighbour", "exit")?;
-    seen.retain(|(container, _)| container == id);
-    let mut seen = Vec::from_iter(seen.into_iter().map(|(_, event)| event));
-    let init_exit = format!("exit {id} 137");
-    // containerd announces the end of a task whose shim has died, even if the shim already had.
-    if may_repeat_exit && let Some(first) = seen.iter().position(|event| *event == init_exit) {
-        seen.truncate(first + 1);
+/// Checks the events of a round's container, which end where the neighbour's exec does.
+///
+/// When containerd loses a shim, it announces the end of init even if the shim already had, and
+/// never that of an exec.
+fn assert_in_order(events: &mut Events, round: usize, may_lose_shim: bool) -> Result<()> {
+    let (id, mut seen) = (name(round), events.until_of("neighbour", "exit")?);
+    seen.retain(|(container, _)| *container == id);
+    let (seen, exit) =
+        (Vec::from_iter(seen.iter().map(|(_, it)| it.as_str())), format!("exit {id} 137"));
+    // A create that is repeated can give it a second life.
+    for life in seen.chunk_by(|_, next| *next != "create") {
+        let (before, end) =
+            life.split_at(life.iter().position(|it| *it == exit).unwrap_or(life.len()));
+        let ends_once = end == [&exit, "delete"];
+        let ends = !end.is_empty() && end.iter().all(|it| [&exit, "delete"].contains(it));
+        ensure!(ends_once || (may_lose_shim && ends), "{id}: {seen:?}");
+
+        let (mut running, mut ended) = (0, BTreeSet::new());
+        for (at, &event) in before.iter().enumerate() {
+            match (at, event) {
+                (0, "create") | (1, "start") | (2.., "exec-added") => {}
+                (3.., "exec-started") => running += 1,
+                _ if event.starts_with("exit exec")
+                    && running > 0
+                    && ended.insert(event.split(' ').nth(1)) =>
+                {
+                    running -= 1
+                }
+                _ => anyhow::bail!("{id}: {event} is out of place in {seen:?}"),
+            }
+        }
+        ensure!(running == 0 || may_lose_shim, "{id}: an exec has no exit in {seen:?}");
     }
-    let rank = |event: &String| {
-        let order =
-            ["create", "start", "exec-added", "exec-started", "exit exec", &init_exit, "delete"];
-        order.iter().position(|start| event.starts_with(start))
-    };
-    let is_announced = !seen.contains(&"create".into()) || seen.contains(&init_exit);
-    ensure!(
-        is_announced && seen.iter().map(rank).is_sorted_by(|a, b| a.is_some() && a < b),
-        "{id}: {seen:?}"
-    );
+    Ok(())
+}
+
+/// Kills berth's processes whose command ends with `role`.
+fn kill_each(role: &str) -> Result<()> {
+    let bed = Bed::native()?;
+    let (mut scene, mut events, mut hits) = (Scene::new(&bed)?, Events::subscribe(&bed)?, 0);
+    let spared = scene.shim.0;
+    for round in soak(30, 500) {
+        let is_victim = |it: &Resident| {
+            it.pid != spared && it.program().contains("berth") && it.command.ends_with(role)
+        };
+        hits += usize::from(scene.strike(round, is_victim));
+        scene.recover(round)?;
+        assert_in_order(&mut events, round, role == " start")?;
+    }
+    assert_hit(hits)
+}
+
+/// The guest has so few rounds that all of them may miss.
+fn assert_hit(hits: usize) -> Result<()> {
+    println!("{hits} hits");
+    ensure!(hits > 0 || berth_integration::is_guest(), "no fault struck");
     Ok(())
 }
 
 #[test]
-fn a_killed_worker_or_shim_costs_at_most_its_own_container() -> Result<()> {
-    let bed = Bed::native()?;
-    let (mut scene, mut hits) = (Scene::new(&bed)?, 0);
-    let (spared, mut events) = (bed.shims()[0].pid, Events::subscribe(&bed)?);
-    for round in soak(60, 1000) {
-        let (id, role) = (format!("c{round}"), [" start", " worker"][round % 2]);
-        let is_victim = |it: &Resident| {
-            it.pid != spared && it.program().contains("berth") && it.command.ends_with(role)
-        };
-        hits += usize::from(scene.strike(&id, is_victim));
-        scene.recover(&id)?;
-        assert_in_order(&mut events, &id, role == " start")?;
-    }
-    assert!(hits > 0);
-    Ok(())
+fn a_killed_worker_costs_at_most_its_own_container() -> Result<()> {
+    kill_each(" worker")
+}
+
+#[test]
+fn a_killed_shim_costs_at_most_its_own_container() -> Result<()> {
+    kill_each(" start")
 }
 
 #[test]
 fn a_killed_containerd_leaves_nothing_that_its_successor_cannot_remove() -> Result<()> {
     let bed = Bed::new()?;
-    let mut scene = Scene::new(&bed)?;
+    let (mut scene, mut hits) = (Scene::new(&bed)?, 0);
     for round in soak(8, 200) {
-        let id = format!("c{round}");
-        scene.strike(&id, |it| it.program() == "containerd");
+        hits += usize::from(scene.strike(round, |it| it.program() == "containerd"));
         bed.stop_containerd("KILL").and_then(|()| bed.start_containerd())?;
-        scene.recover(&id)?;
+        scene.recover(round)?;
     }
-    Ok(())
+    assert_hit(hits)
 }
 
 #[test]
 fn a_call_that_is_cancelled_midway_and_repeated_leaves_nothing() -> Result<()> {
     let bed = Bed::new()?;
-    let (mut scene, mut cancelled) = (Scene::new(&bed)?, 0);
+    let (mut scene, mut events, mut hits) = (Scene::new(&bed)?, Events::subscribe(&bed)?, 0);
     for round in soak(40, 1000) {
-        let (id, (target, deadline)) = (format!("c{round}"), scene.choose());
-        let outcome = live(&bed, &id, |step, calls| match step == target {
-            true => with_deadline(deadline, &mut *calls)
-                .inspect_err(|_| cancelled += 1)
-                .or_else(|_| calls()),
+        let (target, deadline) = scene.choose();
+        let outcome = live(&bed, round, |step, calls| match step == target {
+            true => {
+                with_deadline(deadline, &mut *calls).inspect_err(|_| hits += 1).or_else(|_| calls())
+            }
             false => calls(),
         });
-        println!("{id}: {target:?} within {deadline:?}: {outcome:?}");
-        scene.recover(&id)?;
+        let refusal = Status::of(outcome).ok();
+        println!("c{round}: {target:?} within {deadline:?}: {refusal:?}");
+        // The first call may have got through, or containerd still be busy with its bundle.
+        assert!(refusal.is_none_or(|Status { code, message }| match target {
+            Step::Create => code == Code::ALREADY_EXISTS || message.contains(&bed.bundle("")),
+            Step::Start => code == Code::FAILED_PRECONDITION,
+            Step::Exec => false,
+            Step::Delete => code == Code::NOT_FOUND,
+        }));
+        scene.recover(round)?;
+        assert_in_order(&mut events, round, matches!(target, Step::Create | Step::Delete))?;
     }
-    assert!(cancelled > 0);
-    Ok(())
+    assert_hit(hits)
 }
 
 #[test]
@@ -208,10 +255,19 @@ fn a_killed_dockerd_leaves_nothing_that_its_successor_cannot_remove() -> Result<
         let mut client =
             docker.command(["sh", "-ec", &format!("exec >&- 2>&-; {life}")]).spawn()?;
         std::thread::sleep(length.mul_f64(rng.f64()));
-        docker.kill_now(dockerd.pid);
+        assert!(docker.kill_now(dockerd.pid));
         client.wait()?;
         docker.stop_dockerd("KILL").and_then(|()| docker.start_dockerd())?;
         eventually(|| docker.docker("rm -f app", &[])?.ok())?;
+        // dockerd forgets a task that it had created and not yet recorded, whatever the runtime.
+        for task in docker.ctr("-n moby task ls", &[])?.ok()?.lines().skip(1) {
+            if let [id, pid, "CREATED" | "RUNNING"] = Vec::from_iter(task.split_whitespace())[..]
+                && pid != neighbour.to_string()
+            {
+                println!("dockerd has forgotten {task}");
+                docker.ctr("-n moby task rm -f", &[id])?.ok()?;
+            }
+        }
         docker.assert_only(&traces)?;
         assert_eq!(docker.mask(neighbour)?, "0-1");
     }
@@ -223,18 +279,27 @@ fn execs_that_race_inits_exit_are_each_announced_once_and_before_it() -> Result<
     let (bed, mut rng) = (Bed::new()?, seeded());
     let mut events = Events::subscribe(&bed)?;
     for round in soak(20, 500) {
-        let mut spec = reserving(&bed, &format!("usleep {}; exit 7", rng.u32(..60_000)))?;
+        // Init's time begins with the first exec, however slow the machine is.
+        let script = format!(
+            "until [ -e /tmp/go ]; do usleep 1000; done; usleep {}; exit 7",
+            rng.u32(..60_000)
+        );
+        let mut spec = reserving(&bed, &script)?;
         if round % 2 == 1 {
             drop_namespace(&mut spec, "pid");
         }
         let (task, mut started) = (bed.launch("c", &spec)?, Vec::new());
-        loop {
-            let (id, process) =
-                (format!("e{}", started.len()), task.process(["true", IDLE][rng.usize(..2)]));
-            let Ok(exec) = task.add_exec(&id, &process, Io::default()) else { break };
-            let Ok(_) = exec.start() else { break };
-            started.push(exec);
-        }
+        let refusal = loop {
+            let script =
+                if started.is_empty() { "touch /tmp/go" } else { ["true", IDLE][rng.usize(..2)] };
+            let exec =
+                task.add_exec(&format!("e{}", started.len()), &task.process(script), Io::default());
+            match exec.and_then(|exec| exec.start().map(|_| exec)) {
+                Ok(exec) => started.push(exec),
+                Err(error) => break error,
+            }
+        };
+        ensure!(!started.is_empty(), "{refusal}");
         let exits =
             started.iter().map(|exec| Ok(format!("exit {} {}", exec.exec_id, exec.wait()?)));
         let mut expected = exits.collect::<Result<Vec<_>>>()?;
@@ -283,7 +348,10 @@ fn a_container_that_someone_else_has_frozen_can_still_be_moved_and_removed() -> 
     bed.write(format!("{dir}/{file}"), value)?;
     await_eq(|| Ok(bed.read(format!("{dir}/{state}"))?.contains(frozen)), true)?;
     assert!(with_deadline(Duration::from_millis(200), || task.exec("true")).is_err());
-    assert_eq!(bed.run_spec(BERTH, &reserving(&bed, MASK)?)?.ok()?, "1");
+    let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
+    assert_eq!([bed.mask(owner.pid)?, bed.mask(task.pid)?], ["1", "0"]);
+    owner.remove()?;
+    assert_eq!(bed.mask(task.pid)?, "0-1");
     task.metrics()?;
     task.remove().and_then(|()| bed.assert_clean())
 }

@@ -132,20 +132,25 @@ fn a_worker_killed_at_any_step_of_a_claim_or_a_release_loses_no_cpu() -> Result<
             bed.cgroup_dir("cpuset", &bed.cgroup_of("shared", "shared"))
         )
     });
-    let mut kills = 0;
-    for call in STEPS {
+    let mut kills = [0, 0];
+    // strace counts each process's calls, so with it there from the first the create is always hit.
+    // After the create, the one rename is the server's own.
+    let later = STEPS.into_iter().filter(|&call| call != "rename").map(|call| (call, true));
+    for (call, from_start) in STEPS.into_iter().map(|call| (call, false)).chain(later) {
         // The server's own writes are not steps.
         let only = if call == "write" { files.join(" ") } else { String::new() };
         for nth in 1.. {
             let strace = format!(
                 "strace -f -o /run/trace {only} -e trace={call} -e inject={call}:signal=KILL:when={nth} -p {server}"
             );
+            let create = || bed.create_with(BERTH, "owner", &spec, Io::default());
+            let created = from_start.then(create);
             let strace = bed.daemon("strace", &strace.split_whitespace().collect::<Vec<_>>())?;
             eventually(|| {
                 ensure!(bed.status(server, "TracerPid")? != "0", "strace is not there yet");
                 Ok(())
             })?;
-            let task = bed.create_with(BERTH, "owner", &spec, Io::default());
+            let task = created.unwrap_or_else(create);
             let life = |task: &Task<'_>| task.start().and(task.wait()).and(task.delete());
             let deleted = task.as_ref().map(life);
             bed.stop(strace, "TERM")?;
@@ -162,10 +167,10 @@ fn a_worker_killed_at_any_step_of_a_claim_or_a_release_loses_no_cpu() -> Result<
             if !bed.read("/run/trace")?.contains("= ?") {
                 break;
             }
-            kills += 1;
+            kills[usize::from(from_start)] += 1;
         }
     }
-    assert!(kills > 15, "only {kills} steps were found");
+    assert!(kills[0] > 15 && kills[1] > 8, "only {kills:?} steps were found");
     shared.remove()?;
     bed.assert_clean()
 }

@@ -9,7 +9,7 @@ use crate::{assert_contains, await_file, numbers, on_signals};
 #[test]
 fn any_bytes_come_back_on_their_own_stream_across_rotations() -> Result<()> {
     let bed = Bed::new()?;
-    bed.sh(&format!("head -c 2000000 /dev/urandom >{ROOTFS}/noise"))?;
+    bed.write(format!("{ROOTFS}/noise"), crate::noise(2_000_000))?;
     for format in ["cri", "json", "raw"] {
         let settings = format!(
             "format = '{format}'\ndir = '/var/log/{format}'\nmax_size = '100k'\nmax_files = 999"

@@ -5,12 +5,12 @@ use std::os::fd::IntoRawFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, ensure};
-use berth_integration::{BERTH, Bed, CONTAINERDS, IMAGE, Io, Options, RUNC, eventually};
+use berth_integration::{BERTH, Bed, CONTAINERDS, Events, IMAGE, Io, Options, RUNC};
 use containerd_shim_protos::api::{ExecProcessRequest, WaitRequest, WaitResponse};
 use containerd_shim_protos::protobuf::Message;
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
 
-use crate::{IDLE, SIGKILL, fifo, numbers, reader, rounds};
+use crate::{IDLE, SIGKILL, await_death, fifo, noise, numbers, reader, reserving, rounds};
 
 #[test]
 fn a_large_input_passes_through_ctr_whole_and_ends() -> Result<()> {
@@ -18,10 +18,10 @@ fn a_large_input_passes_through_ctr_whole_and_ends() -> Result<()> {
         let bed = Bed::with(Options { containerd, ..Options::default() })?;
         bed.import_image("default")?;
         let run = format!("ctr run --rm --runtime {BERTH} {IMAGE} c sh -c");
+        bed.write("/run/tmp/in", noise(8_000_000))?;
         // ctr passes the end of its input on only if that comes after the task has started.
         let script = format!(
-            "cd /run/tmp; head -c 8000000 /dev/urandom >in
-             {run} 'tee /dev/stderr' <in >out 2>err; cmp in out; cmp in err; wc -c <out"
+            "cd /run/tmp; {run} 'tee /dev/stderr' <in >out 2>err; cmp in out; cmp in err; wc -c <out"
         );
         assert_eq!(bed.sh(&script)?, "8000000", "{containerd}");
     }
@@ -42,10 +42,7 @@ fn the_exit_waits_until_a_slow_reader_has_the_tail() -> Result<()> {
         io,
     )?;
     task.start()?;
-    eventually(|| {
-        ensure!(bed.status(task.pid, "State").is_err(), "init still runs");
-        Ok(())
-    })?;
+    await_death(&bed, task.pid)?;
 
     let (expected, mut text) = (numbers(20_000), Vec::new());
     while text.len() < expected.len() {
@@ -68,6 +65,22 @@ fn a_reader_that_stalls_or_is_absent_delays_neither_calls_nor_the_exit_for_good(
     task.start()?;
     assert_eq!(task.exec("echo served")?, "served");
     task.remove()?;
+    bed.assert_clean()
+}
+
+#[test]
+fn an_exit_behind_a_reader_that_stalls_is_announced_once_and_the_rest_still_comes() -> Result<()> {
+    let bed = Bed::new()?;
+    let (stdout, mut events) = (fifo(&bed, "out")?, Events::subscribe(&bed)?);
+    let stalled = reader(&bed, &stdout)?;
+    // More than the FIFO holds, and less than the FIFO and the pipe hold together.
+    let spec = reserving(&bed, "seq 20000 >/tmp/all; dd if=/tmp/all bs=4096 2>&-; exit 7")?;
+    let task = bed.create_with(BERTH, "c", &spec, Io { stdout, ..Io::default() })?;
+    task.start()?;
+    assert_eq!((task.wait()?, bed.ledger("reserved")), (7, vec![]));
+    assert!(std::io::read_to_string(stalled)? == numbers(20_000));
+    task.delete()?;
+    assert_eq!(events.until("delete")?, ["create", "start", "exit c 7", "delete"]);
     bed.assert_clean()
 }
 
@@ -156,10 +169,7 @@ fn a_full_disk_holds_output_back_until_there_is_room() -> Result<()> {
     let io = Io { stdout: "file:///run/small/log".into(), ..Io::default() };
     let task = bed.create_with(BERTH, "c", &bed.spec("seq 100000")?, io)?;
     task.start()?;
-    eventually(|| {
-        ensure!(bed.log().contains("output is held"), "the shim has not complained");
-        Ok(())
-    })?;
+    bed.await_log("output is held")?;
     bed.sh("mount -o remount,size=8m /run/small")?;
     assert_eq!(task.wait()?, 0);
     assert!(task.output()? == numbers(100_000));

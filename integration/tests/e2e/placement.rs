@@ -9,8 +9,12 @@ use crate::{IDLE, MASK, SIGKILL, annotated, assert_contains, cgroup_file, reserv
 #[test]
 fn ctr_starts_a_container_on_its_reserved_cpu_under_every_containerd() -> Result<()> {
     for containerd in CONTAINERDS {
-        // Without runc on PATH.
-        let bed = Bed::with(Options { containerd, engines: &[], ..Options::default() })?;
+        let bed = Bed::with(Options {
+            containerd,
+            engines: &[],
+            engine: "native",
+            ..Options::default()
+        })?;
         bed.import_image("default")?;
         let script =
             format!("{MASK}; echo $BERTH_CPUS; cut -d: -f3 /proc/self/cgroup | uniq; exit 7");

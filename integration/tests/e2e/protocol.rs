@@ -170,7 +170,7 @@ fn an_idle_shim_has_one_thread_and_execs_leave_nothing_in_it() -> Result<()> {
     let shim = bed.shims()[0].pid;
     let settles = || {
         eventually(|| {
-            let descriptors = bed.list(format!("/proc/{shim}/fd")).len();
+            let descriptors = bed.descriptors(shim);
             ensure!(descriptors <= 18, "the shim has {descriptors} descriptors");
             let pids = bed.processes().into_iter().map(|process| process.pid);
             let children: Vec<_> = pids

@@ -71,7 +71,7 @@ fn a_container_keeps_counting_while_dockerd_is_down_and_every_number_arrives_onc
         let docker = Docker::start(versions)?;
         let run = format!("run -d --name db --network none --runtime {BERTH} {IMAGE} sh -c");
         docker.docker(&run, &[&counter()])?.ok()?;
-        let init = docker.docker("inspect -f {{.State.Pid}} db", &[])?.ok()?.parse()?;
+        let init = docker.pid("db")?;
         let (stop, start) = (|| docker.stop_dockerd("TERM"), || docker.start_dockerd());
         count_through_outages(&docker, init, [&stop, &start], || {
             Ok(docker.docker("logs db", &[])?.stdout)

@@ -104,7 +104,7 @@ fn kernels(bed: &Bed, path: &str) -> Result<f64> {
         let found = text(file)?
             .lines()
             .find_map(|it| Some(it.strip_prefix(start)?.strip_prefix(' ')?.to_owned()));
-        anyhow::Ok(found.unwrap_or_else(|| "0".to_owned()))
+        found.with_context(|| format!("{file} has no {start}"))
     };
     let entry = |file: &str, key: &str| number(&line(file, key)?);
     let pair = |file: &str, start: &str, key: &str| {

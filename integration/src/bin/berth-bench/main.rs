@@ -37,5 +37,6 @@ fn main() -> Result<()> {
             page::replace(name, &table)?;
         }
     }
-    page::replace("machine", &page::machine()?)
+    // The line speaks for every table.
+    if wanted.is_empty() { page::replace("machine", &page::machine()?) } else { Ok(()) }
 }
