@@ -6,7 +6,6 @@
 
 use std::cell::Cell;
 use std::fs::{self, DirBuilder, File, Permissions};
-
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};

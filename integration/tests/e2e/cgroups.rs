@@ -1,7 +1,10 @@
 //! What is particular to cgroup v2 and to the systemd driver.
 
-use anyhow::Result;
-use berth_integration::{Bed, Events, Io, Options, Status};
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use berth_integration::{Bed, Events, Io, Options, Status, await_eq, with_deadline};
 use serde_json::json;
 
 use crate::{IDLE, assert_contains, cgroup_file, limited, push, reserving};
@@ -64,6 +67,20 @@ fn device_rules_under_systemd_hold_throughout_and_after_updates() -> Result<()> 
     (21..41).try_for_each(|limit| task.update(&json!({"pids": {"limit": limit}})))?;
     assert_contains(&task.exec("(true </dev/237) 2>&1 || true")?, "not permitted");
     assert_eq!(task.output()?, "ready\n");
+
+    // A worker dies while it has the container frozen and waits for systemd.
+    if !bed.is_cgroup_v2() {
+        let state = || cgroup_file(&bed, "shared", "c", "freezer.state");
+        bed.sh("mv /run/systemd/private /run/systemd/real")?;
+        let _silent = UnixListener::bind(bed.path("/run/systemd/private"))?;
+        let update = || task.update(&json!({"pids": {"limit": 50}}));
+        assert!(with_deadline(Duration::from_millis(500), update).is_err());
+        await_eq(state, "FROZEN")?;
+        let worker = bed.helpers().into_iter().find(|it| it.command.ends_with(" worker"));
+        bed.kill("KILL", worker.context("no worker")?.pid)?;
+        await_eq(state, "THAWED")?;
+        bed.sh("mv /run/systemd/real /run/systemd/private")?;
+    }
     task.remove().and_then(|()| bed.assert_clean())
 }
 

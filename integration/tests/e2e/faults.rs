@@ -169,7 +169,7 @@ fn kill_each(role: &str) -> Result<()> {
     let bed = Bed::native()?;
     let (mut scene, mut events, mut hits) = (Scene::new(&bed)?, Events::subscribe(&bed)?, 0);
     let spared = scene.shim.0;
-    for round in soak(30, 500) {
+    for round in soak(40, 1000) {
         let is_victim = |it: &Resident| {
             it.pid != spared && it.program().contains("berth") && it.command.ends_with(role)
         };

@@ -58,7 +58,7 @@ fn a_probe_that_leaves_a_background_child_answers_within_its_timeout() -> Result
     for containerd in CONTAINERDS {
         let bed = bed(containerd)?;
         let pod = Pod::run(&bed, "berth", "p", &[])?;
-        let timeout = (berth_integration::patience().as_secs().div_ceil(2)).try_into()?;
+        let timeout = (berth_integration::patience().as_secs().div_ceil(30)).try_into()?;
         let ran = pod.start("app", 0, IDLE)?.probe("sleep 600 & echo ok", timeout)?;
         assert_eq!((ran.status, &*ran.stdout), (0, "ok\n"), "{containerd}");
     }

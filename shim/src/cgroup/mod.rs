@@ -36,9 +36,9 @@ pub trait Controls {
     /// whatever else is known to be wrong before anything has been changed.
     fn check(&self, resources: &LinuxResources) -> Result<(), Fault>;
 
-    /// Sets the limits that checked `resources` name, and leaves the others. Devices and `cpu.cpus`
-    /// are not its to set. A limit that this host cannot enforce is an error.
-    fn apply(&self, resources: &LinuxResources) -> Result<()>;
+    /// Sets the limits that checked `resources` name, and leaves the others. `cpu.cpus` is not its
+    /// to set, and the `devices` stay as they are. A limit that this host cannot enforce is an error.
+    fn apply(&self, resources: &LinuxResources, devices: &DevicePolicy) -> Result<()>;
 
     /// The length of a CFS bandwidth period, in microseconds.
     fn cpu_period(&self) -> Option<u64>;

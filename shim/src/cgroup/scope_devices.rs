@@ -9,7 +9,7 @@ use berth_hooks::cgroup::{Cgroup, Version};
 use berth_hooks::files::{self, unless_gone};
 
 use super::devices::Rule;
-use super::{DevicePolicy, controls};
+use super::{Controls, DevicePolicy};
 
 /// Without these, systemd would allow every device. What it cannot express is left out, so that a
 /// reload can only take access away.
@@ -23,37 +23,41 @@ pub(super) fn properties(policy: &DevicePolicy) -> Vec<Property> {
     vec![("DevicePolicy", Value::Text("strict".to_owned())), ("DeviceAllow", allowed)]
 }
 
-/// Makes a `change` of limits such that no process sees other rules than `policy`, then or later.
-pub fn keep_during(
-    cgroup: &Cgroup,
+/// Has `tell` speak to systemd such that no process sees other rules than `policy`, then or later.
+pub(super) fn keep_during(
+    controls: &impl Controls,
     policy: &DevicePolicy,
-    change: impl FnOnce() -> Result<()>,
+    tell: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    if !applies(cgroup) || properties(policy).is_empty() {
-        return change();
+    if properties(policy).is_empty() {
+        return tell();
     }
-    let controls = controls(cgroup);
-    let froze = !controls.is_frozen().unwrap_or(false)
-        && controls.set_frozen(true).inspect_err(|error| log::warn!("{error:#}")).is_ok();
-    let changed = change();
+    let was_frozen = controls.is_frozen().unwrap_or(false);
+    let frozen = if was_frozen { Ok(()) } else { controls.set_frozen(true) };
+    let (told, thaws) = (tell(), !was_frozen && frozen.is_ok());
     let is_whole =
         !policy.allow_by_default && policy.exceptions.iter().all(|it| entry(it).is_some());
-    let restored = if is_whole { Ok(()) } else { controls.restrict_devices(policy) };
-    changed.and(restored).and(if froze { controls.set_frozen(false) } else { Ok(()) })
+    let restored = match frozen {
+        Err(error) if is_whole => {
+            log::warn!("{error:#}");
+            Ok(())
+        }
+        _ if is_whole => Ok(()),
+        // Writing the rules can open more than they do, for a moment.
+        frozen => frozen.and_then(|()| controls.restrict_devices(policy)),
+    };
+    told.and(restored).and(if thaws { controls.set_frozen(false) } else { Ok(()) })
 }
 
 /// Puts a container that a runtime has made back under its rules. runc opens a scope without any,
 /// and when they follow, systemd moves the processes up into the slice, where all is allowed.
 pub fn recapture(cgroup: &Cgroup) -> Result<()> {
-    let Some(dir) = cgroup.dir("devices").filter(|_| applies(cgroup)) else { return Ok(()) };
+    let applies = cgroup.scope().is_some() && cgroup.layout().version() == Version::V1;
+    let Some(dir) = cgroup.dir("devices").filter(|_| applies) else { return Ok(()) };
     for pid in cgroup.processes()? {
         unless_gone(files::write(&dir.join("cgroup.procs"), pid))?;
     }
     Ok(())
-}
-
-fn applies(cgroup: &Cgroup) -> bool {
-    cgroup.scope().is_some() && cgroup.layout().version() == Version::V1
 }
 
 fn entry(rule: &Rule) -> Option<(String, String)> {

@@ -4,9 +4,8 @@ use std::cell::RefCell;
 use std::fmt::Display;
 use std::path::Path;
 
-use anyhow::Result;
 use berth_config::{CpuSet, Size};
-use berth_hooks::cgroup::systemd::{Property, Value};
+use berth_hooks::cgroup::systemd::{Property, Scope, Value};
 use berth_hooks::cgroup::{Cgroup, Version};
 use berth_hooks::files::{self, FileError};
 
@@ -47,11 +46,13 @@ impl Journal {
         Ok(())
     }
 
-    /// `bandwidth` gives the quota and the period, of which systemd needs both if either changed.
-    pub fn tell_systemd(&self, bandwidth: impl FnOnce() -> Option<(i64, u64)>) -> Result<()> {
-        let (written, Some(scope)) = (self.written.take(), self.cgroup.scope()) else {
-            return Ok(());
-        };
+    /// What systemd must be told, if anything. `bandwidth` gives the quota and the period, of which
+    /// it needs both if either changed.
+    pub fn news(
+        &self,
+        bandwidth: impl FnOnce() -> Option<(i64, u64)>,
+    ) -> Option<(Scope<'_>, Vec<Property>)> {
+        let (written, scope) = (self.written.take(), self.cgroup.scope()?);
         let mut properties: Vec<_> =
             written.iter().filter_map(|(file, value)| property(file, value)).collect();
         if written.iter().any(|(file, _)| BANDWIDTH_FILES.contains(&file.as_str())) {
@@ -60,7 +61,7 @@ impl Journal {
         if self.cgroup.layout().version() == Version::V1 {
             properties.retain(|(name, _)| *name != "AllowedMemoryNodes");
         }
-        Ok(scope.set(&properties)?)
+        (!properties.is_empty()).then_some((scope, properties))
     }
 }
 

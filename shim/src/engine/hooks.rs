@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use oci_spec::runtime::Hook;
 use rustix::event::PollFlags;
-
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde_json::json;
 

@@ -17,7 +17,7 @@ const LEASE: Duration = Duration::from_secs(15);
 /// containerd sends no `Shutdown` after a `Delete` whose client has gone, and stays connected. An
 /// emptied server that hears nothing for this long leaves by itself.
 const FORGOTTEN: Duration = Duration::from_secs(15);
-/// containerd can give a container up without ever calling for it, and only removes its bundle then.
+/// containerd can give a container up without a call, and only removes its bundle then.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]

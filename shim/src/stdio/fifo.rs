@@ -94,7 +94,7 @@ impl Fifo {
     /// Returns when it may be closed. Its content would go with its last writer and reader, and an
     /// engine that has yet to open it would wait for a writer for good.
     ///
-    /// The kernel signals only that a FIFO is no longer full, not that it is empty, hence the timer.
+    /// It takes a timer: the kernel signals that a FIFO is no longer full, but not that it is empty.
     pub async fn spent(&self) {
         let has_been_read =
             || self.has_reader() || self.has_met_reader.get() || self.written.get() > 0;

@@ -15,6 +15,7 @@ impl Gap {
     pub fn new(name: String) -> Self {
         Self { name, lost: 0, total: 0 }
     }
+
     pub fn widen(&mut self, bytes: usize) {
         self.lost += bytes as u64;
         self.total += bytes as u64;

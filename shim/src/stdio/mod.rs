@@ -3,9 +3,9 @@
 //! The process gets pipes or a terminal, never the engine's FIFOs. That keeps it writing through an
 //! engine's restart, and lets the server end a stream that some background child still holds.
 //!
-//! They are `open`ed before the process exists, and become its `streams` when it does. Each `output`
-//! reads a `source`. It hands the bytes to a `relay`, for the engine's `fifo` and the `spool` behind
-//! that, and to a `scribe` for each file.
+//! They are opened before the process exists, and become its `streams` when it does. Each `output`
+//! reads a `source`. It hands the bytes to a `relay`, for the engine's `fifo` and the `spool`
+//! behind that, and to a `scribe` for each file.
 
 mod disk;
 mod fifo;

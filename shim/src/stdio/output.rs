@@ -16,7 +16,6 @@ use super::source::{CHUNK_BYTES, Got, Source};
 
 /// How long background children may go on writing after the process has exited.
 const LINGER: Duration = Duration::from_millis(250);
-
 /// More than any terminal holds.
 const TERMINAL_BYTES: usize = 1 << 20;
 /// After this many moves in a row, the other streams and the RPCs get their turn.

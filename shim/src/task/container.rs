@@ -244,7 +244,7 @@ impl Container {
             }
         } else if all && is_init && !process.phase().is_dead() {
             let _changing = self.changing.lock().await;
-            self.run(Job::Signal(signal)).await?;
+            self.run_freezing(Job::Signal(signal)).await?;
         } else {
             process.signal(signal)?;
         }
@@ -271,7 +271,7 @@ impl Container {
         let _changing = self.changing.lock().await;
         match self.init.phase() {
             phase if phase.is_dead() => Err(phase.refuse("update").into()),
-            _ => self.run(Job::Update(resources)).await,
+            _ => self.run_freezing(Job::Update(resources)).await,
         }
     }
 
@@ -351,7 +351,9 @@ impl Container {
         let exit = self.init.death().await?.exit;
         // systemd is about to remove the cgroup, and its count of OOM kills with it.
         self.oom.check();
-        if let Err(error) = self.bundle.write_exit(exit) {
+        if self.has_bundle()
+            && let Err(error) = self.bundle.write_exit(exit)
+        {
             log::warn!("{}: {error:#}", self.id());
         }
         for exec in self.execs() {
@@ -363,6 +365,7 @@ impl Container {
         let changing = self.changing.lock().await;
 
         if (self.created.is_reserved || self.cgroup.is_populated().unwrap_or(true))
+            && self.has_bundle()
             && let Err(error) = self.run(Job::Release).await
         {
             log::error!("{}: release: {error:#}", self.id());
@@ -410,6 +413,21 @@ impl Container {
 
     async fn run(&self, job: Job) -> Result<()> {
         self.shared.workers.run(&self.bundle, job).await
+    }
+
+    /// For a job that may freeze the container for a moment, and so leave it frozen if it is killed.
+    async fn run_freezing(&self, job: Job) -> Result<()> {
+        let is_frozen = || controls(&self.cgroup).is_frozen().unwrap_or(false);
+        let (was_frozen, result) = (is_frozen(), self.run(job).await);
+        if result.is_err() && !was_frozen && is_frozen() {
+            self.run(Job::SetFrozen(false)).await?;
+        }
+        result
+    }
+
+    /// Once containerd has given a container up, its bundle can be that of another with the same id.
+    fn has_bundle(&self) -> bool {
+        !self.bundle.read_pid().is_ok_and(|pid| pid != Some(self.init.pid()))
     }
 
     fn publish(&self, event: &impl super::events::Topic) {

@@ -12,7 +12,6 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::table::{count, some_of};
-
 use super::{inventory, print, print_json};
 use crate::fault::describe;
 

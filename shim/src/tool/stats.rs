@@ -8,12 +8,11 @@ use berth_config::Settings;
 use berth_hooks::Stat;
 use serde_json::Value;
 
-use super::accounts;
 use super::figures::{self, Figure, Subject};
 use super::inventory::{self, Container};
 use super::selection::Selection;
 use super::table::{self, or_absent, size};
-use super::{print, print_json, terminal};
+use super::{accounts, print, print_json, terminal};
 
 const HEADINGS: [&str; 12] = [
     "ID",

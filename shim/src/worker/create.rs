@@ -107,7 +107,7 @@ pub fn create(
         last_limits.set_pids(limits.pids_mut().take());
     }
     if is_native {
-        controls.apply(&limits)?;
+        controls.apply(&limits, &devices)?;
         controls.restrict_devices(&devices)?;
     }
 
@@ -124,10 +124,8 @@ pub fn create(
         result => result,
     }?;
     drop(placeholder);
+    controls.apply(&last_limits, &devices)?;
     let Subject { bundle, record, cgroup, .. } = &subject;
-    if last_limits.pids().is_some() {
-        scope_devices::keep_during(cgroup, &devices, || controls.apply(&last_limits))?;
-    }
     if !is_native {
         scope_devices::recapture(cgroup)?;
         // The runtime has written the cpuset of the spec, which a reservation may have outdated.

@@ -8,7 +8,7 @@ use berth_hooks::{Node, quota_is_redundant};
 use oci_spec::runtime::{LinuxCpu, LinuxResources};
 
 use crate::bundle::Record;
-use crate::cgroup::{DevicePolicy, controls, kills_as_group, scope_devices};
+use crate::cgroup::{DevicePolicy, controls, kills_as_group};
 use crate::engine::Subject;
 use crate::fault::{Fault, Kind, unsupported};
 use crate::spec;
@@ -22,9 +22,7 @@ pub fn update(mut subject: Subject, json: &str) -> Result<()> {
     let created_with = spec::resources(&subject.spec).cloned().unwrap_or_default();
     check_changeable(&subject.cgroup, &created_with, &resources)?;
     let devices = DevicePolicy::new(created_with.devices().as_deref().unwrap_or_default())?;
-    let cgroup = subject.cgroup.clone();
-    let apply = |it: &_| scope_devices::keep_during(&cgroup, &devices, || controls.apply(it));
-    let Some(cpu) = resources.cpu_mut() else { return apply(&resources) };
+    let Some(cpu) = resources.cpu_mut() else { return controls.apply(&resources, &devices) };
     place(&mut subject, cpu)?;
 
     let Subject { bundle, record, .. } = subject;
@@ -34,7 +32,7 @@ pub fn update(mut subject: Subject, json: &str) -> Result<()> {
     if let Some(own) = &record.reserved {
         cpu.set_quota(if quota_is_redundant(quota, period, own) { Some(-1) } else { quota });
     }
-    apply(&resources)?;
+    controls.apply(&resources, &devices)?;
     if record.reserved.is_some() && quota != record.quota {
         bundle.write_record(&Record { quota, ..record })?;
     }

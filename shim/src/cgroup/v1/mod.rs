@@ -18,7 +18,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use tokio::io::Interest;
 
 use super::systemd::Journal;
-use super::{Alarm, Controls, DevicePolicy, FREEZE_TIMEOUT, Files};
+use super::{Alarm, Controls, DevicePolicy, FREEZE_TIMEOUT, Files, scope_devices};
 use crate::fault::Fault;
 use crate::wire::pack;
 
@@ -47,11 +47,12 @@ impl Controls for V1 {
         limits::check(resources)
     }
 
-    fn apply(&self, resources: &LinuxResources) -> Result<()> {
+    fn apply(&self, resources: &LinuxResources, devices: &DevicePolicy) -> Result<()> {
         let applied = limits::apply(self, resources);
         let bandwidth =
             || Some((files::parse(&self.path("cpu.cfs_quota_us").ok()?).ok()?, self.cpu_period()?));
-        applied.and(self.journal.tell_systemd(bandwidth))
+        let Some((scope, news)) = self.journal.news(bandwidth) else { return applied };
+        applied.and(scope_devices::keep_during(self, devices, || Ok(scope.set(&news)?)))
     }
 
     fn cpu_period(&self) -> Option<u64> {

@@ -18,14 +18,18 @@ pub fn check(resources: &LinuxResources) -> Result<(), Fault> {
     if let Some(field) = only_on_v1(resources) {
         return Err(unsupported(format_args!("linux.resources.{field} on cgroup v2")));
     }
+    check_names(resources)?;
     for (key, _) in resources.unified().iter().flatten() {
         if FORBIDDEN.iter().any(|prefix| key.starts_with(prefix)) {
-            let problem = format_args!("linux.resources.unified key {key} is berth's to set");
+            let problem = format_args!(
+                "linux.resources.unified key {} is berth's to set",
+                berth_config::Quoted::new(key)
+            );
             return Err(Kind::InvalidArgument.because(problem));
         }
     }
     resources.memory().as_ref().map(swap_alone).transpose()?;
-    check_obsolete(resources).and_then(|()| check_names(resources))
+    check_obsolete(resources)
 }
 
 pub fn apply(cgroup: &V2, resources: &LinuxResources) -> Result<()> {

@@ -55,9 +55,10 @@ impl Controls for V2 {
         limits::check(resources)
     }
 
-    fn apply(&self, resources: &LinuxResources) -> Result<()> {
+    fn apply(&self, resources: &LinuxResources, _: &DevicePolicy) -> Result<()> {
         let applied = limits::apply(self, resources);
-        applied.and(self.journal.tell_systemd(|| self.bandwidth()))
+        let Some((scope, news)) = self.journal.news(|| self.bandwidth()) else { return applied };
+        applied.and(scope.set(&news).map_err(Into::into))
     }
 
     fn cpu_period(&self) -> Option<u64> {

@@ -9,7 +9,6 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 use berth_hooks::files;
-
 use serde_json::Value;
 
 use super::Delegate;

@@ -126,7 +126,6 @@ fn audit_twice(settings: &Settings, layout: &Layout) -> Result<Vec<Finding>> {
         return Ok(first);
     }
     std::thread::sleep(SECOND_LOOK);
-
     let confirm = |finding: Finding| match finding.status {
         Status::Fail if first.iter().all(|earlier| earlier.subject != finding.subject) => {
             Check(finding.check).warn(finding.message, "look again; it may be a change under way")

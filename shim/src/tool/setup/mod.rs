@@ -8,13 +8,12 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use berth_config::{Settings, Source};
+use berth_config::{Settings, Source, plain};
 use serde_json::Value;
 
 use self::edit::edit;
 use super::print;
 use crate::BINARY;
-use berth_config::plain;
 
 const RUNTIME_CLASS: &str = include_str!("../../../../config/examples/runtimeclass.yaml");
 const NOMAD: &str = include_str!("../../../../config/examples/nomad.hcl");

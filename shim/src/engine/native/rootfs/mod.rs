@@ -32,7 +32,6 @@ pub struct Rootfs<'a> {
     linux: &'a Linux,
     namespaces: &'a Namespaces,
     root: Root,
-
     /// Mounts that become read-only once nothing more has to be created in them.
     pending_read_only: Vec<OwnedFd>,
 }
@@ -68,11 +67,10 @@ impl<'a> Rootfs<'a> {
         })
     }
 
-    /// Mounts what the spec lists, then fills `/dev`. `ask_host` opens the source of a mount, by its
-    /// index, where the root of a user namespace may not.
+    /// Mounts what the spec lists, then fills `/dev`. `ask_host` opens the source of a mount, by
+    /// its index, where the root of a user namespace may not.
     pub fn populate(&mut self, ask_host: impl Fn(usize) -> Result<OwnedFd>) -> Result<()> {
         let mut binds_dev = false;
-
         for (index, mount) in mounts(self.subject).iter().enumerate() {
             let options = MountOptions::parse(mount)?;
             binds_dev |= options.bind && is_dev(mount);
