@@ -274,7 +274,9 @@ impl Bed {
                 "find /sys/fs/cgroup/ -regextype egrep -type d -regex '{CONTAINERS_CGROUP}'"
             ))
         })?;
-        traces.extend(self.list(format!("/run/berth/runtime/{NAMESPACE}")));
+        // crun keeps a cache there too.
+        let delegated = self.list(format!("/run/berth/runtime/{NAMESPACE}"));
+        traces.extend(delegated.into_iter().filter(|name| !name.starts_with('.')));
         Ok(traces.into_iter().chain(cgroups.lines().map(str::to_owned)).collect())
     }
 

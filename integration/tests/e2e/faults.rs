@@ -223,12 +223,14 @@ fn a_call_that_is_cancelled_midway_and_repeated_leaves_nothing() -> Result<()> {
         });
         let refusal = Status::of(outcome).ok();
         println!("c{round}: {target:?} within {deadline:?}: {refusal:?}");
-        // The first call may have got through, or containerd still be busy with its bundle.
+        // The first call may have got through, or containerd still be clearing its shim away.
+        let is_clearing =
+            |message: &str| message.contains(&bed.bundle("")) || message.contains("ttrpc: closed");
         assert!(refusal.is_none_or(|Status { code, message }| match target {
-            Step::Create => code == Code::ALREADY_EXISTS || message.contains(&bed.bundle("")),
+            Step::Create => code == Code::ALREADY_EXISTS || is_clearing(&message),
             Step::Start => code == Code::FAILED_PRECONDITION,
             Step::Exec => false,
-            Step::Delete => code == Code::NOT_FOUND,
+            Step::Delete => code == Code::NOT_FOUND || is_clearing(&message),
         }));
         scene.recover(round)?;
         assert_in_order(&mut events, round, matches!(target, Step::Create | Step::Delete))?;
