@@ -109,7 +109,7 @@ guest() {
     url=$(mirror)
     work=$(mktemp -d "$dir/.guest.XXXXXX")
     unshare --mount mmdebstrap --quiet --variant=apt --keyring="$keyring" \
-        --include=systemd,systemd-sysv,dbus,udev,kmod,apparmor,iproute2,mawk,criu,crun,strace,e2fsprogs,linux-image-cloud-amd64 \
+        --include=systemd,systemd-sysv,dbus,udev,kmod,apparmor,iproute2,mawk,procps,criu,crun,strace,e2fsprogs,linux-image-cloud-amd64 \
         trixie "$work/root" "deb $url trixie main"
     mkdir "$work/root/payload" "$work/out"
     echo "/dev/vdb /payload ext4 ro 0 0" >"$work/root/etc/fstab"

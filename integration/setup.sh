@@ -47,7 +47,7 @@ case ${1:-} in
 build) build ;;
 demo) boxes containerd-1.6 runc-1.1 busybox ;;
 test)
-    apt_install openssl strace systemd tmux
+    apt_install openssl procps strace systemd tmux
     boxes "${tested[@]}" kubernetes cni promtool
     ;;
 guest)

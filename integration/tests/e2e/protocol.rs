@@ -186,6 +186,6 @@ fn an_idle_shim_has_one_thread_and_execs_leave_nothing_in_it() -> Result<()> {
         assert!(task.exec("exec /missing").is_err());
     }
     settles()?;
-    assert_eq!(bed.status(shim, "Threads")?, "1");
-    Ok(())
+    // The thread that closed the last exec's file is on its way out.
+    berth_integration::await_eq(|| bed.status(shim, "Threads"), "1")
 }
