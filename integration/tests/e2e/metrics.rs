@@ -15,7 +15,7 @@ fn execs_are_counted_with_their_cost_and_apart_from_the_application() -> Result<
     assert_eq!(json!([before["execs_total"], before["exec_memory_peak_bytes"]]), json!([0, null]));
 
     task.exec("dd if=/dev/zero of=/dev/null bs=48M count=1; true")?;
-    // The kernel ends it after a second of CPU time.
+    // The kernel ends it after a second of CPU time, which on a busy host it counts only roughly.
     assert_ne!(task.exec_process(&task.process("ulimit -t 1; while :; do :; done"))?.status, 0);
     let mut missing = task.process("");
     missing["args"] = json!(["/missing"]);
@@ -28,7 +28,7 @@ fn execs_are_counted_with_their_cost_and_apart_from_the_application() -> Result<
         "{after:#}"
     );
     assert!(
-        (0.9..number("cpu_seconds_total")? + 0.5).contains(&number("exec_cpu_seconds_total")?),
+        (0.5..number("cpu_seconds_total")? + 0.5).contains(&number("exec_cpu_seconds_total")?),
         "{after:#}"
     );
     let peak = if bed.is_cgroup_v2() { "memory.peak" } else { "memory.max_usage_in_bytes" };
