@@ -6,12 +6,15 @@ use std::path::{Path, PathBuf};
 
 use serde::de::{Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer};
+use toml::de::{DeTable, DeValue};
 
 use crate::text::some_absolute_path;
 use crate::{CgroupPath, CpuSet, Logs};
 
 const DEFAULT_FILE: &str = "/etc/berth/config.toml";
 const MAX_BYTES: usize = 1 << 20;
+/// The top-level keys of [`Document`].
+const KEYS: [&str; 5] = ["state_dir", "engine", "cores", "cgroups", "logs"];
 
 /// Checked settings. [`Default`] gives what applies when there is no file.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -73,8 +76,28 @@ pub struct Cgroups {
 pub struct Source {
     /// `ConfigPath`: a settings file.
     pub path: String,
-    /// `ConfigBody`: the settings themselves.
+    /// `ConfigBody`: a CRI handler's whole `options` table, of which the settings are a part.
     pub body: Vec<u8>,
+}
+
+impl Source {
+    /// The entries of the body that are no settings: runc's options, which containerd merges into
+    /// the handler named `runc`, and any others. A body that is not TOML has none;
+    /// [`Settings::load`] reports it.
+    pub fn other_options(&self) -> Vec<(String, DeValue<'_>)> {
+        let text = str::from_utf8(&self.body).unwrap_or_default().trim_start_matches('\u{feff}');
+        let entries = DeTable::parse(text).into_iter().flat_map(toml::Spanned::into_inner);
+        let entries =
+            entries.map(|(key, value)| (key.into_inner().into_owned(), value.into_inner()));
+        entries.filter(|(key, value)| !is_setting(key, value)).collect()
+    }
+}
+
+/// Whether an entry of a handler's options is meant as a setting. A misspelled one is, so that it
+/// is refused. So is every table, since runc's options have none.
+fn is_setting(key: &str, value: &DeValue<'_>) -> bool {
+    let key = String::from_iter(key.chars().take(64)).to_lowercase();
+    value.is_table() || KEYS.iter().any(|known| strsim::damerau_levenshtein(&key, known) <= 1)
 }
 
 /// Why settings could not be used.
@@ -97,8 +120,7 @@ struct Document {
     cores: Option<Cores>,
     cgroups: Option<Cgroups>,
     logs: Option<Logs>,
-    // CRI sends its whole options table as the body, with these keys of its own. The cgroup
-    // driver is read from each spec's path, so `SystemdCgroup` adds nothing.
+    // A file may be a copy of a handler's options, with these keys of containerd's.
     #[serde(rename = "SystemdCgroup")]
     _systemd_cgroup: IgnoredAny,
     #[serde(rename = "ConfigPath")]
@@ -129,7 +151,7 @@ impl Document {
         if !source.path.is_empty() {
             return Self::read(Path::new(&source.path));
         }
-        let body = Self::parse(&source.body, "in the runtime's options")?;
+        let body = Self::parse_part(&source.body, "in the runtime's options", is_setting)?;
         if !body.is_blank() {
             return Ok(body);
         }
@@ -152,6 +174,15 @@ impl Document {
     }
 
     fn parse(bytes: &[u8], origin: &str) -> Result<Self, SettingsError> {
+        Self::parse_part(bytes, origin, |_, _| true)
+    }
+
+    /// Reads only the top-level entries that are `wanted`.
+    fn parse_part(
+        bytes: &[u8],
+        origin: &str,
+        wanted: fn(&str, &DeValue<'_>) -> bool,
+    ) -> Result<Self, SettingsError> {
         let invalid = |problem| SettingsError::Invalid { origin: origin.to_owned(), problem };
         if bytes.is_empty() {
             return Ok(Self::default());
@@ -164,7 +195,13 @@ impl Document {
             invalid(format!("line {line} is not UTF-8; save the file in that encoding"))
         })?;
         let text = text.trim_start_matches('\u{feff}');
-        toml::from_str(text).map_err(|error| invalid(locate(text, &error)))
+        let document = DeTable::parse(text).and_then(|mut table| {
+            let entries = std::mem::take(table.get_mut()).into_iter();
+            *table.get_mut() =
+                entries.filter(|(key, value)| wanted(key.get_ref(), value.get_ref())).collect();
+            Self::deserialize(toml::Deserializer::from(table))
+        });
+        document.map_err(|error| invalid(locate(text, &error)))
     }
 
     fn is_blank(&self) -> bool {
@@ -331,6 +368,23 @@ mod tests {
         assert_eq!(load(none, "", None, &missing), Some("/run/berth".into()));
         assert_eq!(load(none, "", Some(&missing), &default), None);
         assert_eq!(load(&missing, "", None, &default), None);
+    }
+
+    #[test]
+    fn a_handlers_options_may_hold_other_keys_but_no_misspelled_setting() {
+        let source = |body: &str| Source { body: body.into(), ..Source::default() };
+        let load = |body| Document::find(&source(body), None, Path::new("/nonexistent"));
+        let mixed = "BinaryName = ''\nRoot = '/r'\nnext_year = [1]\nengine = 'crun'\n[cores]";
+        assert_eq!(load(mixed).unwrap().engine.as_deref(), Some("crun"));
+        let others = Vec::from_iter(source(mixed).other_options().into_iter().map(|it| it.0));
+        assert_eq!(others, ["BinaryName", "Root", "next_year"]);
+        for body in ["Engine = 'runc'", "engnie = 'runc'", "StateDir = '/a'", "[cpus]", "cores.a=1"]
+        {
+            let error = load(body).err().unwrap().to_string();
+            assert!(error.contains("unknown field"), "{error}");
+        }
+        let expected = KEYS.map(|key| format!("`{key}`, ")).concat() + "`SystemdCgroup`";
+        assert!(parse("BinaryName = ''").unwrap_err().contains(&expected));
     }
 
     #[test]

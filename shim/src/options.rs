@@ -1,21 +1,42 @@
 //! The runtime options that an engine sends, whichever message type carries them.
 
 use anyhow::{Context, Result};
-use berth_config::Source;
+use berth_config::{Quoted, Source};
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use containerd_shim_protos::protobuf::well_known_types::empty::Empty;
 use containerd_shim_protos::protobuf::{Message, UnknownValueRef};
 use containerd_shim_protos::shim::oci::{CheckpointOptions, Options as RuncOptions};
 use serde::{Deserialize, Serialize};
+use toml::de::DeValue;
+
+/// Options that containerd knows and berth has no use for, in lower case. The cgroup driver is read
+/// from each spec's path, runc ignores `CriuPath`, and the rest are containerd's own.
+const UNUSED: [&str; 7] = [
+    "systemdcgroup",
+    "criupath",
+    "taskapiaddress",
+    "taskapiversion",
+    "typeurl",
+    "configpath",
+    "configbody",
+];
 
 /// The options that bear on berth.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Options {
     pub settings: Source,
     pub binary_name: String,
     pub shim_cgroup: String,
     pub no_pivot_root: bool,
     pub no_new_keyring: bool,
+    /// The OCI runtime's state directory.
+    pub root: String,
+    /// The owner of a process's pipes.
+    pub io_uid: u32,
+    pub io_gid: u32,
+    pub criu_image_path: String,
+    pub criu_work_path: String,
 }
 
 /// Where and how to write a checkpoint.
@@ -40,7 +61,12 @@ impl Options {
                     shim_cgroup: runc.shim_cgroup,
                     no_pivot_root: runc.no_pivot_root,
                     no_new_keyring: runc.no_new_keyring,
-                    ..Self::default()
+                    root: runc.root,
+                    io_uid: runc.io_uid,
+                    io_gid: runc.io_gid,
+                    criu_image_path: runc.criu_image_path,
+                    criu_work_path: runc.criu_work_path,
+                    settings: Source::default(),
                 })
             }
             "runtimeoptions.v1.Options" | "cri.runtimeoptions.v1.Options" => {
@@ -51,7 +77,7 @@ impl Options {
                     _ => Vec::new(),
                 };
                 let path = String::from_utf8(field(2)).with_context(context)?;
-                Ok(Self { settings: Source { path, body: field(3) }, ..Self::default() })
+                Self::from_generic(Source { path, body: field(3) })
             }
             other => {
                 if !other.is_empty() {
@@ -60,6 +86,41 @@ impl Options {
                 Ok(Self::default())
             }
         }
+    }
+
+    fn from_generic(settings: Source) -> Result<Self> {
+        let mut options = Self::default();
+        for (key, value) in settings.other_options() {
+            let name = Quoted::new(&key);
+            if !options.set(&key, &value).with_context(|| format!("runtime option {name}"))? {
+                log::warn!("ignoring unknown runtime option {name}");
+            }
+        }
+        Ok(Self { settings, ..options })
+    }
+
+    /// Sets one of runc's options, and returns whether it is one. containerd matches the names of
+    /// its Go fields in any letter case.
+    fn set(&mut self, key: &str, value: &DeValue<'_>) -> Result<bool> {
+        let text = || value.as_str().map(str::to_owned).context("it must be a string");
+        let switch = || value.as_bool().context("it must be true or false");
+        let id = || {
+            let id = value.as_integer().map(|it| u32::from_str_radix(it.as_str(), it.radix()));
+            id.and_then(Result::ok).context("it must be a number from 0 to 4294967295")
+        };
+        match key.to_ascii_lowercase().as_str() {
+            "binaryname" => self.binary_name = text()?,
+            "shimcgroup" => self.shim_cgroup = text()?,
+            "nopivotroot" => self.no_pivot_root = switch()?,
+            "nonewkeyring" => self.no_new_keyring = switch()?,
+            "root" => self.root = text()?,
+            "iouid" => self.io_uid = id()?,
+            "iogid" => self.io_gid = id()?,
+            "criuimagepath" => self.criu_image_path = text()?,
+            "criuworkpath" => self.criu_work_path = text()?,
+            other => return Ok(UNUSED.contains(&other)),
+        }
+        Ok(true)
     }
 }
 
@@ -106,6 +167,47 @@ mod tests {
     fn generic_options_carry_the_settings() {
         let options = decode("runtimeoptions.v1.Options", b"\x0a\x01t\x12\x02/p\x1a\x01b").unwrap();
         assert_eq!(options.settings, Source { path: "/p".into(), body: b"b".into() });
+    }
+
+    fn decode_body(body: &str) -> Result<Options> {
+        let mut message = Empty::new();
+        message.mut_unknown_fields().add_length_delimited(3, body.into());
+        let options = decode("runtimeoptions.v1.Options", &message.write_to_bytes()?)?;
+        Ok(Options { settings: Source::default(), ..options })
+    }
+
+    #[test]
+    fn runcs_options_mean_the_same_in_either_message_and_in_any_letter_case() {
+        let runc = RuncOptions {
+            binary_name: "crun".into(),
+            shim_cgroup: "/shims".into(),
+            no_pivot_root: true,
+            no_new_keyring: true,
+            root: "/r".into(),
+            io_uid: 5,
+            io_gid: 16,
+            criu_image_path: "/i".into(),
+            criu_work_path: "/w".into(),
+            ..RuncOptions::default()
+        };
+        let typed = decode("containerd.runc.v1.Options", &runc.write_to_bytes().unwrap()).unwrap();
+        assert_eq!((&*typed.root, typed.io_uid, &*typed.criu_work_path), ("/r", 5, "/w"));
+        let body = "BinaryName = 'crun'\nShimCgroup = '/shims'\nNoPivotRoot = true\n\
+                    NoNewKeyring = true\nRoot = '/r'\nIoUID = 5\nIoGid = 0x10\nCriuPath = ''\n\
+                    CriuImagePath = '/i'\nCriuWorkPath = '/w'\nSystemdCgroup = true\nNextYear = 1";
+        assert_eq!(decode_body(body).unwrap(), typed);
+        assert_eq!(decode_body(&body.to_lowercase()).unwrap(), typed);
+        // containerd's empty default stands beside the operator's spelling.
+        assert_eq!(decode_body("binaryName = 'a'\nBinaryName = ''").unwrap().binary_name, "a");
+    }
+
+    #[test]
+    fn an_option_of_the_wrong_type_is_named() {
+        for body in ["IoUid = -1", "NoPivotRoot = 'yes'", "BinaryName = 1"] {
+            let error = format!("{:#}", decode_body(body).unwrap_err());
+            let key = body.split(' ').next().unwrap();
+            assert!(error.starts_with(&format!("runtime option {key:?}: it must be")), "{error}");
+        }
     }
 
     #[test]

@@ -16,6 +16,7 @@ mod execs;
 mod exhaustion;
 mod fairness;
 mod faults;
+mod handlers;
 mod hooks;
 mod isolation;
 mod kubernetes;
