@@ -208,6 +208,12 @@ impl RawSpec {
     }
 }
 
+impl From<Map<String, Value>> for RawSpec {
+    fn from(fields: Map<String, Value>) -> Self {
+        Self(fields.into())
+    }
+}
+
 /// Sets `BERTH_CPUS` in the `env` of an OCI process.
 pub fn export_cpus(env: &mut Value, cpus: &CpuSet) {
     let mut entries = env.as_array().cloned().unwrap_or_default();

@@ -9,6 +9,7 @@ use berth_config::{CgroupPath, CpuSet, ExecCpus, ExecOom};
 use berth_hooks::RawSpec;
 use berth_hooks::cgroup::{Cgroup, Driver, Layout};
 use berth_hooks::files::{self, unless_gone};
+use oci_spec::runtime::Spec;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -82,7 +83,8 @@ impl Bundle {
     }
 
     pub fn read_spec(&self) -> Result<RawSpec> {
-        Ok(RawSpec::read(&self.0.join(SPEC))?)
+        let json = files::read_bounded(&self.0.join(SPEC), RawSpec::MAX_BYTES)?;
+        Ok(crate::spec::parse::<Spec>(&json)?.into())
     }
 
     /// The spec's annotations, without the cost of keeping the rest.

@@ -22,6 +22,8 @@ const DELEGATED_FEATURES: [&str; 4] = ["selinux", "intelRdt", "netDevices", "mou
 pub struct Needs<'a> {
     pub id: &'a str,
     pub spec: &'a Spec,
+    /// What berth did not understand in the spec.
+    pub unknown: Option<&'a str>,
     pub options: &'a Options,
     pub restores: bool,
 }
@@ -29,32 +31,35 @@ pub struct Needs<'a> {
 /// The OCI runtime to delegate to, or `None` for the native engine. Fails unless that engine
 /// honours all that is needed.
 pub fn select(choice: &Choice, needs: &Needs<'_>) -> Result<Option<PathBuf>, Fault> {
-    let Needs { id, spec, options, restores } = *needs;
+    let Needs { id, spec, unknown, options, restores } = *needs;
     validate::check(spec)?;
-    let lack = first([
-        ("the runtime option BinaryName", !options.binary_name.is_empty()),
-        ("the runtime option NoPivotRoot", options.no_pivot_root),
-        ("restoring a checkpoint", restores),
-    ]);
+    let lack = unknown.or_else(|| {
+        first([
+            ("the runtime option BinaryName", !options.binary_name.is_empty()),
+            ("the runtime option NoPivotRoot", options.no_pivot_root),
+            ("restoring a checkpoint", restores),
+        ])
+    });
+    let lack = lack.or_else(|| native::lacks(spec));
     let refuse = |lack, advice| {
         Kind::InvalidArgument.because(format_args!("the native engine lacks {lack}, {advice}"))
     };
-    match (choice, named(choice, options), lack.or_else(|| native::lacks(spec))) {
+    let runtime = match (choice, named(choice, options), lack) {
         (Choice::Native, _, Some(lack)) => {
-            Err(refuse(lack, "and engine = \"native\" forbids delegating"))
+            return Err(refuse(lack, "and engine = \"native\" forbids delegating"));
         }
-        (_, Some(name), _) => locate(name).map(Some),
-        (_, None, Some(lack)) => {
-            let runtime = installed()
-                .ok_or_else(|| refuse(lack, "which needs runc or crun on containerd's PATH"))?;
-            log::info!(
-                "{id} is delegated to {}: the native engine lacks {lack}",
-                runtime.display()
-            );
-            Ok(Some(runtime))
-        }
-        (_, None, None) => native::validate(spec).map(|()| None).map_err(invalid),
+        (_, Some(name), _) => locate(name)?,
+        (_, None, Some(lack)) => installed()
+            .ok_or_else(|| refuse(lack, "which needs runc or crun on containerd's PATH"))?,
+        (_, None, None) => return native::validate(spec).map(|()| None).map_err(invalid),
+    };
+    if let Some(lack) = lack.filter(|_| unknown.is_some() || named(choice, options).is_none()) {
+        // The runtime may not understand it either, and ignore it without a word.
+        let level = if unknown.is_some() { log::Level::Warn } else { log::Level::Info };
+        let runtime = runtime.display();
+        log::log!(level, "{id} is delegated to {runtime}: the native engine lacks {lack}");
     }
+    Ok(Some(runtime))
 }
 
 /// The OCI features document. Engines enable what it lists, so it lists only what works.

@@ -1,9 +1,9 @@
-//! What is wrong with a spec whichever engine runs it, and the fields that no engine would honour.
+//! What is wrong with a spec whichever engine runs it.
 
 use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::{Linux, Process, Spec};
 
-use crate::fault::{Fault, Kind, describe, unsupported};
+use crate::fault::{Fault, Kind, describe};
 
 /// The two sections that every spec must have.
 pub fn sections(spec: &Spec) -> Result<(&Process, &Linux)> {
@@ -11,29 +11,15 @@ pub fn sections(spec: &Spec) -> Result<(&Process, &Linux)> {
     Ok((process, spec.linux().as_ref().context("config.json has no linux section")?))
 }
 
-#[allow(deprecated, reason = "a deprecated field is still not to be ignored")]
 pub fn check(spec: &Spec) -> Result<(), Fault> {
-    let (process, linux) = sections(spec).map_err(invalid)?;
-    let personality = linux.personality().as_ref();
-    refuse_first([
-        ("the solaris section", spec.solaris().is_some()),
-        ("the windows section", spec.windows().is_some()),
-        ("the vm section", spec.vm().is_some()),
-        ("the zos section", spec.zos().is_some()),
-        ("top-level uidMappings", has_items(spec.uid_mappings())),
-        ("top-level gidMappings", has_items(spec.gid_mappings())),
-        ("linux.personality.flags", personality.is_some_and(|domain| has_items(domain.flags()))),
-    ])?;
-    check_process(process)?;
-    validate_spec(spec).map_err(invalid)
+    check_process(sections(spec).map_err(invalid)?.0)?;
+    // runc would take the bundle itself for the root.
+    let root = spec.root().as_ref().filter(|root| !root.path().as_os_str().is_empty());
+    root.map(drop).ok_or_else(|| Kind::InvalidArgument.because("root.path is missing"))
 }
 
 /// The same for the process of init or of an exec.
 pub fn check_process(process: &Process) -> Result<(), Fault> {
-    refuse_first([
-        ("process.commandLine", is_set(process.command_line())),
-        ("process.user.username", is_set(process.user().username())),
-    ])?;
     validate_process(process).map_err(invalid)
 }
 
@@ -45,24 +31,9 @@ pub fn is_set(text: &Option<String>) -> bool {
     text.as_ref().is_some_and(|text| !text.is_empty())
 }
 
-pub fn has_items<T>(list: &Option<Vec<T>>) -> bool {
-    list.as_ref().is_some_and(|list| !list.is_empty())
-}
-
 /// The first name whose condition holds.
 pub fn first<const N: usize>(conditions: [(&'static str, bool); N]) -> Option<&'static str> {
     conditions.into_iter().find_map(|(name, holds)| holds.then_some(name))
-}
-
-fn refuse_first<const N: usize>(fields: [(&'static str, bool); N]) -> Result<(), Fault> {
-    first(fields).map_or(Ok(()), |field| Err(unsupported(field)))
-}
-
-fn validate_spec(spec: &Spec) -> Result<()> {
-    ensure!(spec.version().starts_with("1."), "ociVersion {:?} is not 1.x", spec.version());
-    let root = spec.root().as_ref().map(|root| root.path().as_os_str());
-    ensure!(root.is_some_and(|path| !path.is_empty()), "root.path is missing");
-    Ok(())
 }
 
 fn validate_process(process: &Process) -> Result<()> {

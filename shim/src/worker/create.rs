@@ -31,8 +31,10 @@ pub fn create(
     // The request. Nothing changes until all of it has been checked.
     let (settings, logs) = Settings::load_with_logs(&options.settings)?;
     let mut raw = bundle.read_spec()?;
-    let checked = spec::check(&raw)?;
-    let needs = Needs { id: &id, spec: &checked, options: &options, restores: !restore.is_empty() };
+    let (checked, unknown) = spec::check(&raw)?;
+    let restores = !restore.is_empty();
+    let needs =
+        Needs { id: &id, spec: &checked, unknown: unknown.as_deref(), options: &options, restores };
     let runtime = engine::select(&settings.engine, &needs)?;
     let process = checked.process().as_ref().context("config.json has no process")?;
     if process.terminal().unwrap_or(false) != terminal {

@@ -95,8 +95,13 @@ fn exec_process(
     size: Option<WindowSize>,
     pipes: &ChildEnds,
 ) -> Result<Value> {
-    let mut process = spec::parse(text, spec::EXEC)?;
-    let typed = spec::part(&process, spec::EXEC)?;
+    let mut process = Value::from(spec::parse::<Process>(text.as_bytes())?);
+    let reading = spec::read::<Process>(&process)?;
+    // A runtime judges for itself what berth does not understand.
+    let typed = match subject.record.runtime {
+        Some(_) => reading.typed,
+        None => reading.accept(subject.record.native_only)?,
+    };
     engine::check_process(&typed)?;
     engine::give_pipes(pipes, &subject.spec, &typed)?;
     process["terminal"] = terminal.into();

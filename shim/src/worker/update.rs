@@ -13,10 +13,9 @@ use crate::engine::Subject;
 use crate::fault::{Fault, Kind, unsupported};
 use crate::spec;
 
-const UPDATE: &str = "the update";
-
 pub fn update(mut subject: Subject, json: &str) -> Result<()> {
-    let mut resources: LinuxResources = spec::part(&spec::parse(json, UPDATE)?, UPDATE)?;
+    let json = spec::parse::<LinuxResources>(json.as_bytes())?.into();
+    let mut resources = spec::read::<LinuxResources>(&json)?.accept(subject.record.native_only)?;
     let controls = controls(&subject.cgroup);
     controls.check(&resources)?;
     let created_with = spec::resources(&subject.spec).cloned().unwrap_or_default();

@@ -57,7 +57,7 @@ impl Engine for Delegate {
     ) -> Result<Parked> {
         let mut process = process.clone();
         if subject.record.exec_cpus == ExecCpus::First {
-            let first = exec_cpus(subject, &subject.cgroup, &spec::part(&process, spec::EXEC)?)?;
+            let first = exec_cpus(subject, &subject.cgroup, &spec::read(&process)?.typed)?;
             let first = first.map(|cpu| cpu.to_string());
             // Outside a partition, no process can have its CPUs.
             let initial = first.as_deref().filter(|_| !subject.record.has_partition);

@@ -41,7 +41,7 @@ impl Engine for Native {
         process: &Value,
         stdio: ChildEnds,
     ) -> Result<Parked> {
-        exec::launch(subject, &init, spec::part(process, spec::EXEC)?, stdio)
+        exec::launch(subject, &init, spec::read(process)?.typed, stdio)
     }
 
     fn needs_start(&self, subject: &Subject) -> bool {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::namespaces;
 use super::rootfs::{self, MountOptions};
 use crate::engine::hooks::Stage;
-use crate::engine::validate::{first, has_items, is_set, sections};
+use crate::engine::validate::{first, is_set, sections};
 
 /// `mount_setattr` is the newest call that the engine cannot do without.
 const OLDEST_KERNEL: (u32, u32) = (5, 12);
@@ -21,7 +21,7 @@ pub fn lacks(spec: &Spec) -> Option<&'static str> {
         mounts().flat_map(|mount| mount.options()).flatten().any(|option| option == name)
     };
     let is_idmapped =
-        mounts().any(|mount| has_items(mount.uid_mappings()) || has_items(mount.gid_mappings()));
+        mounts().any(|mount| mount.uid_mappings().is_some() || mount.gid_mappings().is_some());
     let own_mounts = linux.namespaces().iter().flatten().any(|namespace| {
         namespace.typ() == LinuxNamespaceType::Mount && namespaces::path(namespace).is_none()
     });

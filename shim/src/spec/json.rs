@@ -1,0 +1,114 @@
+//! JSON objects as Go's `encoding/json` reads them into a struct: a key matches a field in any
+//! letter case, and objects that are given twice for one field are merged.
+
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde_json::map::Entry;
+use serde_json::{Map, Value};
+
+use super::schema::Shape;
+
+/// Parses an object, and spells each field of `shape` once, as the runtime specification does.
+/// Whatever else it holds is kept.
+pub fn parse(json: &[u8], shape: &Shape) -> serde_json::Result<Map<String, Value>> {
+    let Merged(mut value) = serde_json::from_slice(json)?;
+    respell(&mut value, shape);
+    match value {
+        Value::Object(fields) => Ok(fields),
+        _ => Err(Error::custom("the top level is not an object")),
+    }
+}
+
+fn respell(value: &mut Value, shape: &Shape) {
+    match (shape, value) {
+        (Shape::Required(shape) | Shape::Unless(_, shape), value) => respell(value, shape),
+        (Shape::Struct(known), Value::Object(fields)) => {
+            for (key, mut value) in std::mem::take(fields) {
+                match known.iter().find(|(name, _)| name.eq_ignore_ascii_case(&key)) {
+                    Some((name, shape)) => {
+                        respell(&mut value, shape);
+                        insert(fields, (*name).to_owned(), value);
+                    }
+                    None => insert(fields, key, value),
+                }
+            }
+        }
+        (Shape::List(shape), Value::Array(items)) => fill_and_respell(items.iter_mut(), shape),
+        (Shape::Map(shape), Value::Object(entries)) => {
+            fill_and_respell(entries.values_mut(), shape)
+        }
+        _ => {}
+    }
+}
+
+/// In a list or a map, Go reads `null` as the zero value.
+fn fill_and_respell<'a>(items: impl Iterator<Item = &'a mut Value>, shape: &Shape) {
+    for item in items {
+        if item.is_null() {
+            *item = shape.zero();
+        }
+        respell(item, shape);
+    }
+}
+
+fn insert(fields: &mut Map<String, Value>, key: String, value: Value) {
+    match fields.entry(key) {
+        Entry::Vacant(slot) => drop(slot.insert(value)),
+        Entry::Occupied(slot) => match (slot.into_mut(), value) {
+            (Value::Object(first), Value::Object(second)) => {
+                second.into_iter().for_each(|(key, value)| insert(first, key, value));
+            }
+            (first, second) => *first = second,
+        },
+    }
+}
+
+/// `Value` alone would keep only the last object of a repeated key.
+struct Merged(Value);
+
+impl<'de> Deserialize<'de> for Merged {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(MergingVisitor).map(Self)
+    }
+}
+
+struct MergingVisitor;
+
+macro_rules! scalars {
+    ($($method:ident: $kind:ty),*) => {
+        $(fn $method<E: Error>(self, value: $kind) -> Result<Value, E> {
+            Ok(value.into())
+        })*
+    };
+}
+
+impl<'de> Visitor<'de> for MergingVisitor {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("JSON")
+    }
+
+    scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+
+    fn visit_unit<E: Error>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(Merged(item)) = input.next_element()? {
+            items.push(item);
+        }
+        Ok(items.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
+        let mut fields = Map::new();
+        while let Some((key, Merged(value))) = input.next_entry()? {
+            insert(&mut fields, key, value);
+        }
+        Ok(fields.into())
+    }
+}
