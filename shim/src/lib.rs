@@ -7,7 +7,7 @@
 //!
 //! A second binary is the operator's `tool`, which shows the node and reads the servers' `logs`.
 //!
-//! All `unsafe` code is in `sys`.
+//! All `unsafe` code is in `sys`, but for one call into it.
 
 mod bundle;
 mod cgroup;

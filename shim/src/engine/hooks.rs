@@ -1,7 +1,10 @@
 //! Running a spec's OCI hooks.
 
+use std::ffi::{CString, OsStr};
 use std::io::{Read, Seek, SeekFrom, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
@@ -14,6 +17,8 @@ use serde_json::json;
 use super::{Subject, scratch_file};
 use crate::{ready, sys};
 
+/// The version of the specification that a state follows, whichever the spec does.
+const OCI_VERSION: &str = "1.3.0";
 /// How much of the end of a failed hook's output goes into the error.
 const OUTPUT_SHOWN: u64 = 1024;
 
@@ -71,47 +76,64 @@ impl Stage {
         list.and_then(Option::as_deref).unwrap_or_default()
     }
 
-    /// Runs this stage's hooks in order. `pid` is init's, as the hooks would see it. A failure
-    /// stops the stage, except after the container has stopped, when each hook has its own
-    /// cleaning to do.
+    /// Runs this stage's hooks in order, on the host, until one fails. `pid` is init's. A hook
+    /// without `env` has containerd's environment.
     pub fn run(self, subject: &Subject, pid: Option<u32>) -> Result<()> {
-        let hooks = self.hooks(subject);
-        if hooks.is_empty() {
-            return Ok(());
-        }
-        let mut state = json!({
-            "ociVersion": subject.spec.version(),
-            "id": subject.record.id,
-            "status": self.status(),
-            "bundle": subject.bundle.dir(),
-            "annotations": subject.spec.annotations().clone().unwrap_or_default(),
-        });
+        self.run_all(subject, pid, None)
+    }
+
+    /// The same from inside init, where a hook without `env` has `default_env`.
+    pub fn run_inside(self, subject: &Subject, default_env: &[CString]) -> Result<()> {
+        let pid = (!self.hooks(subject).is_empty()).then(std::process::id);
+        self.run_all(subject, pid, Some(default_env))
+    }
+
+    fn run_all(
+        self,
+        subject: &Subject,
+        pid: Option<u32>,
+        default_env: Option<&[CString]>,
+    ) -> Result<()> {
+        self.hooks(subject).iter().try_for_each(|hook| {
+            Self::run_one(self.command(hook, default_env), hook, &self.state(subject, pid))
+                .with_context(|| format!("{} hook {:?}", self.name(), hook.path()))
+        })
+    }
+
+    fn state(self, subject: &Subject, pid: Option<u32>) -> String {
+        let mut state =
+            json!({"ociVersion": OCI_VERSION, "id": subject.record.id, "status": self.status()});
         if let Some(pid) = pid {
             state["pid"] = pid.into();
         }
-        let state = state.to_string();
-        let mut results = hooks.iter().map(|hook| {
-            self.run_one(subject, hook, &state)
-                .with_context(|| format!("{} hook {:?}", self.name(), hook.path()))
-        });
-        match self {
-            Self::Poststop => results.fold(Ok(()), Result::and),
-            _ => results.try_for_each(|result| result),
+        state["bundle"] = subject.bundle.dir().to_string_lossy().into();
+        if let Some(all) = subject.spec.annotations().as_ref().filter(|all| !all.is_empty()) {
+            state["annotations"] = json!(all);
         }
+        state.to_string()
     }
 
-    fn run_one(self, subject: &Subject, hook: &Hook, state: &str) -> Result<()> {
-        let mut command = Command::new(hook.path());
-        if let Some((name, arguments)) = hook.args().as_deref().and_then(<[_]>::split_first) {
-            command.arg0(name).args(arguments);
-        }
-        let own = hook.env().as_deref().filter(|env| !env.is_empty());
-        let containers = || subject.spec.process().as_ref()?.env().as_deref().or(Some(&[]));
-        // Inside the container, a hook must not be handed the host's environment.
-        let env = if self == Self::StartContainer { own.or_else(containers) } else { own };
+    fn command(self, hook: &Hook, default_env: Option<&[CString]>) -> Command {
+        // A bare name is a path too, and is not looked up in PATH.
+        let mut command = Command::new(Path::new(".").join(hook.path()));
+        match hook.args().as_deref().and_then(<[_]>::split_first) {
+            Some((name, arguments)) => command.arg0(name).args(arguments),
+            None => command.arg0(hook.path()),
+        };
+        // To runc an empty list is an empty environment, except at this one stage.
+        let own = hook.env().as_ref().filter(|env| self != Self::StartContainer || !env.is_empty());
+        let own = own.map(|env| Vec::from_iter(env.iter().map(String::as_bytes)));
+        let env = own.or_else(|| Some(default_env?.iter().map(CString::as_bytes).collect()));
         if let Some(env) = env {
-            command.env_clear().envs(env.iter().filter_map(|entry| entry.split_once('=')));
+            command.env_clear().envs(env.into_iter().filter_map(|entry| {
+                let at = entry.iter().position(|&byte| byte == b'=')?;
+                Some((OsStr::from_bytes(&entry[..at]), OsStr::from_bytes(&entry[at + 1..])))
+            }));
         }
+        command
+    }
+
+    fn run_one(mut command: Command, hook: &Hook, state: &str) -> Result<()> {
         // Files rather than pipes: a hook may read nothing, or leave a daemon holding its output.
         let mut input = scratch_file()?;
         input.write_all(state.as_bytes())?;

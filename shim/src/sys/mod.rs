@@ -1,4 +1,5 @@
-//! The system calls that no dependency wraps safely. This is all of the shim's `unsafe` code.
+//! The system calls that no dependency wraps safely. This is all of the shim's `unsafe` code, but
+//! for the one call of [`close_all_but`].
 
 mod bpf;
 mod confine;
@@ -16,8 +17,8 @@ pub use self::confine::{
     set_schedule,
 };
 pub use self::process::{
-    Reaped, SIGKILL, Side, clone_sibling, close_all_but, exit_now, fork, kill, reap, reset_signals,
-    spawn_with, tie_to_parent, unpin,
+    Reaped, SIGKILL, Side, clone_sibling, close_all_but, erase_environment, exit_now, fork,
+    fork_into, kill, reap, reserve_heap, reset_signals, spawn_with, tie_to_parent, unpin,
 };
 
 /// Registers `fd` with the event loop until the result is dropped.

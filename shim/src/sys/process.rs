@@ -1,11 +1,13 @@
 //! Making, signalling and ending processes.
 //!
-//! No process that calls `fork` or `clone_sibling` ever starts a thread. That is what makes it sound
-//! for the child to carry on in Rust: no lock can be held by a thread that the child lacks. The
-//! server has threads while it uses a disk, and its children only execute programs.
+//! A forked child may carry on in Rust only if no lock can be held by a thread that it lacks. So the
+//! functions that fork refuse a process with a second thread. The server has threads while it uses a
+//! disk, and its children only execute programs.
 
+use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
@@ -33,20 +35,41 @@ impl From<i64> for Side {
     }
 }
 
+/// Fails unless the caller's is the only thread. Only that thread could start another, so the answer
+/// stays true. With this flag unshare(2) makes the check, and changes nothing.
+fn ensure_single_thread() -> io::Result<()> {
+    match nix::sched::unshare(CloneFlags::CLONE_VM) {
+        Err(nix::Error::EINVAL) => Err(io::Error::other("the process has more than one thread")),
+        result => Ok(result?),
+    }
+}
+
 pub fn fork() -> io::Result<Side> {
+    ensure_single_thread()?;
     // SAFETY: the process has one thread, so the child's memory is in a consistent state.
     check(unsafe { libc::fork() }).map(Side::from)
+}
+
+/// Forks a process that is born inside a v2 cgroup.
+pub fn fork_into(cgroup: BorrowedFd<'_>) -> io::Result<Side> {
+    clone3(CloneFlags::empty(), libc::SIGCHLD, Some(cgroup))
 }
 
 /// Forks a process whose parent is the caller's parent, in a new PID namespace if asked and, if
 /// one is given, born inside that v2 cgroup.
 pub fn clone_sibling(new_pids: bool, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Side> {
-    const CLONE_INTO_CGROUP: u64 = 1 << 33;
     let namespaces = if new_pids { CloneFlags::CLONE_NEWPID } else { CloneFlags::empty() };
-    // struct clone_args: the flags come first and the cgroup last. With CLONE_PARENT the exit
-    // signal must be 0, and is taken from the caller.
+    // With CLONE_PARENT the exit signal must be 0, and is taken from the caller.
+    clone3(namespaces | CloneFlags::CLONE_PARENT, 0, cgroup)
+}
+
+fn clone3(flags: CloneFlags, exit_signal: i32, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Side> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    ensure_single_thread()?;
+    // struct clone_args: the flags come first, the exit signal fifth and the cgroup last.
     let mut arguments = [0_u64; 11];
-    arguments[0] = (namespaces | CloneFlags::CLONE_PARENT).bits() as u64;
+    arguments[0] = (flags & (CloneFlags::CLONE_PARENT | CloneFlags::CLONE_NEWPID)).bits() as u64;
+    arguments[4] = exit_signal as u64;
     if let Some(cgroup) = cgroup {
         arguments[0] |= CLONE_INTO_CGROUP;
         arguments[10] = cgroup.as_raw_fd() as u64;
@@ -57,6 +80,38 @@ pub fn clone_sibling(new_pids: bool, cgroup: Option<BorrowedFd<'_>>) -> io::Resu
     let pid =
         unsafe { libc::syscall(libc::SYS_clone3, arguments.as_ptr(), size_of_val(&arguments)) };
     check(pid).map(Side::from)
+}
+
+/// Empties the environment, and overwrites the memory that `/proc/PID/environ` shows.
+pub fn erase_environment() -> io::Result<()> {
+    ensure_single_thread()?;
+    for (name, _) in std::env::vars_os() {
+        let name = CString::new(name.into_vec())?;
+        // SAFETY: getenv reads the name up to its terminator, and no other thread changes the
+        // environment.
+        let value = unsafe { libc::getenv(name.as_ptr()) };
+        if !value.is_null() {
+            // SAFETY: `value` is the end of a terminated string `NAME=value`.
+            let length = name.count_bytes() + 1 + unsafe { libc::strlen(value) };
+            // SAFETY: berth never calls putenv, so that string lies on the stack where the kernel
+            // put it, which is writable. Nothing holds a reference to it, for std returns copies.
+            unsafe { value.wrapping_sub(name.count_bytes() + 1).write_bytes(0, length) };
+        }
+    }
+    // SAFETY: no other thread reads the environment.
+    check(unsafe { libc::clearenv() }).map(drop)
+}
+
+/// Has libc serve the next allocations from memory that it holds already, and give none back. It
+/// would otherwise call `brk`, which a seccomp profile written for runc may forbid.
+pub fn reserve_heap() {
+    const BYTES: usize = 64 << 10;
+    // SAFETY: mallopt takes two integers, and takes the allocator's lock itself.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX)
+    };
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(BYTES)));
 }
 
 /// Ends a forked child without running what its parent registered to run at exit.
@@ -152,16 +207,19 @@ pub fn reset_signals() -> io::Result<()> {
 
 /// Closes every descriptor above 2 except `keep`, runs `rest`, and exits with the status it returns.
 ///
-/// `rest` is a plain function so that it can own nothing that has been closed; `context` must hold
-/// no descriptor but `keep`.
-pub fn close_all_but<C: Copy>(
+/// # Safety
+///
+/// `rest` must not use or drop a descriptor that was open before, other than those. It is a plain
+/// function, so it can reach one only through `context` or a static.
+pub unsafe fn close_all_but<C: Copy>(
     keep: BorrowedFd<'_>,
     context: C,
     rest: fn(C, io::Result<()>) -> i32,
 ) -> ! {
     let close = |first: u32, last: u32| {
-        // SAFETY: the values that own these descriptors live in our callers' frames. This function
-        // neither returns nor unwinds, and nothing that is `Copy` can drop one, so none is closed twice.
+        ensure_single_thread()?;
+        // SAFETY: the values that own these descriptors live in our callers' frames, for there is no
+        // other thread. This function neither returns nor unwinds, and `rest` leaves them alone.
         check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) }).map(drop)
     };
     let keep = keep.as_raw_fd() as u32;
@@ -169,4 +227,18 @@ pub fn close_all_but<C: Copy>(
     let closed = below.and_then(|()| close(keep.max(2) + 1, u32::MAX));
     let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| rest(context, closed)));
     exit_now(status.unwrap_or(1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_with_threads_is_not_forked() {
+        let attempts =
+            || [fork().err(), clone_sibling(false, None).err(), erase_environment().err()];
+        for error in std::thread::spawn(attempts).join().unwrap() {
+            assert_eq!(error.unwrap().to_string(), "the process has more than one thread");
+        }
+    }
 }

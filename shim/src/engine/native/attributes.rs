@@ -1,22 +1,28 @@
 //! The attributes of a process that a spec sets besides its identity: limits, scheduling, umask.
 
 use anyhow::{Context, Result};
+use berth_config::CpuSet;
 use libcontainer::config::PersonalityDomain;
-use libcontainer::process::memory_policy::setup_memory_policy;
+use libcontainer::syscall::Syscall;
 use libcontainer::syscall::syscall::create_syscall;
 use oci_spec::runtime::{
-    IOPriorityClass, Linux, LinuxPersonalityDomain, LinuxSchedulerFlag, LinuxSchedulerPolicy,
-    PosixRlimitType, Process, Scheduler,
+    IOPriorityClass, Linux, LinuxMemoryPolicy, LinuxPersonalityDomain, LinuxSchedulerFlag,
+    LinuxSchedulerPolicy, MemoryPolicyFlagType, MemoryPolicyModeType, PosixRlimitType, Process,
+    Scheduler,
 };
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 
+use super::confine::Role;
 use crate::sys::{self, Schedule};
 
 /// Sets everything but the resource limits.
-pub fn apply(process: &Process, linux: &Linux) -> Result<()> {
+pub fn apply(process: &Process, linux: &Linux, role: Role) -> Result<()> {
     let syscall = create_syscall();
-    umask(Mode::from_bits_truncate(process.user().umask().unwrap_or(0o022)));
+    // As under runc, an exec that has none keeps the shim's.
+    if let Some(mask) = process.user().umask().or((role == Role::Init).then_some(0o022)) {
+        umask(Mode::from_bits_truncate(mask));
+    }
     if let Some(scheduler) = process.scheduler() {
         sys::set_schedule(schedule(scheduler)).context("set process.scheduler")?;
     }
@@ -35,7 +41,30 @@ pub fn apply(process: &Process, linux: &Linux) -> Result<()> {
         };
         syscall.personality(domain).context("set linux.personality")?;
     }
-    setup_memory_policy(linux.memory_policy(), syscall.as_ref()).context("set linux.memoryPolicy")
+    let mut policy = linux.memory_policy().iter();
+    policy.try_for_each(|it| set_memory_policy(it, &*syscall)).context("set linux.memoryPolicy")
+}
+
+/// The numbers are those of set_mempolicy(2), and the kernel judges what goes together.
+fn set_memory_policy(policy: &LinuxMemoryPolicy, syscall: &dyn Syscall) -> Result<()> {
+    let mode = match policy.mode() {
+        MemoryPolicyModeType::MpolDefault => 0,
+        MemoryPolicyModeType::MpolPreferred => 1,
+        MemoryPolicyModeType::MpolBind => 2,
+        MemoryPolicyModeType::MpolInterleave => 3,
+        MemoryPolicyModeType::MpolLocal => 4,
+        MemoryPolicyModeType::MpolPreferredMany => 5,
+        MemoryPolicyModeType::MpolWeightedInterleave => 6,
+    };
+    let flags = policy.flags().iter().flatten().map(|flag| match flag {
+        MemoryPolicyFlagType::MpolFNumaBalancing => 1 << 13,
+        MemoryPolicyFlagType::MpolFRelativeNodes => 1 << 14,
+        MemoryPolicyFlagType::MpolFStaticNodes => 1 << 15,
+    });
+    let nodes: CpuSet = policy.nodes().as_deref().unwrap_or_default().parse()?;
+    // The kernel reads one bit fewer than it is told of.
+    let bits = nodes.words().len() as u64 * 64 + 1;
+    Ok(syscall.set_mempolicy(flags.fold(mode, |all, bit| all | bit), nodes.words(), bits)?)
 }
 
 /// Raising a hard limit takes the host's privileges, so it is done early. Lowering waits for

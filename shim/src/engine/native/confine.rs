@@ -27,6 +27,15 @@ pub enum Role {
     Exec,
 }
 
+/// When the seccomp filter is loaded. That takes either no_new_privs or CAP_SYS_ADMIN. With the
+/// first it can wait, so that a profile need not allow the calls in between.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum FilterTime {
+    WhilePrivileged,
+    BeforeGate,
+    AfterGate,
+}
+
 /// A process's confinement, with whatever it needs from the host already fetched.
 pub struct Confinement<'a> {
     subject: &'a Subject,
@@ -40,32 +49,37 @@ impl<'a> Confinement<'a> {
     pub fn new(subject: &'a Subject, process: &'a Process, role: Role) -> Result<Self> {
         let profile = sections(&subject.spec)?.1.seccomp().as_ref();
         let filter = profile.map(|profile| Filter::cached(profile, &subject.record.state_dir));
-        let apparmor_profile = process.apparmor_profile().as_deref();
         Ok(Self {
             subject,
             process,
             role,
             filter: filter.transpose().context("linux.seccomp")?,
-            apparmor_profile: apparmor_profile.filter(|_| support::apparmor_is_enabled()),
+            apparmor_profile: support::apparmor_profile(process)?,
         })
     }
 
     /// Confines the calling process, which is inside the container's root, parks it until
     /// `channel` says go, and executes the program.
     pub fn confine_and_execute(&self, channel: &Channel) -> Result<Infallible> {
-        attributes::apply(self.process, sections(&self.subject.spec)?.1)?;
+        attributes::apply(self.process, sections(&self.subject.spec)?.1, self.role)?;
         if let Some(profile) = self.apparmor_profile {
             libcontainer::apparmor::apply_profile(profile)
                 .with_context(|| format!("apply AppArmor profile {profile:?}"))?;
         }
-        // From here on the image's paths are followed, and /proc/self/fd must lead nowhere.
-        sys::close_all_but(channel.as_fd(), (self, channel), |(this, channel), closed| match closed
+        let rest = |(this, channel): (&Self, &Channel), closed: std::io::Result<()>| match closed
             .context("close descriptors")
             .and_then(|()| this.confine(channel))
         {
             Ok(program) => this.park_and_execute(channel, &program),
             Err(error) => Report::fail(channel, &error),
-        })
+        };
+        // From here on the image's paths are followed, and /proc/self/fd must lead nowhere.
+        // SAFETY: a `Confinement` holds only data: a spec, paths and a filter's bytes. `channel` is
+        // the descriptor that is kept, and the logger, the only static, writes to 2.
+        #[allow(unsafe_code, reason = "only this module knows what is used afterwards")]
+        unsafe {
+            sys::close_all_but(channel.as_fd(), (self, channel), rest)
+        }
     }
 
     /// Returns, with an exit status, only if the program does not come to run.
@@ -73,9 +87,11 @@ impl<'a> Confinement<'a> {
         if channel.send(&Report::Parked, &[]).and_then(|()| channel.await_go()).is_err() {
             return 1;
         }
-        if self.role == Role::Init
-            && let Err(error) = Stage::StartContainer.run(self.subject, Some(std::process::id()))
-        {
+        let started = self.load_filter_at(FilterTime::AfterGate).and_then(|()| match self.role {
+            Role::Init => Stage::StartContainer.run_inside(self.subject, program.env()),
+            Role::Exec => Ok(()),
+        });
+        if let Err(error) = started {
             let _ = channel.write_bytes(describe(&error).as_bytes());
             return 1;
         }
@@ -89,19 +105,19 @@ impl<'a> Confinement<'a> {
         sys::reset_signals().context("reset signals")?;
         attributes::set_limits(process)?;
 
-        // Loading a filter takes either no_new_privs or CAP_SYS_ADMIN. With the first it can wait
-        // until last, so that a profile need not allow the calls in between.
-        let no_new_privs = process.no_new_privileges() == Some(true);
-        if no_new_privs {
+        let mut warnings = Vec::from_iter(identity::set_groups(process)?);
+        let known = identity::narrow_bounding_set(process)?;
+        if process.no_new_privileges() == Some(true) {
             rustix::thread::set_no_new_privs(true).context("set no_new_privs")?;
-        } else {
-            self.load_filter()?;
         }
+        // From here on, only calls that runc makes under the filter (`finalizeNamespace`).
+        self.load_filter_at(FilterTime::WhilePrivileged)?;
 
         // Root can enter directories that the user cannot, and on NFS it is the other way round.
         let enter_cwd = || rustix::process::chdir(process.cwd());
         let as_root = enter_cwd();
-        for warning in identity::assume(process)? {
+        warnings.extend(identity::assume(process, known)?);
+        for warning in warnings {
             channel.send(&Report::Warning(warning), &[])?;
         }
         match as_root {
@@ -114,13 +130,17 @@ impl<'a> Confinement<'a> {
         ensure!(cwd.as_bytes().starts_with(b"/"), "the working directory is outside the container");
 
         let program = Program::find(process, env)?;
-        if no_new_privs {
-            self.load_filter()?;
-        }
+        self.load_filter_at(FilterTime::BeforeGate)?;
         Ok(program)
     }
 
-    fn load_filter(&self) -> Result<()> {
-        self.filter.as_ref().map_or(Ok(()), Filter::load)
+    fn load_filter_at(&self, now: FilterTime) -> Result<()> {
+        let Some(filter) = &self.filter else { return Ok(()) };
+        let time = match self.process.no_new_privileges() {
+            Some(true) if filter.allows_gate() => FilterTime::BeforeGate,
+            Some(true) => FilterTime::AfterGate,
+            _ => FilterTime::WhilePrivileged,
+        };
+        if time == now { filter.load() } else { Ok(()) }
     }
 }

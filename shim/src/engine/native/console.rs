@@ -101,8 +101,8 @@ fn attach_terminal(socket: &Channel, process: &Process) -> Result<OwnedFd> {
     let slave =
         ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
     if let Some(size) = process.console_size() {
-        let cells = |count: u64| u16::try_from(count).context("process.consoleSize is too large");
-        let (ws_row, ws_col) = (cells(size.height())?, cells(size.width())?);
+        // runc too keeps only the low bits.
+        let (ws_row, ws_col) = (size.height() as u16, size.width() as u16);
         tcsetwinsize(&slave, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 })?;
     }
     fchown(&slave, Some(Uid::from_raw_unchecked(process.user().uid())), None)?;

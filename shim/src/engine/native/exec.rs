@@ -22,8 +22,8 @@ use crate::fault::Kind;
 use crate::ready;
 use crate::stdio::ChildEnds;
 
-/// The worker itself enters the namespaces. It stays outside the PID namespace, so the container
-/// never sees a process that has the host's root.
+/// The worker itself enters the namespaces, unless one is a user namespace. It stays outside the PID
+/// namespace, so the container never sees a process that has the host's root directory.
 pub fn launch(
     subject: &Subject,
     init: &Init,
@@ -50,39 +50,37 @@ pub fn launch(
     let last = exec_cpus(subject, &cgroup, &process)?;
     let affinity = prepare_affinity(&cgroup, &process, last.as_ref())?;
     let entry = Entry { doors, namespaces: &namespaces, affinity };
-    entry.stage(&process)?;
     let mut host_ends = Some((gate, masters));
-    let pid = entry.fork(child_end, |channel| {
+    let body = |channel: &Channel| {
         host_ends = None;
         let run = || -> Result<Infallible> {
-            if namespaces.has(LinuxNamespaceType::User) {
-                identity::become_root()?;
-            }
             identity::join_keyring(subject, None)?;
             console.attach(&process)?;
             confinement.confine_and_execute(channel)
         };
         let Err(error) = run();
         error
-    })?;
+    };
+    let pid = if namespaces.has(LinuxNamespaceType::User) {
+        entry.fork_from_stager(&process, None, child_end, body)?
+    } else {
+        entry.stage(&process)?;
+        entry.fork(child_end, body)?
+    };
     let (gate, masters) = host_ends.context("only the child gives up the gate")?;
     Report::next(&gate)?;
     Ok(Parked { pid, gate: Some(gate.into()), terminal: masters.take()? })
 }
 
-/// What an exec's process leaves out is the container's.
+/// What an exec's process leaves out is the container's, but for its rlimits, as under runc.
 fn inherit(mut process: Process, containers: &Process) -> Process {
     macro_rules! default_to_containers {
         ($($get:ident $set:ident),*) => {
             $(process.$set(process.$get().clone().or_else(|| containers.$get().clone()));)*
         };
     }
-    process.set_rlimits(process.rlimits().clone().filter(|limits| !limits.is_empty()));
-    process
-        .set_apparmor_profile(process.apparmor_profile().clone().filter(|name| !name.is_empty()));
     default_to_containers!(
         capabilities set_capabilities,
-        rlimits set_rlimits,
         apparmor_profile set_apparmor_profile,
         scheduler set_scheduler,
         io_priority set_io_priority,

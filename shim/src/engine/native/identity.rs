@@ -4,10 +4,12 @@ use std::ffi::CString;
 
 use anyhow::{Context, Result};
 use libcontainer::capabilities::CapabilityExt;
-use nix::unistd::{Gid, Uid, setgroups, setresgid, setresuid};
+use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
 use oci_spec::runtime::{Capabilities, LinuxCapabilities, Process};
 use rustix::io::Errno;
-use rustix::process::{DumpableBehavior, getgroups, set_dumpable_behavior};
+use rustix::process::{
+    DumpableBehavior, Signal, getgroups, set_dumpable_behavior, set_parent_process_death_signal,
+};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use crate::engine::Subject;
@@ -15,28 +17,45 @@ use crate::sys;
 
 /// Becomes root of the user namespace just entered, so that new files have an owner in it.
 pub fn become_root() -> Result<()> {
-    set_ids(0, 0)
+    set_ids(0, 0)?;
+    Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
-/// Takes on the process's identity, for good. A set of capabilities that the spec leaves out is
-/// empty. Returns warnings.
-pub fn assume(process: &Process) -> Result<Vec<String>> {
-    let set = |pick: fn(&LinuxCapabilities) -> &Option<Capabilities>| {
-        let names = process.capabilities().iter().flat_map(pick).flatten();
-        names.fold(0, |bits, name| bits | name.to_cap().bitmask())
-    };
-    let known = drop_from_bounding_set(!set(LinuxCapabilities::bounding))?;
-    let set = |pick| CapabilitySet::from_bits_retain(set(pick) & known);
+/// Keeps others out of the caller's memory and descriptors, and has it die with its parent. The
+/// kernel resets both at a change of ids, and on entering a user namespace of another owner.
+pub fn protect_process() -> Result<()> {
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+}
 
-    let user = process.user();
-    let groups: Vec<_> =
-        user.additional_gids().iter().flatten().map(|&gid| Gid::from_raw(gid)).collect();
-    // Some user namespaces forbid the call, even when it would change nothing.
-    if !groups.is_empty() || !getgroups()?.is_empty() {
-        setgroups(&groups).context("set the supplementary groups")?;
+/// Sets the supplementary groups. Returns a warning if a user namespace forbids that, where runc too
+/// leaves the process with none.
+pub fn set_groups(process: &Process) -> Result<Option<String>> {
+    let groups = process.user().additional_gids().iter().flatten();
+    let groups = Vec::from_iter(groups.map(|&gid| Gid::from_raw(gid)));
+    match setgroups(&groups) {
+        Err(nix::Error::EPERM) if getgroups()?.is_empty() => Ok((!groups.is_empty())
+            .then(|| "ignoring additionalGids: the user namespace denies setgroups".to_owned())),
+        result => result.map(|()| None).context("set the supplementary groups"),
     }
+}
+
+/// A set that the spec leaves out is empty.
+fn capabilities(process: &Process, pick: fn(&LinuxCapabilities) -> &Option<Capabilities>) -> u64 {
+    let names = process.capabilities().iter().flat_map(pick).flatten();
+    names.fold(0, |bits, name| bits | name.to_cap().bitmask())
+}
+
+/// Takes on the process's ids and capabilities, for good. `known` are those that the kernel has.
+/// Returns warnings.
+pub fn assume(process: &Process, known: u64) -> Result<Vec<String>> {
+    let set = |pick| CapabilitySet::from_bits_retain(capabilities(process, pick) & known);
+    let user = process.user();
     thread::set_keep_capabilities(true)?;
     set_ids(user.uid(), user.gid())?;
+    // A change of ids resets this to what fs.suid_dumpable says. runc leaves it so, and a seccomp
+    // profile may therefore forbid the call.
+    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
     thread::set_keep_capabilities(false)?;
 
     let sets = CapabilitySets {
@@ -55,7 +74,8 @@ pub fn assume(process: &Process) -> Result<Vec<String>> {
 }
 
 /// Returns the capabilities that this kernel has, which may be more or fewer than berth can name.
-fn drop_from_bounding_set(unwanted: u64) -> Result<u64> {
+pub fn narrow_bounding_set(process: &Process) -> Result<u64> {
+    let unwanted = !capabilities(process, LinuxCapabilities::bounding);
     let mut known = 0;
     for bit in (0..64).map(|index| 1 << index) {
         let capability = CapabilitySet::from_bits_retain(bit);
@@ -72,12 +92,10 @@ fn drop_from_bounding_set(unwanted: u64) -> Result<u64> {
     Ok(known)
 }
 
+/// With CAP_SETGID and CAP_SETUID, these set the real and the saved ids too.
 fn set_ids(uid: u32, gid: u32) -> Result<()> {
-    let (user, group) = (Uid::from_raw(uid), Gid::from_raw(gid));
-    setresgid(group, group, group).with_context(|| format!("become group {gid}"))?;
-    setresuid(user, user, user).with_context(|| format!("become user {uid}"))?;
-    // A change of ids resets this to what fs.suid_dumpable says.
-    Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+    setgid(Gid::from_raw(gid)).with_context(|| format!("become group {gid}"))?;
+    setuid(Uid::from_raw(uid)).with_context(|| format!("become user {uid}"))
 }
 
 /// Gives the container a session keyring of its own, in place of the daemon's.

@@ -22,7 +22,6 @@ use crate::channel::Channel;
 use crate::engine::hooks::Stage;
 use crate::engine::{Parked, Subject, host_id, host_uid};
 use crate::stdio::ChildEnds;
-use crate::sys::{self, Side};
 
 const LOOPBACK_INDEX: u32 = 1;
 /// A session keyring's default permissions, plus search for execs that want to join it: by its
@@ -39,35 +38,21 @@ pub fn launch(subject: &Subject, stdio: ChildEnds) -> Result<Parked> {
         Entry { doors, namespaces: &namespaces, affinity: Affinity::Reset { expected: reserved } };
     delegate_cgroup(subject, &namespaces)?;
     let (gate, init_end) = Channel::pair()?;
-    let (stager, stager_end) = Channel::pair()?;
 
     // The worker has hooks to run on the host, so a stager enters the namespaces in its place.
-    let Side::Parent { child: stager_pid } = sys::fork()? else {
-        drop((gate, stager, masters));
-        let forked = entry.stage(process).and_then(|()| {
-            if linux.uid_mappings().is_some() || linux.time_offsets().is_some() {
-                Report::ask_host(&stager_end)?;
-            }
-            entry.fork(init_end, |channel| {
-                let Err(error) = run(subject, &namespaces, console, &confinement, channel);
-                error
-            })
-        });
-        match forked.and_then(|pid| Ok(stager_end.send(&Report::Forked(pid), &[])?)) {
-            Ok(()) => sys::exit_now(0),
-            Err(error) => Report::fail(&stager_end, &error),
-        }
+    let configure = |stager| namespaces::configure(&namespaces, linux, stager);
+    let has_contents = linux.uid_mappings().is_some()
+        || linux.gid_mappings().is_some()
+        || linux.time_offsets().is_some();
+    let mut host_ends = Some((gate, masters));
+    let body = |channel: &Channel| {
+        host_ends = None;
+        let Err(error) = run(subject, &namespaces, console, &confinement, channel);
+        error
     };
-    drop((init_end, stager_end, console, entry));
-
-    let pid = loop {
-        match Report::next(&stager)? {
-            Report::Forked(pid) => break pid,
-            Report::NeedsHost => namespaces::configure(&namespaces, linux, stager_pid)?,
-            other => bail!("unexpected report {other:?}"),
-        }
-        stager.go()?;
-    };
+    let pid =
+        entry.fork_from_stager(process, has_contents.then_some(&configure), init_end, body)?;
+    let (gate, masters) = host_ends.context("only the child gives up the gate")?;
     loop {
         match Report::next(&gate)? {
             Report::NeedsSource(index) => {
@@ -139,7 +124,7 @@ fn run(
         Report::ask_host(channel)?;
     }
     rootfs.enter_dir()?;
-    Stage::CreateContainer.run(subject, Some(std::process::id()))?;
+    Stage::CreateContainer.run_inside(subject, &[])?;
     // After the hooks, which may add the interfaces that sysctls name.
     sysctl::apply(linux)?;
     if let Some(name) = subject.spec.hostname().as_ref().filter(|name| !name.is_empty()) {

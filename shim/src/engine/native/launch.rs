@@ -12,8 +12,8 @@ use berth_hooks::{affinity, files};
 use oci_spec::runtime::{LinuxNamespaceType, Process};
 use serde::{Deserialize, Serialize};
 
-use super::attributes;
 use super::namespaces::Namespaces;
+use super::{attributes, identity};
 use crate::channel::Channel;
 use crate::fault::describe;
 use crate::sys::{self, Side};
@@ -119,7 +119,54 @@ impl Entry<'_> {
             files::write(Path::new("/proc/self/oom_score_adj"), score)?;
         }
         attributes::raise_hard_limits(process)?;
-        self.namespaces.enter_before_fork()
+        // Whoever may read /proc/PID/environ of a process that waits would find containerd's there.
+        sys::erase_environment().context("clear the environment")?;
+        self.namespaces.enter_before_fork()?;
+        identity::protect_process()
+    }
+
+    /// [`stage`](Self::stage) and [`fork`](Self::fork) in a child, which leaves the caller on the
+    /// host. If there is a `configure`, the caller runs it on that child's pid between the two.
+    pub fn fork_from_stager(
+        mut self,
+        process: &Process,
+        configure: Option<&dyn Fn(u32) -> Result<()>>,
+        channel: Channel,
+        body: impl FnOnce(&Channel) -> anyhow::Error,
+    ) -> Result<u32> {
+        // Others in the user namespace can see the process from its birth, unless it has a PID
+        // namespace of its own. It must not have the host's uid 0 then. The namespace's root may not
+        // fork into the cgroup, so the stager starts there.
+        let is_seen = self.namespaces.joins(LinuxNamespaceType::User)
+            && !self.namespaces.creates(LinuxNamespaceType::Pid);
+        let (stager, stager_end) = Channel::pair()?;
+        let side = match self.doors.unified.take_if(|_| is_seen) {
+            Some(cgroup) => sys::fork_into(cgroup.as_fd()).context("fork into the cgroup")?,
+            None => sys::fork()?,
+        };
+        let Side::Parent { child: stager_pid } = side else {
+            drop(stager);
+            let forked = self.stage(process).and_then(|()| {
+                configure.map_or(Ok(()), |_| Report::ask_host(&stager_end))?;
+                if is_seen {
+                    identity::become_root().and_then(|()| identity::protect_process())?;
+                }
+                self.fork(channel, body)
+            });
+            match forked.and_then(|pid| Ok(stager_end.send(&Report::Forked(pid), &[])?)) {
+                Ok(()) => sys::exit_now(0),
+                Err(error) => Report::fail(&stager_end, &error),
+            }
+        };
+        drop((self, channel, body, stager_end));
+        loop {
+            match (Report::next(&stager)?, configure) {
+                (Report::Forked(pid), _) => return Ok(pid),
+                (Report::NeedsHost, Some(configure)) => configure(stager_pid)?,
+                (other, _) => bail!("unexpected report {other:?}"),
+            }
+            stager.go()?;
+        }
     }
 
     /// Forks a sibling of the caller, which runs `body` on the container's CPUs and in its

@@ -29,6 +29,10 @@ pub fn path(namespace: &LinuxNamespace) -> Option<&Path> {
 
 /// The checks that libcontainer's validator leaves out.
 pub fn validate(spec: &Spec, linux: &Linux) -> Result<()> {
+    let sysctl_with = |prefixes: &[&str]| {
+        let mut keys = linux.sysctl().iter().flatten().map(|(key, _)| key.replace('/', "."));
+        keys.find(|key| prefixes.iter().any(|prefix| key.starts_with(prefix)))
+    };
     let mut seen = CloneFlags::empty();
     for namespace in linux.namespaces().iter().flatten() {
         let kind = namespace.typ();
@@ -41,11 +45,21 @@ pub fn validate(spec: &Spec, linux: &Linux) -> Result<()> {
                     maps_root(linux.uid_mappings()) && maps_root(linux.gid_mappings());
                 ensure!(is_complete, "a new user namespace must map uid 0 and gid 0");
             }
+            (LinuxNamespaceType::User, Some(path)) => {
+                ensure!(!is_ours(kind, path)?, "the user namespace {path:?} is the host's");
+            }
+            (LinuxNamespaceType::Ipc, Some(path)) => {
+                let key = sysctl_with(&["kernel.msg", "kernel.sem", "kernel.shm", "fs.mqueue."]);
+                if let Some(key) = key {
+                    let problem = "cannot be set in the host's ipc namespace";
+                    ensure!(!is_ours(kind, path)?, "sysctl {key:?} {problem}");
+                }
+            }
             (LinuxNamespaceType::Uts, Some(path)) if is_ours(kind, path)? => {
                 let is_named = [spec.hostname(), spec.domainname()].map(Option::as_deref);
                 let is_named = is_named.iter().flatten().any(|name| !name.is_empty());
                 ensure!(
-                    !is_named,
+                    !is_named && sysctl_with(&["kernel.domainname"]).is_none(),
                     "hostname and domainname cannot be set in the host's uts namespace"
                 );
             }
@@ -78,7 +92,8 @@ impl Namespaces {
     }
 
     fn add(&mut self, kind: LinuxNamespaceType, path: &Path) -> Result<()> {
-        // A process cannot join the user namespace that it is in.
+        // A process cannot join the user namespace that it is in. Only a container that an earlier
+        // release created can name that one.
         if kind != LinuxNamespaceType::User || !is_ours(kind, path)? {
             let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
             self.joined
@@ -91,8 +106,12 @@ impl Namespaces {
         self.created.contains(flag(kind))
     }
 
+    pub fn joins(&self, kind: LinuxNamespaceType) -> bool {
+        self.joined.iter().any(|(joined, _)| *joined == kind)
+    }
+
     pub fn has(&self, kind: LinuxNamespaceType) -> bool {
-        self.creates(kind) || self.joined.iter().any(|(joined, _)| *joined == kind)
+        self.creates(kind) || self.joins(kind)
     }
 
     /// The half that comes before the fork, since it decides where the child is born. The user

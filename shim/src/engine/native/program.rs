@@ -53,6 +53,10 @@ impl Program {
         Ok(Self { path, args, env })
     }
 
+    pub fn env(&self) -> &[CString] {
+        &self.env
+    }
+
     /// Returns only if the kernel refuses.
     pub fn execute(&self) -> anyhow::Error {
         let Err(errno) = nix::unistd::execve(&self.path, &self.args, &self.env);

@@ -1,12 +1,14 @@
 //! What the native engine does and does not do, decided before anything on the host changes.
 
-use anyhow::{Result, bail, ensure};
+use std::io::ErrorKind;
+
+use anyhow::{Context, Result, bail, ensure};
 use libcontainer::validator::Validator;
-use oci_spec::runtime::{LinuxNamespaceType, LinuxSeccompAction, Process, Spec};
+use oci_spec::runtime::{Hooks, LinuxNamespaceType, Process, Spec};
 use serde_json::{Value, json};
 
-use super::namespaces;
 use super::rootfs::{self, MountOptions};
+use super::{namespaces, seccomp};
 use crate::engine::hooks::Stage;
 use crate::engine::validate::{first, is_set, sections};
 
@@ -25,30 +27,33 @@ pub fn lacks(spec: &Spec) -> Option<&'static str> {
     let own_mounts = linux.namespaces().iter().flatten().any(|namespace| {
         namespace.typ() == LinuxNamespaceType::Mount && namespaces::path(namespace).is_none()
     });
-    let notifies = linux.seccomp().as_ref().is_some_and(|seccomp| {
-        let rules = seccomp.syscalls().iter().flatten().map(|rule| rule.action());
-        rules
-            .chain([seccomp.default_action()])
-            .any(|action| action == LinuxSeccompAction::ScmpActNotify)
-    });
+    let has_start_hooks =
+        spec.hooks().iter().flat_map(Hooks::start_container).flatten().count() > 0;
     let mut annotations = spec.annotations().iter().flatten().map(|(key, _)| key);
     first([
         ("a kernel before 5.12", kernel_is_too_old()),
+        ("support for a containerd that runs in a user namespace", is_in_user_namespace()),
         ("a container without a new mount namespace", !own_mounts),
         ("idmapped mounts", is_idmapped || has_option("idmap") || has_option("ridmap")),
         ("the mount option tmpcopyup", has_option("tmpcopyup")),
         ("the mount option remount", has_option("remount")),
-        ("the mount option iversion", has_option("iversion")),
         ("process.selinuxLabel", is_set(process.selinux_label())),
         ("linux.mountLabel", is_set(linux.mount_label())),
         ("linux.intelRdt", linux.intel_rdt().is_some()),
         ("linux.netDevices", linux.net_devices().as_ref().is_some_and(|all| !all.is_empty())),
-        ("SCMP_ACT_NOTIFY in linux.seccomp", notifies),
         (
             "org.systemd.property annotations",
             annotations.any(|key| key.starts_with("org.systemd.property.")),
         ),
     ])
+    .or_else(|| seccomp::lacks(linux.seccomp().as_ref()?, has_start_hooks))
+}
+
+/// There a runtime may not make device nodes or filter devices, and its setgroups may be denied.
+fn is_in_user_namespace() -> bool {
+    /// `PROC_USER_INIT_INO`: the kernel fixes the number of its first user namespace.
+    const INITIAL: u64 = 0xefff_fffd;
+    rustix::fs::stat("/proc/self/ns/user").is_ok_and(|namespace| namespace.st_ino != INITIAL)
 }
 
 pub fn kernel_is_too_old() -> bool {
@@ -66,8 +71,11 @@ pub fn validate(spec: &Spec) -> Result<()> {
     namespaces::validate(spec, linux)?;
     rootfs::root_propagation(linux)?;
     for mount in spec.mounts().iter().flatten() {
-        MountOptions::parse(mount)?;
+        if let Some(ignored) = MountOptions::parse(mount)?.ignored(mount) {
+            log::warn!("mount {:?}: ignoring {ignored}", mount.destination());
+        }
     }
+    linux.seccomp().iter().try_for_each(seccomp::validate).context("linux.seccomp")?;
     for (key, _) in linux.sysctl().iter().flatten() {
         ensure!(!key.replace('/', ".").contains(".."), "sysctl {key:?} is not a valid name");
     }
@@ -80,17 +88,20 @@ pub fn validate_process(process: &Process) -> Result<()> {
         !is_set(process.selinux_label()),
         "process.selinuxLabel needs a container that has one"
     );
-    if let Some(profile) = process.apparmor_profile().as_deref()
-        && !matches!(profile, "" | "unconfined")
-        && !apparmor_is_enabled()
-    {
-        bail!("process.apparmorProfile is {profile:?}, but the host has no AppArmor");
-    }
-    Ok(())
+    apparmor_profile(process).map(drop)
 }
 
-pub fn apparmor_is_enabled() -> bool {
-    libcontainer::apparmor::is_enabled().unwrap_or(false)
+/// The profile to apply. Only `unconfined` is left out, on a host that is known to have no AppArmor.
+pub fn apparmor_profile(process: &Process) -> Result<Option<&str>> {
+    let Some(profile) = process.apparmor_profile().as_deref() else { return Ok(None) };
+    let is_enabled = match libcontainer::apparmor::is_enabled() {
+        Err(error) if error.kind() == ErrorKind::NotFound => false,
+        result => result.context("find out whether the host has AppArmor")?,
+    };
+    if !is_enabled && profile != "unconfined" {
+        bail!("process.apparmorProfile is {profile:?}, but the host has no AppArmor");
+    }
+    Ok(is_enabled.then_some(profile))
 }
 
 /// The OCI features document of this engine alone.

@@ -15,7 +15,7 @@ pub fn apply(linux: &Linux) -> Result<()> {
     let Some(sysctls) = linux.sysctl().as_ref().filter(|all| !all.is_empty()) else {
         return Ok(());
     };
-    let proc = rootfs::new_filesystem("proc", "proc", &[], 0)?;
+    let proc = rootfs::new_filesystem("proc", false)?;
     let mut sysctls: Vec<_> = sysctls.iter().collect();
     sysctls.sort();
     sysctls.into_iter().try_for_each(|(key, value)| {

@@ -1,12 +1,12 @@
 //! The container's `/dev`.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use libcontainer::rootfs::utils::default_devices;
 use oci_spec::runtime::{Linux, LinuxDevice, LinuxDeviceType};
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, Uid};
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
 use super::mount;
@@ -61,25 +61,36 @@ fn create(root: &Root, device: &LinuxDevice, in_userns: bool) -> Result<()> {
     let (dir, name) = device.path().parent().zip(device.path().file_name()).context("no name")?;
     let resolved = root.resolve(dir)?.join(name);
 
-    // A user namespace may not make device nodes, so it borrows the host's.
-    if in_userns && kind != FileType::Fifo {
+    let is_it = |file: &OwnedFd| {
+        let stat = fs::fstat(file)?;
+        let has_number = kind == FileType::Fifo || stat.st_rdev == number;
+        anyhow::Ok(FileType::from_raw_mode(stat.st_mode) == kind && has_number)
+    };
+    let bind_hosts = || {
         let source = mount::open_source(device.path())?;
-        let stat = fs::fstat(&source)?;
-        let is_same = FileType::from_raw_mode(stat.st_mode) == kind && stat.st_rdev == number;
-        ensure!(is_same, "the host's file of that name is not the same device");
+        ensure!(is_it(&source)?, "the host's file of that name is not the same device");
         let node = mount::clone_tree(source.as_fd(), false)?;
-        return Ok(mount::attach(&node, &root.ensure(&resolved, Kind::File)?)?);
+        Ok(mount::attach(&node, &root.ensure(&resolved, Kind::File)?)?)
+    };
+    // A user namespace may not make device nodes.
+    if in_userns && kind != FileType::Fifo {
+        return bind_hosts();
     }
     let (parent, name) = root.ensure_parent(&resolved)?;
     let mode = Mode::from_bits_truncate(device.file_mode().unwrap_or(0o666) & 0o7777);
     match fs::mknodat(&parent, name, kind, mode, number) {
         Err(Errno::EXIST) => return Ok(()),
+        Err(Errno::PERM | Errno::ACCESS) => return bind_hosts(),
         result => result?,
     }
     let owner = device.uid().filter(|&uid| uid != 0).map(Uid::from_raw_unchecked);
     let group = device.gid().filter(|&gid| gid != 0).map(Gid::from_raw_unchecked);
     if owner.is_some() || group.is_some() {
-        fs::chownat(&parent, name, owner, group, AtFlags::SYMLINK_NOFOLLOW)?;
+        // In a shared volume, another container can put some other file in its place.
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let node = fs::openat(&parent, name, flags, Mode::empty())?;
+        ensure!(is_it(&node)?, "it was replaced while it was being created");
+        fs::chownat(&node, "", owner, group, AtFlags::EMPTY_PATH)?;
     }
     Ok(())
 }

@@ -21,6 +21,7 @@ use rustix::mount::{MountPropagationFlags as Propagation, UnmountFlags, mount_ch
 
 pub use self::dev::is_null_device;
 pub use self::mount::new_filesystem;
+use self::options::Flags;
 pub use self::options::{MountOptions, root_propagation};
 use self::root::{Kind, Root};
 use super::namespaces::Namespaces;
@@ -32,8 +33,8 @@ pub struct Rootfs<'a> {
     linux: &'a Linux,
     namespaces: &'a Namespaces,
     root: Root,
-    /// Mounts that become read-only once nothing more has to be created in them.
-    pending_read_only: Vec<OwnedFd>,
+    /// Mounts that become read-only once nothing more has to be created in them, with their flags.
+    pending_read_only: Vec<(&'a Path, Flags)>,
 }
 
 impl<'a> Rootfs<'a> {
@@ -73,7 +74,7 @@ impl<'a> Rootfs<'a> {
         let mut binds_dev = false;
         for (index, mount) in mounts(self.subject).iter().enumerate() {
             let options = MountOptions::parse(mount)?;
-            binds_dev |= options.bind && is_dev(mount);
+            binds_dev |= options.is_bind() && is_dev(mount);
             self.mount(mount, &options, || ask_host(index)).with_context(|| {
                 let source = mount.source().as_deref().unwrap_or(Path::new(""));
                 format!("mount {source:?} on {:?}", mount.destination())
@@ -130,10 +131,14 @@ impl<'a> Rootfs<'a> {
 
     /// Makes read-only and masks what the spec says.
     pub fn seal(self) -> Result<()> {
-        let read_only = self.subject.spec.root().as_ref().and_then(|root| root.readonly());
-        let root = (read_only == Some(true)).then(|| self.root.as_fd());
-        for mount in self.pending_read_only.iter().map(OwnedFd::as_fd).chain(root) {
-            mount::set_read_only(mount).context("make a mount read-only")?;
+        for (path, flags) in &self.pending_read_only {
+            let remount =
+                || mount::remount(self.root.follow(path, OFlags::empty())?.as_fd(), *flags, 0);
+            remount().with_context(|| format!("make the mount {path:?} read-only"))?;
+        }
+        if self.subject.spec.root().as_ref().and_then(|root| root.readonly()) == Some(true) {
+            mount::remount(self.root.as_fd(), libc::MS_RDONLY, 0)
+                .context("make the root read-only")?;
         }
         protect::make_read_only(
             &self.root,
@@ -144,30 +149,31 @@ impl<'a> Rootfs<'a> {
 
     fn mount(
         &mut self,
-        spec: &Mount,
+        spec: &'a Mount,
         options: &MountOptions,
         ask_host: impl FnOnce() -> Result<OwnedFd>,
     ) -> Result<()> {
         let kind = spec.typ().as_deref().unwrap_or_default();
         let destination = spec.destination();
-        let mut options = options.clone();
-        // Mount points and device nodes have yet to be created in these.
-        let defers = (kind == "tmpfs" || is_dev(spec)) && options.take_read_only();
-        let mounted = if options.bind {
+        if options.is_bind() {
             let source = match mount::open_source(&source(self.subject, spec)) {
                 Err(Errno::ACCESS) => ask_host()?,
                 opened => opened?,
             };
-            mount::bind(&self.root, &source, destination, &options)?
-        } else if matches!(kind, "cgroup" | "cgroup2") {
+            return mount::bind(&self.root, &source, destination, options);
+        }
+        if matches!(kind, "cgroup" | "cgroup2") {
             let namespaced = self.namespaces.has(LinuxNamespaceType::Cgroup);
-            cgroupfs::mount(&self.root, &self.subject.cgroup, namespaced, spec, &options)?
-        } else {
-            let source = spec.source().as_deref().and_then(Path::to_str).unwrap_or(kind);
-            mount::filesystem(&self.root, kind, source, destination, &options)?
-        };
-        self.pending_read_only.extend(defers.then_some(mounted));
-        Ok(())
+            return cgroupfs::mount(&self.root, &self.subject.cgroup, namespaced, spec, options);
+        }
+        let mut options = options.clone();
+        // Mount points and device nodes have yet to be created in these.
+        if (kind == "tmpfs" || is_dev(spec)) && options.is_read_only() {
+            self.pending_read_only.push((destination, options.flags));
+            options.flags &= !libc::MS_RDONLY;
+        }
+        let source = spec.source().as_deref().and_then(Path::to_str).unwrap_or_default();
+        mount::filesystem(&self.root, kind, source, destination, &options)
     }
 }
 

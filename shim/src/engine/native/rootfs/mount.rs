@@ -1,10 +1,12 @@
-//! Making one mount. It gets its attributes while it is detached, so it is never seen without them.
+//! Making one mount. It has its flags before it is attached, so it is never seen without them.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{FileType, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstat, fstatfs, openat2};
+use libc::{MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC};
+use nix::mount::MsFlags;
+use rustix::fs::{FileType, Mode, OFlags, PROC_SUPER_MAGIC, fstat, fstatfs};
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags as Propagation,
@@ -12,7 +14,7 @@ use rustix::mount::{
     fsmount, fsopen, move_mount, open_tree,
 };
 
-use super::options::MountOptions;
+use super::options::{ATIME_FLAGS, Flags, MountOptions, remount_attributes};
 use super::root::{Kind, Root};
 use crate::sys::{self, MountAttr};
 
@@ -38,10 +40,8 @@ pub fn open_source(path: &Path) -> Result<OwnedFd, Errno> {
 /// [`open_source`] among the mounts of process `pid`, which can bind no others.
 pub fn open_for(pid: u32, path: &Path) -> Result<OwnedFd, Errno> {
     let root = open_source(Path::new(&format!("/proc/{pid}/root")))?;
-    let open = |flags| openat2(&root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT);
-    // A rename or a mount anywhere on the host can cut short a lookup that meets "..".
-    let mut attempts = (0..32).map(|_| open_with(open));
-    attempts.find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
+    let root = Root::new(root);
+    open_with(|flags| root.follow(path, flags))
 }
 
 fn open_with(open: impl Fn(OFlags) -> Result<OwnedFd, Errno>) -> Result<OwnedFd, Errno> {
@@ -53,13 +53,13 @@ fn open_with(open: impl Fn(OFlags) -> Result<OwnedFd, Errno>) -> Result<OwnedFd,
     }
 }
 
-/// Binds `source` at `destination`, and returns the new mount.
+/// Binds `source` at `destination`.
 pub fn bind(
     root: &Root,
     source: &OwnedFd,
     destination: &Path,
     options: &MountOptions,
-) -> Result<OwnedFd> {
+) -> Result<()> {
     let kind = if is_directory(source)? { Kind::Directory } else { Kind::File };
     let is_proc = || fstatfs(source).is_ok_and(|fs| fs.f_type == PROC_SUPER_MAGIC);
     let resolved = root.resolve(destination)?;
@@ -68,97 +68,109 @@ pub fn bind(
     if is_directory(&target)? != (kind == Kind::Directory) {
         return Err(Errno::NOTDIR.into());
     }
-    let mount = clone_tree(source.as_fd(), options.bind_submounts)?;
-    if options.attributes != MountAttr::default() {
-        // As with mount(8), naming any attribute resets those not named. A user namespace may not
-        // lift the host's restrictions, and then keeps them.
-        let restrictions = libc::MOUNT_ATTR_RDONLY
-            | libc::MOUNT_ATTR_NOSUID
-            | libc::MOUNT_ATTR_NODEV
-            | libc::MOUNT_ATTR_NOEXEC;
-        let exact =
-            MountAttr { clear: options.attributes.clear | restrictions, ..options.attributes };
-        sys::set_mount_attr(mount.as_fd(), exact, false)
-            .or_else(|_| sys::set_mount_attr(mount.as_fd(), options.attributes, false))
-            .context("set the mount's attributes")?;
+    let mount = clone_tree(source.as_fd(), options.flags & MS_REC != 0)?;
+    // As with mount(8), naming any flag resets those not named.
+    if options.flags & !(MS_BIND | MS_REC) != 0 || options.cleared != 0 {
+        remount(mount.as_fd(), options.flags, options.cleared).context("set the mount's flags")?;
     }
-    finish(mount, &target, options)
+    if options.recursive_attributes != MountAttr::default() {
+        sys::set_mount_attr(mount.as_fd(), options.recursive_attributes, true)
+            .context("set the mount's recursive attributes")?;
+    }
+    attach(&mount, &target)?;
+    propagate(&mount, options)
 }
 
-/// Mounts a new filesystem of type `kind` at `destination`, and returns the new mount.
+/// Gives a mount exactly `flags`. A user namespace may not lift the host's restrictions or change
+/// its atime. As under runc it then keeps them, unless `flags` or `cleared` ask otherwise.
+pub fn remount(mount: BorrowedFd<'_>, flags: Flags, cleared: Flags) -> Result<()> {
+    let set = |flags| sys::set_mount_attr(mount, remount_attributes(flags), false);
+    let Err(error) = set(flags) else { return Ok(()) };
+    let lockable = MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC | ATIME_FLAGS;
+    let locked = present_flags(mount)? & lockable;
+    let changes_atime = ![0, locked & ATIME_FLAGS].contains(&(flags & ATIME_FLAGS));
+    if locked & cleared != 0 || changes_atime {
+        return Err(error).context("the host's mount has locked them");
+    }
+    Ok(set(flags | locked)?)
+}
+
+/// statfs(2) has the bits of mount(2), but another for relatime, and none for strictatime.
+fn present_flags(mount: BorrowedFd<'_>) -> Result<Flags, Errno> {
+    let bits = fstatfs(mount)?.f_flags as Flags;
+    let atime = match (bits & libc::ST_NOATIME, bits & libc::ST_RELATIME) {
+        (0, 0) => libc::MS_STRICTATIME,
+        (0, _) => libc::MS_RELATIME,
+        _ => libc::MS_NOATIME,
+    };
+    Ok(bits & (MS_RDONLY | MS_NOSUID | MS_NODEV | MS_NOEXEC | libc::MS_NODIRATIME) | atime)
+}
+
+/// Mounts a new filesystem of type `kind` at `destination`.
 pub fn filesystem(
     root: &Root,
     kind: &str,
     source: &str,
     destination: &Path,
     options: &MountOptions,
-) -> Result<OwnedFd> {
+) -> Result<()> {
     let resolved = root.resolve(destination)?;
     check_destination(&resolved, || kind == "proc")?;
-    if matches!(kind, "proc" | "sysfs") {
+    if let ("proc" | "sysfs", Some((parent, name))) =
+        (kind, destination.parent().zip(destination.file_name()))
+    {
         // Masked and read-only paths name these by where the spec put them.
-        let is_direct = resolved == Path::new("/").join(destination);
+        let is_direct = resolved == root.resolve(parent)?.join(name);
         ensure!(is_direct, "{kind} must be mounted on a directory, not through a link");
     }
     let mut data = Vec::new();
     if let ("tmpfs", Ok(existing)) = (kind, root.open(&resolved)) {
         data.push(format!("mode={:o}", fstat(existing)?.st_mode & 0o7777));
     }
-    data.extend(options.is_read_only().then(|| "ro".to_owned()));
     data.extend_from_slice(&options.data);
+    let data = data.join(",");
+    // The kernel would cut them off.
+    ensure!(data.len() < rustix::param::page_size(), "the options are longer than a page");
+    // Not fsconfig(2), which takes at most 255 bytes in a value and leaves out the filesystem's own
+    // parser of lists. The host's /proc is still in place.
     let target = root.ensure(&resolved, Kind::Directory)?;
-    if !is_directory(&target)? {
-        return Err(Errno::NOTDIR.into());
-    }
-    finish(new_filesystem(kind, source, &data, options.attributes.set)?, &target, options)
+    let by_descriptor = format!("/proc/self/fd/{}", target.as_raw_fd());
+    let (flags, list) =
+        (MsFlags::from_bits_retain(options.flags), Some(&*data).filter(|it| !it.is_empty()));
+    nix::mount::mount(Some(source), &*by_descriptor, Some(kind), flags, list)
+        .with_context(|| objection(kind, &data).unwrap_or_else(|| format!("create {kind:?}")))?;
+    if options.propagation.is_empty() { Ok(()) } else { propagate(&root.open(&resolved)?, options) }
+}
+
+/// The kernel's reason against one of the options, which it gives only through fsconfig(2).
+fn objection(kind: &str, data: &str) -> Option<String> {
+    let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC).ok()?;
+    let mut options = data.split(',').filter(|option| !option.is_empty());
+    let configured = options.try_for_each(|option| match option.split_once('=') {
+        Some((key, value)) => fsconfig_set_string(&context, key, value),
+        None => fsconfig_set_flag(&context, option),
+    });
+    configured.err()?;
+    // It follows a letter for the severity.
+    let mut reason = [0; 256];
+    let length = rustix::io::read(&context, &mut reason).ok()?;
+    Some(String::from_utf8_lossy(reason.get(2..length)?).trim().to_owned())
 }
 
 /// A mount of a new filesystem that is attached nowhere.
-pub fn new_filesystem(
-    kind: &str,
-    source: &str,
-    data: &[String],
-    attributes: u64,
-) -> Result<OwnedFd> {
-    let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)
-        .with_context(|| format!("filesystem type {kind:?}"))?;
-    let configure = || {
-        fsconfig_set_string(&context, "source", source)?;
-        for option in data.iter().flat_map(|list| split_options(list)) {
-            match option.split_once('=') {
-                // A value may have 255 bytes, so from Linux 6.8 layers can be given one by one.
-                Some(("lowerdir", layers)) if layers.len() > 255 => {
-                    layers
-                        .split(':')
-                        .try_for_each(|layer| fsconfig_set_string(&context, "lowerdir+", layer))?;
-                }
-                Some((key, value)) => fsconfig_set_string(&context, key, value.trim_matches('"'))?,
-                None => fsconfig_set_flag(&context, option)?,
-            }
+pub fn new_filesystem(kind: &str, read_only: bool) -> Result<OwnedFd> {
+    let create = || {
+        let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+        fsconfig_set_string(&context, "source", kind)?;
+        let mut attributes = MountAttrFlags::empty();
+        if read_only {
+            fsconfig_set_flag(&context, "ro")?;
+            attributes = MountAttrFlags::MOUNT_ATTR_RDONLY;
         }
         fsconfig_create(&context)?;
-        let attributes = MountAttrFlags::from_bits_retain(attributes as u32);
         fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)
     };
-    configure().with_context(|| {
-        // The kernel leaves its reason in the context, after a letter for the severity.
-        let mut reason = [0; 256];
-        let length = rustix::io::read(&context, &mut reason).unwrap_or(0);
-        match reason.get(2..length) {
-            Some(reason) => String::from_utf8_lossy(reason).trim().to_owned(),
-            None => format!("create {kind}"),
-        }
-    })
-}
-
-/// Engines sometimes pass several options as one; a comma inside quotes separates nothing.
-fn split_options(list: &str) -> impl Iterator<Item = &str> {
-    let mut quoted = false;
-    let options = list.split(move |c| {
-        quoted ^= c == '"';
-        c == ',' && !quoted
-    });
-    options.filter(|option| !option.is_empty())
+    create().with_context(|| format!("create {kind}"))
 }
 
 /// A bind mount of `source` that is attached nowhere.
@@ -176,31 +188,18 @@ pub fn attach(mount: &OwnedFd, target: &OwnedFd) -> Result<(), Errno> {
     move_mount(mount, "", target, "", by_descriptor)
 }
 
-pub fn set_read_only(mount: BorrowedFd<'_>) -> std::io::Result<()> {
-    sys::set_mount_attr(
-        mount,
-        MountAttr { set: libc::MOUNT_ATTR_RDONLY, ..MountAttr::default() },
-        false,
-    )
-}
-
 pub fn is_directory(file: &OwnedFd) -> Result<bool, Errno> {
     Ok(FileType::from_raw_mode(fstat(file)?.st_mode) == FileType::Directory)
 }
 
-fn finish(mount: OwnedFd, target: &OwnedFd, options: &MountOptions) -> Result<OwnedFd> {
-    if options.recursive_attributes != MountAttr::default() {
-        sys::set_mount_attr(mount.as_fd(), options.recursive_attributes, true)
-            .context("set the mount's recursive attributes")?;
-    }
-    attach(&mount, target)?;
+fn propagate(mount: &OwnedFd, options: &MountOptions) -> Result<()> {
     for flags in &options.propagation {
         let propagation = (*flags - Propagation::REC).bits().into();
         let attributes = MountAttr { propagation, ..MountAttr::default() };
         sys::set_mount_attr(mount.as_fd(), attributes, flags.contains(Propagation::REC))
             .context("set the mount's propagation")?;
     }
-    Ok(mount)
+    Ok(())
 }
 
 fn check_destination(resolved: &Path, is_proc: impl FnOnce() -> bool) -> Result<()> {

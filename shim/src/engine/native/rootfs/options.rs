@@ -2,38 +2,46 @@
 
 use anyhow::{Result, bail};
 use libc::{
-    MOUNT_ATTR__ATIME as ATIME, MOUNT_ATTR_NOATIME as NOATIME, MOUNT_ATTR_NODEV as NODEV,
-    MOUNT_ATTR_NODIRATIME as NODIRATIME, MOUNT_ATTR_NOEXEC as NOEXEC, MOUNT_ATTR_NOSUID as NOSUID,
-    MOUNT_ATTR_NOSYMFOLLOW as NOSYMFOLLOW, MOUNT_ATTR_RDONLY as RDONLY,
-    MOUNT_ATTR_STRICTATIME as STRICTATIME,
+    MOUNT_ATTR__ATIME, MOUNT_ATTR_NOATIME, MOUNT_ATTR_NODEV, MOUNT_ATTR_NODIRATIME,
+    MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NOSYMFOLLOW, MOUNT_ATTR_RDONLY,
+    MOUNT_ATTR_RELATIME, MOUNT_ATTR_STRICTATIME, MS_BIND, MS_DIRSYNC, MS_I_VERSION, MS_LAZYTIME,
+    MS_MANDLOCK, MS_NOATIME, MS_NODEV, MS_NODIRATIME, MS_NOEXEC, MS_NOSUID, MS_NOSYMFOLLOW,
+    MS_RDONLY, MS_REC, MS_RELATIME, MS_SILENT, MS_STRICTATIME, MS_SYNCHRONOUS,
 };
 use oci_spec::runtime::{Linux, Mount};
 use rustix::mount::MountPropagationFlags as Propagation;
 
+use crate::engine::validate::first;
 use crate::sys::MountAttr;
 
-/// Options of the mount itself: the name, the bits that it decides, and their new value. With an
-/// `r` in front, each applies to the mounts below as well.
-const ATTRIBUTES: [(&str, u64, u64); 18] = [
-    ("ro", RDONLY, RDONLY),
-    ("rw", RDONLY, 0),
-    ("nosuid", NOSUID, NOSUID),
-    ("suid", NOSUID, 0),
-    ("nodev", NODEV, NODEV),
-    ("dev", NODEV, 0),
-    ("noexec", NOEXEC, NOEXEC),
-    ("exec", NOEXEC, 0),
-    ("nosymfollow", NOSYMFOLLOW, NOSYMFOLLOW),
-    ("symfollow", NOSYMFOLLOW, 0),
-    ("nodiratime", NODIRATIME, NODIRATIME),
-    ("diratime", NODIRATIME, 0),
-    ("noatime", ATIME, NOATIME),
-    ("strictatime", ATIME, STRICTATIME),
-    // The rest leave the kernel's default, which is relatime.
-    ("relatime", ATIME, 0),
-    ("norelatime", ATIME, 0),
-    ("atime", ATIME, 0),
-    ("nostrictatime", ATIME, 0),
+/// Flags as mount(2) takes them.
+pub type Flags = libc::c_ulong;
+
+/// The flags of a mount: the option that sets each, the one that clears it, and its bit for
+/// mount_setattr(2). With an `r` in front, an option applies to the mounts below as well.
+const MOUNT_FLAGS: [(&str, &str, Flags, u64); 9] = [
+    ("ro", "rw", MS_RDONLY, MOUNT_ATTR_RDONLY),
+    ("nosuid", "suid", MS_NOSUID, MOUNT_ATTR_NOSUID),
+    ("nodev", "dev", MS_NODEV, MOUNT_ATTR_NODEV),
+    ("noexec", "exec", MS_NOEXEC, MOUNT_ATTR_NOEXEC),
+    ("nosymfollow", "symfollow", MS_NOSYMFOLLOW, MOUNT_ATTR_NOSYMFOLLOW),
+    ("nodiratime", "diratime", MS_NODIRATIME, MOUNT_ATTR_NODIRATIME),
+    ("noatime", "atime", MS_NOATIME, MOUNT_ATTR_NOATIME),
+    ("relatime", "norelatime", MS_RELATIME, MOUNT_ATTR_RELATIME),
+    ("strictatime", "nostrictatime", MS_STRICTATIME, MOUNT_ATTR_STRICTATIME),
+];
+pub const ATIME_FLAGS: Flags = MS_NODIRATIME | MS_NOATIME | MS_RELATIME | MS_STRICTATIME;
+
+/// The other flags. Those of a filesystem do nothing to a bind mount.
+const OTHER_FLAGS: [(&str, &str, Flags); 8] = [
+    ("bind", "", MS_BIND),
+    ("rbind", "", MS_BIND | MS_REC),
+    ("sync", "async", MS_SYNCHRONOUS),
+    ("dirsync", "", MS_DIRSYNC),
+    ("lazytime", "nolazytime", MS_LAZYTIME),
+    ("mand", "nomand", MS_MANDLOCK),
+    ("iversion", "noiversion", MS_I_VERSION),
+    ("silent", "loud", MS_SILENT),
 ];
 
 const PROPAGATIONS: [(&str, Propagation); 4] = [
@@ -43,16 +51,12 @@ const PROPAGATIONS: [(&str, Propagation); 4] = [
     ("unbindable", Propagation::UNBINDABLE),
 ];
 
-/// Options that only restate a default, or that govern the kernel's logging.
-const WITHOUT_EFFECT: [&str; 7] =
-    ["defaults", "async", "nolazytime", "nomand", "noiversion", "silent", "loud"];
-
 /// The parsed options of one mount.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct MountOptions {
-    pub bind: bool,
-    pub bind_submounts: bool,
-    pub attributes: MountAttr,
+    pub flags: Flags,
+    /// The flags that an option turned off.
+    pub cleared: Flags,
     pub recursive_attributes: MountAttr,
     pub propagation: Vec<Propagation>,
     /// For the filesystem: `key=value` or a flag.
@@ -61,60 +65,102 @@ pub struct MountOptions {
 
 impl MountOptions {
     pub fn parse(mount: &Mount) -> Result<Self> {
-        let mut options = Self { bind: mount.typ().as_deref() == Some("bind"), ..Self::default() };
+        let flags = if mount.typ().as_deref() == Some("bind") { MS_BIND } else { 0 };
+        let mut options = Self { flags, ..Self::default() };
+        let names = mount.options().iter().flatten().map(String::as_str);
+        names.filter(|name| !["", "defaults"].contains(name)).for_each(|name| options.add(name));
         let place = mount.destination();
-        for option in mount.options().iter().flatten().map(String::as_str) {
-            let attribute = |name: &str| ATTRIBUTES.iter().find(|(known, ..)| *known == name);
-            if let Some(&(_, bits, value)) = attribute(option) {
-                decide(&mut options.attributes, bits, value);
-            } else if let Some(&(_, bits, value)) = option.strip_prefix('r').and_then(attribute) {
-                decide(&mut options.recursive_attributes, bits, value);
-            } else if let Some(flags) = propagation(option) {
-                options.propagation.push(flags);
-            } else if matches!(option, "bind" | "rbind") {
-                options.bind = true;
-                options.bind_submounts |= option == "rbind";
-            } else if !WITHOUT_EFFECT.contains(&option) && !option.is_empty() {
-                options.data.push(option.to_owned());
-            }
-        }
-        let has_source = mount.source().as_ref().is_some_and(|path| !path.as_os_str().is_empty());
         match options.data.first() {
-            Some(option) if options.bind => {
+            Some(option) if options.is_bind() => {
                 bail!("bind mount {place:?} cannot take option {option:?}")
             }
-            _ if options.bind && !has_source => bail!("bind mount {place:?} has no source"),
+            // runc would bind the bundle.
+            _ if options.is_bind() && mount.source().is_none() => {
+                bail!("bind mount {place:?} has no source")
+            }
             _ => Ok(options),
+        }
+    }
+
+    fn add(&mut self, option: &str) {
+        let is = |name, on, off| (name == on || name == off).then_some(name == on);
+        let recursive = option.strip_prefix('r').unwrap_or_default();
+        let flag = all_flags().find_map(|(on, off, flag)| Some((is(option, on, off)?, flag)));
+        let mut attributes = MOUNT_FLAGS.into_iter();
+        let attribute =
+            attributes.find_map(|(on, off, _, bit)| Some((is(recursive, on, off)?, bit)));
+        if let Some((is_on, flag)) = flag {
+            decide(&mut self.flags, &mut self.cleared, flag, is_on);
+        } else if let Some((is_on, bit)) = attribute {
+            let MountAttr { set, clear, .. } = &mut self.recursive_attributes;
+            decide(set, clear, bit, is_on);
+            // The three modes of atime are values of one field, which has to be cleared whole.
+            if bit & !MOUNT_ATTR__ATIME == 0 {
+                *clear |= MOUNT_ATTR__ATIME;
+            }
+        } else if let Some(flags) = propagation(option) {
+            self.propagation.push(flags);
+        } else {
+            self.data.push(option.to_owned());
         }
     }
 
     /// Every option that is not simply passed to the filesystem.
     pub fn known() -> impl Iterator<Item = String> {
-        let attributes = ATTRIBUTES.iter().map(|(name, ..)| *name);
-        let recursive = attributes.chain(PROPAGATIONS.map(|(name, _)| name)).chain(["bind"]);
-        let both = recursive.flat_map(|name| [name.to_owned(), format!("r{name}")]);
-        both.chain(WITHOUT_EFFECT.map(str::to_owned))
+        let recursive = MOUNT_FLAGS.into_iter().flat_map(|(on, off, ..)| [on, off]);
+        let propagations = PROPAGATIONS.map(|(name, _)| name);
+        let recursive = recursive.chain(propagations).map(|name| format!("r{name}"));
+        let plain = all_flags().flat_map(|(on, off, _)| [on, off]).filter(|name| !name.is_empty());
+        plain.chain(propagations).chain(["defaults"]).map(str::to_owned).chain(recursive)
+    }
+
+    /// The options of `mount` that have no effect on it.
+    pub fn ignored(&self, mount: &Mount) -> Option<&'static str> {
+        let is_cgroup = mount.typ().as_deref() == Some("cgroup");
+        first([
+            (
+                "recursive options, which runc applies only to a bind mount",
+                !self.is_bind() && self.recursive_attributes != MountAttr::default(),
+            ),
+            (
+                "filesystem options, for the host's cgroups have theirs",
+                is_cgroup && !self.data.is_empty(),
+            ),
+        ])
+    }
+
+    pub fn is_bind(&self) -> bool {
+        self.flags & MS_BIND != 0
     }
 
     pub fn is_read_only(&self) -> bool {
-        self.attributes.set & RDONLY != 0
-    }
-
-    /// Leaves `ro` out, and says whether it was there.
-    pub fn take_read_only(&mut self) -> bool {
-        let was_set = self.is_read_only();
-        if was_set {
-            self.attributes.set &= !RDONLY;
-            self.attributes.clear &= !RDONLY;
-        }
-        was_set
+        self.flags & MS_RDONLY != 0
     }
 }
 
-/// The kernel clears, then sets.
-fn decide(attributes: &mut MountAttr, bits: u64, value: u64) {
-    attributes.clear |= bits;
-    attributes.set = attributes.set & !bits | value;
+/// What mount(2) does to a mount for `MS_REMOUNT | MS_BIND | flags`. It resets the flags that are
+/// not given, but keeps those of atime if none of them is.
+pub fn remount_attributes(flags: Flags) -> MountAttr {
+    let kept = if flags & ATIME_FLAGS == 0 { ATIME_FLAGS } else { 0 };
+    // Of the two, strictatime wins.
+    let flags = if flags & MS_STRICTATIME != 0 { flags & !MS_NOATIME } else { flags };
+    let bits = |wanted: Flags| {
+        let own = MOUNT_FLAGS.into_iter().filter(|(.., flag, _)| flag & wanted != 0);
+        own.fold(0, |all, (.., bit)| all | bit)
+    };
+    let clear = bits(!kept) | if kept == 0 { MOUNT_ATTR__ATIME } else { 0 };
+    MountAttr { set: bits(flags), clear, ..MountAttr::default() }
+}
+
+fn all_flags() -> impl Iterator<Item = (&'static str, &'static str, Flags)> {
+    MOUNT_FLAGS.into_iter().map(|(on, off, flag, _)| (on, off, flag)).chain(OTHER_FLAGS)
+}
+
+/// Of two opposed options, the later one wins.
+fn decide(set: &mut u64, cleared: &mut u64, bits: u64, is_on: bool) {
+    let (gains, loses) = if is_on { (set, cleared) } else { (cleared, set) };
+    *gains |= bits;
+    *loses &= !bits;
 }
 
 fn propagation(option: &str) -> Option<Propagation> {
@@ -158,18 +204,16 @@ mod tests {
         let options =
             MountOptions::parse(&mount(&["ro", "noatime", "rw", "strictatime", "size=1m"]));
         let options = options.unwrap();
-        assert_eq!(
-            (options.attributes.set, options.attributes.clear),
-            (STRICTATIME, RDONLY | ATIME)
-        );
+        assert_eq!((options.flags, options.cleared), (MS_NOATIME | MS_STRICTATIME, MS_RDONLY));
+        assert_eq!(remount_attributes(options.flags).set, MOUNT_ATTR_STRICTATIME);
         assert_eq!(options.data, ["size=1m"]);
     }
 
     #[test]
     fn a_leading_r_makes_an_option_recursive() {
         let options = MountOptions::parse(&mount(&["rbind", "rro", "relatime", "rslave"])).unwrap();
-        assert!(options.bind_submounts && !options.is_read_only());
-        assert_eq!(options.recursive_attributes.set, RDONLY);
+        assert!(options.flags & MS_REC != 0 && !options.is_read_only());
+        assert_eq!(options.recursive_attributes.set, MOUNT_ATTR_RDONLY);
         assert_eq!(options.propagation, [Propagation::DOWNSTREAM | Propagation::REC]);
     }
 

@@ -4,16 +4,30 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::dev::is_null_device;
 use super::mount;
 use super::root::Root;
+use crate::sys::{self, MountAttr};
+
+/// Like runc's remount, this keeps nosuid, nodev and noexec, and clears nosymfollow.
+const READ_ONLY: MountAttr = MountAttr {
+    set: libc::MOUNT_ATTR_RDONLY,
+    clear: libc::MOUNT_ATTR_NOSYMFOLLOW,
+    propagation: 0,
+    userns_fd: 0,
+};
 
 pub fn make_read_only(root: &Root, paths: &[String]) -> Result<()> {
     each_existing(root, paths, "make read-only", |target| {
+        // Init would not see a mount on top of its root.
+        if root.is(target)? {
+            return Ok(sys::set_mount_attr(root.as_fd(), READ_ONLY, false)?);
+        }
         let copy = mount::clone_tree(target.as_fd(), true)?;
-        mount::set_read_only(copy.as_fd())?;
+        sys::set_mount_attr(copy.as_fd(), READ_ONLY, false)?;
         Ok(mount::attach(&copy, target)?)
     })
 }
@@ -26,12 +40,7 @@ pub fn mask(root: &Root, paths: &[String]) -> Result<()> {
         if mount::is_directory(target)? {
             let cover = match &empty {
                 Some(first) => mount::clone_tree(first.as_fd(), false)?,
-                None => mount::new_filesystem(
-                    "tmpfs",
-                    "tmpfs",
-                    &["ro".into()],
-                    libc::MOUNT_ATTR_RDONLY,
-                )?,
+                None => mount::new_filesystem("tmpfs", true)?,
             };
             mount::attach(&cover, target)?;
             empty.get_or_insert(cover);
@@ -47,7 +56,7 @@ pub fn mask(root: &Root, paths: &[String]) -> Result<()> {
 
 /// Were this a link to a file under `/proc/sys`, masking would bind that file writable.
 fn open_null(root: &Root) -> Result<OwnedFd> {
-    let null = root.open(&root.resolve(Path::new("/dev/null"))?).context("open /dev/null")?;
+    let null = root.follow(Path::new("/dev/null"), OFlags::empty()).context("open /dev/null")?;
     ensure!(is_null_device(null.as_fd()), "the container's /dev/null is not the null device");
     Ok(null)
 }
@@ -59,8 +68,8 @@ fn each_existing(
     mut protect: impl FnMut(&OwnedFd) -> Result<()>,
 ) -> Result<()> {
     paths.iter().try_for_each(|path| {
-        match root.resolve(Path::new(path)).and_then(|resolved| root.open(&resolved)) {
-            Err(Errno::NOENT | Errno::NOTDIR) => Ok(()),
+        match root.follow(Path::new(path), OFlags::empty()) {
+            Err(Errno::NOENT) => Ok(()),
             target => target.map_err(Into::into).and_then(|target| protect(&target)),
         }
         .with_context(|| format!("{action} {path:?}"))

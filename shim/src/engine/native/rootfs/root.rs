@@ -5,11 +5,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags, statx};
 use rustix::io::{Errno, Result};
 
 /// The kernel's own bound on links in one path.
 const MAX_LINKS: u32 = 40;
+const ATTEMPTS: u32 = 128;
 
 /// A container's root directory.
 pub struct Root(OwnedFd);
@@ -33,6 +34,13 @@ impl Root {
     pub fn resolve(&self, path: &Path) -> Result<PathBuf> {
         let mut resolved = PathBuf::from("/");
         let mut pending = names_last_first(path);
+        // Most paths have no link in them.
+        if pending.iter().all(|name| name != "..") {
+            let plain = resolved.join(PathBuf::from_iter(pending.iter().rev()));
+            if let Ok(_) | Err(Errno::NOENT) = self.open(&plain) {
+                return Ok(plain);
+            }
+        }
         let mut links = 0;
         while let Some(name) = pending.pop() {
             if name == ".." {
@@ -40,8 +48,9 @@ impl Root {
                 continue;
             }
             resolved.push(name);
-            let relative = resolved.strip_prefix("/").unwrap_or(&resolved);
-            match rustix::fs::readlinkat(&self.0, relative, Vec::new()) {
+            // By descriptor: a parent that has become a link meanwhile could lead to the host's links.
+            let file = self.open_with(&resolved, OFlags::NOFOLLOW);
+            match file.and_then(|file| rustix::fs::readlinkat(file, "", Vec::new())) {
                 Err(Errno::INVAL | Errno::NOENT) => {}
                 Err(error) => return Err(error),
                 Ok(_) if links == MAX_LINKS => return Err(Errno::LOOP),
@@ -61,14 +70,32 @@ impl Root {
 
     /// An `O_PATH` descriptor of a resolved path.
     pub fn open(&self, resolved: &Path) -> Result<OwnedFd> {
+        self.open_with(resolved, OFlags::empty())
+    }
+
+    fn open_with(&self, resolved: &Path, flags: OFlags) -> Result<OwnedFd> {
         let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-        rustix::fs::openat2(
-            &self.0,
-            resolved,
-            OFlags::PATH | OFlags::CLOEXEC,
-            Mode::empty(),
-            confined,
-        )
+        let flags = flags | OFlags::PATH | OFlags::CLOEXEC;
+        rustix::fs::openat2(&self.0, resolved, flags, Mode::empty(), confined)
+    }
+
+    /// An `O_PATH` descriptor of what a process with this root would find at `path`.
+    pub fn follow(&self, path: &Path, flags: OFlags) -> Result<OwnedFd> {
+        let flags = flags | OFlags::PATH | OFlags::CLOEXEC;
+        let open =
+            |_| rustix::fs::openat2(&self.0, path, flags, Mode::empty(), ResolveFlags::IN_ROOT);
+        // A rename or a mount anywhere on the host can cut short a lookup that meets "..".
+        let mut attempts = (0..ATTEMPTS).map(open);
+        attempts.find(|opened| !matches!(opened, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
+    }
+
+    /// Whether `file` is the root itself, and not another mount of the same directory.
+    pub fn is(&self, file: &OwnedFd) -> Result<bool> {
+        let identity = |file| {
+            let stat = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO)?;
+            Result::Ok((stat.stx_mnt_id, stat.stx_ino))
+        };
+        Ok(identity(file)? == identity(&self.0)?)
     }
 
     /// Opens a resolved path, creating it and its parents if they are missing.

@@ -153,7 +153,6 @@ fn reachable(
 #[cfg(test)]
 mod tests {
     use libseccomp::ScmpSyscall;
-    use oci_spec::runtime::Arch;
     use serde_json::json;
 
     use super::super::compile::compile;
@@ -161,6 +160,26 @@ mod tests {
 
     /// Arguments have only these values in either half, so that the rules' conditions are often met.
     const WORDS: [u32; 5] = [0, 1, 2, 0x40, u32::MAX];
+
+    /// Those that can share a filter with a little-endian machine's own.
+    const ARCHITECTURES: [&str; 9] =
+        ["X86", "X86_64", "X32", "ARM", "AARCH64", "MIPSEL", "MIPSEL64", "PPC64LE", "RISCV64"];
+
+    /// The kernel's values for them. x32 has that of x86-64.
+    #[rustfmt::skip]
+    const AUDIT_VALUES: [u32; 8] = [
+        0x4000_0003, 0xc000_003e, 0x4000_0028, 0xc000_00b7, 0x4000_0008, 0xc000_0008, 0xc000_0015,
+        0xc000_00f3,
+    ];
+
+    /// Each constant that either filter compares with, its neighbours, and the ends of all values.
+    /// No range can begin or end anywhere else.
+    fn edges(programs: [&[Instruction]; 2]) -> BTreeSet<u32> {
+        let comparisons =
+            programs.into_iter().flatten().filter(|it| [0x15, 0x25, 0x35].contains(&it.code));
+        let constants = comparisons.map(|it| it.operand).chain([0]);
+        constants.flat_map(|it| [it.wrapping_sub(1), it, it.wrapping_add(1)]).collect()
+    }
 
     /// As the kernel does, and without the code under test.
     fn run(program: &[Instruction], data: &[u32; 16]) -> u32 {
@@ -202,31 +221,32 @@ mod tests {
                     .then(|| json!({"names": [name], "action": action, "args": args})),
             );
         }
-        let architectures =
-            &["SCMP_ARCH_X86", "SCMP_ARCH_X32", "SCMP_ARCH_AARCH64"][..rng.usize(..4)];
+        let architectures = Vec::from_iter(
+            ARCHITECTURES.iter().filter(|_| rng.u8(..3) == 0).map(|it| format!("SCMP_ARCH_{it}")),
+        );
         let profile =
             json!({"defaultAction": default, "architectures": architectures, "syscalls": rules});
         compile(&serde_json::from_value(profile).unwrap()).unwrap()
     }
 
     #[test]
-    fn every_call_gets_the_same_answer_from_a_shorter_filter() {
+    fn a_shorter_filter_gives_libseccomps_answer_at_every_edge_on_every_architecture() {
         let (mut rng, mut lengths) = (fastrand::Rng::with_seed(8), [0, 0]);
         for _ in 0..12 {
             let original = random_filter(&mut rng);
             let shorter = rewrite(&original).unwrap();
             lengths = [lengths[0] + original.len(), lengths[1] + shorter.len()];
-            let architectures =
-                [Arch::ScmpArchX86_64, Arch::ScmpArchX86, Arch::ScmpArchAarch64, Arch::ScmpArchArm];
-            let numbers =
-                [0, 0x4000_0000, u32::MAX - 599].into_iter().flat_map(|from| from..=from + 599);
-            for (number, architecture) in
-                numbers.flat_map(|it| architectures.map(|arch| (it, arch)))
+            let numbers = edges([&original, &shorter]);
+            let architectures = numbers
+                .iter()
+                .filter(|&&it| AUDIT_VALUES.iter().any(|value| value.abs_diff(it) <= 1));
+            for (&number, &architecture) in
+                architectures.chain(&[0]).flat_map(|arch| numbers.iter().map(move |it| (it, arch)))
             {
-                for _ in 0..4 {
+                for _ in 0..2 {
                     let mut data =
                         [(); 16].map(|()| rng.choice(WORDS).filter(|_| rng.bool()).unwrap_or(0));
-                    (data[0], data[1]) = (number, architecture as u32);
+                    (data[0], data[1]) = (number, architecture);
                     assert_eq!(run(&shorter, &data), run(&original, &data), "{data:x?}");
                 }
             }

@@ -9,7 +9,7 @@ use libseccomp::{
 use oci_spec::runtime::{LinuxSeccomp, LinuxSeccompAction, LinuxSeccompArg, LinuxSeccompOperator};
 
 use super::bpf::{self, Instruction};
-use super::enosys;
+use super::{enosys, recent};
 use crate::engine::scratch_file;
 
 /// libseccomp's name for searching system calls in a binary tree.
@@ -21,25 +21,23 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<Instruction>> {
     filter.set_ctl_optimize(BINARY_TREE)?;
     let mut architectures = vec![ScmpArch::native()];
     for name in profile.architectures().iter().flatten().map(ToString::to_string) {
-        let architecture = name.parse().with_context(|| format!("architecture {name}"))?;
+        // libseccomp knows this machine's architectures, so no call can come from one that it lacks.
+        let known =
+            name.parse().ok().filter(|&it| ScmpSyscall::from_name_by_arch("read", it).is_ok());
+        let Some(architecture) = known else { continue };
         if !filter.is_arch_present(architecture)? {
             filter.add_arch(architecture).with_context(|| format!("architecture {name}"))?;
             architectures.push(architecture);
         }
     }
 
+    let mut unnamed = Vec::new();
     for rule in profile.syscalls().iter().flatten() {
         let action = action(rule.action(), rule.errno_ret())?;
         let alternatives = conditions(rule.args().as_deref().unwrap_or_default())?;
         for name in rule.names().iter().filter(|_| action != default) {
             let Ok(syscall) = ScmpSyscall::from_name(name) else {
-                // Profiles name the calls of every architecture and of the newest kernels.
-                let level =
-                    if is_permissive(default) { log::Level::Warn } else { log::Level::Debug };
-                log::log!(
-                    level,
-                    "seccomp: {name:?} is not a known call, so it gets the default action"
-                );
+                unnamed.extend(alternatives.concat().is_empty().then_some((name.as_str(), action)));
                 continue;
             };
             for conditions in &alternatives {
@@ -50,10 +48,11 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Vec<Instruction>> {
         }
     }
 
-    let mut program = Vec::new();
+    let mut program = recent::preamble(&architectures, &unnamed);
     if !is_permissive(default) && default != ScmpAction::Errno(libc::ENOSYS) {
         let names = profile.syscalls().iter().flatten().flat_map(|rule| rule.names());
-        program = enosys::preamble(&architectures, &names.map(String::as_str).collect::<Vec<_>>());
+        program
+            .extend(enosys::preamble(&architectures, &Vec::from_iter(names.map(String::as_str))));
     }
     let mut exported = scratch_file()?;
     filter.export_bpf(&exported)?;

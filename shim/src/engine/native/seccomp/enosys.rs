@@ -7,17 +7,21 @@ use libseccomp::{ScmpArch, ScmpSyscall};
 use oci_spec::runtime::Arch;
 
 use super::bpf::{ARCHITECTURE, Instruction, JUMP_IF_ABOVE, JUMP_IF_EQUAL, LOAD, NUMBER, RETURN};
+use super::recent;
 
 /// x32 shares x86-64's architecture value, and marks its calls with this bit.
-const X32_BIT: u32 = 0x4000_0000;
+pub const X32_BIT: u32 = 0x4000_0000;
 
 /// Instructions to put before a filter. For each architecture they return `ENOSYS` above the
 /// highest call among `names`, and otherwise run on into the filter.
 pub fn preamble(architectures: &[ScmpArch], names: &[&str]) -> Vec<Instruction> {
     let mut program = Vec::new();
     for &architecture in architectures {
-        let number = |name: &&str| ScmpSyscall::from_name_by_arch(name, architecture).ok();
-        let numbers = names.iter().filter_map(number).map(ScmpSyscall::as_raw_syscall);
+        let numbers = names.iter().filter_map(|name| {
+            let known = ScmpSyscall::from_name_by_arch(name, architecture).ok();
+            let recent = || recent::number(name, architecture).map(|number| number as i32);
+            known.map(ScmpSyscall::as_raw_syscall).or_else(recent)
+        });
         let (Some(highest @ 1..), Some((value, last))) = (numbers.max(), audit(architecture))
         else {
             continue;
@@ -35,7 +39,7 @@ pub fn preamble(architectures: &[ScmpArch], names: &[&str]) -> Vec<Instruction> 
 }
 
 /// The kernel's value for an architecture, and the last call number that can belong to it.
-fn audit(architecture: ScmpArch) -> Option<(u32, u32)> {
+pub fn audit(architecture: ScmpArch) -> Option<(u32, u32)> {
     let value = match architecture {
         ScmpArch::X8664 => return Some((Arch::ScmpArchX86_64 as u32, X32_BIT - 1)),
         ScmpArch::X32 => Arch::ScmpArchX86_64,

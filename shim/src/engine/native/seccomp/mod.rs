@@ -5,6 +5,8 @@ mod bpf;
 mod compact;
 mod compile;
 mod enosys;
+mod profile;
+mod recent;
 
 use std::fs;
 use std::path::Path;
@@ -15,6 +17,7 @@ use libseccomp::ScmpVersion;
 use oci_spec::runtime::{LinuxSeccomp, LinuxSeccompFilterFlag};
 use sha2::{Digest, Sha256};
 
+pub use self::profile::{lacks, validate};
 use crate::sys;
 
 /// Tenants can bring their own profiles, so the cache is bounded.
@@ -24,13 +27,15 @@ const COMPILER: &str = concat!(
     include_str!("bpf.rs"),
     include_str!("compact.rs"),
     include_str!("compile.rs"),
-    include_str!("enosys.rs")
+    include_str!("enosys.rs"),
+    include_str!("recent.rs")
 );
 
 /// A compiled filter.
 pub struct Filter {
     program: Vec<u8>,
     flags: u32,
+    allows_gate: bool,
 }
 
 impl Filter {
@@ -43,7 +48,7 @@ impl Filter {
         let name: String = key.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
         let dir = state_dir.join("seccomp");
 
-        let program = match load(&dir.join(&name)) {
+        let program = match load(&dir, &name) {
             Some(program) => program,
             None => {
                 let program = bpf::encode(&compact::compact(compile::compile(profile)?));
@@ -53,10 +58,17 @@ impl Filter {
                 program
             }
         };
-        Ok(Self { program, flags: flags(profile) })
+        let allows_gate = profile::always_allows(profile, &["read", "write"]);
+        Ok(Self { program, flags: flags(profile), allows_gate })
+    }
+
+    /// Whether a process can report and wait for its start under this filter.
+    pub fn allows_gate(&self) -> bool {
+        self.allows_gate
     }
 
     pub fn load(&self) -> Result<()> {
+        sys::reserve_heap();
         sys::load_seccomp(&self.program, self.flags).context("load the seccomp filter")
     }
 }
@@ -75,11 +87,16 @@ fn flags(profile: &LinuxSeccomp) -> u32 {
         as u32
 }
 
-/// An entry is its program's digest, then the program. A damaged one counts as absent.
-fn load(path: &Path) -> Option<Vec<u8>> {
-    let entry = fs::read(path).ok()?;
-    let (digest, program) = entry.split_at_checked(DIGEST_BYTES)?;
-    (Sha256::digest(program)[..] == *digest).then(|| program.to_vec())
+/// An entry is a digest of its name and its program, then the program. One that is damaged, or has
+/// another's name, counts as absent.
+fn load(dir: &Path, name: &str) -> Option<Vec<u8>> {
+    let entry = fs::read(dir.join(name)).ok()?;
+    let (stored, program) = entry.split_at_checked(DIGEST_BYTES)?;
+    (digest(name, program) == stored).then(|| program.to_vec())
+}
+
+fn digest(name: &str, program: &[u8]) -> [u8; DIGEST_BYTES] {
+    Sha256::new().chain_update(name).chain_update(program).finalize().into()
 }
 
 fn store(dir: &Path, name: &str, program: &[u8]) -> Result<()> {
@@ -90,7 +107,7 @@ fn store(dir: &Path, name: &str, program: &[u8]) -> Result<()> {
     for oldest in entries.iter().rev().skip(MAX_CACHED - 1) {
         files::remove(&oldest.path())?;
     }
-    Ok(files::replace(&dir.join(name), &[&Sha256::digest(program), program].concat(), 0o600)?)
+    Ok(files::replace(&dir.join(name), &[&digest(name, program), program].concat(), 0o600)?)
 }
 
 #[cfg(test)]
@@ -112,10 +129,23 @@ mod tests {
         let first = Filter::cached(&profile(1), state.path()).unwrap().program;
         let entry =
             fs::read_dir(state.path().join("seccomp")).unwrap().next().unwrap().unwrap().path();
-        assert_eq!(load(&entry), Some(first.clone()));
+        let name = entry.file_name().unwrap().to_str().unwrap();
+        assert_eq!(load(entry.parent().unwrap(), name), Some(first.clone()));
         fs::write(&entry, &fs::read(&entry).unwrap()[..DIGEST_BYTES + 8]).unwrap();
         assert_eq!(Filter::cached(&profile(1), state.path()).unwrap().program, first);
         assert_ne!(Filter::cached(&profile(2), state.path()).unwrap().program, first);
+    }
+
+    #[test]
+    fn an_entry_under_another_profiles_name_is_not_used() {
+        let state = tempfile::tempdir().unwrap();
+        let cached = |errno| Filter::cached(&profile(errno), state.path()).unwrap().program;
+        let programs = [cached(1), cached(2)];
+        let entries = fs::read_dir(state.path().join("seccomp")).unwrap();
+        let paths = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
+        let contents = [fs::read(&paths[1]).unwrap(), fs::read(&paths[0]).unwrap()];
+        paths.iter().zip(contents).for_each(|(path, entry)| fs::write(path, entry).unwrap());
+        assert_eq!([cached(1), cached(2)], programs);
     }
 
     #[test]
