@@ -5,6 +5,7 @@ mod cgroup_path;
 mod cpus;
 #[cfg(test)]
 mod fuzz;
+mod kernel_list;
 mod logs;
 mod meta;
 mod request;

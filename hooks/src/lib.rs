@@ -35,7 +35,7 @@ pub use hook::main as hook_main;
 pub use locality::Locality;
 pub use node::{Node, Survey};
 pub use parent::{Location, ParentError};
-pub use spec::{RawSpec, export_cpus, quota_is_redundant};
+pub use spec::{RawSpec, export_cpus, parse_cpuset, quota_is_redundant};
 pub use stat::Stat;
 pub use topology::Topology;
 pub use update::{reassign, repin, takes_mems};

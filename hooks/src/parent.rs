@@ -61,13 +61,19 @@ pub struct Location {
 
 pub(crate) fn choose(settings: &Cgroups, facts: Facts<'_>) -> Result<Location, ParentError> {
     let Facts { namespace, id, engine_path, .. } = facts;
-    // containerd allows no two separators in a row in a namespace or an id.
-    let leaf = format!("{namespace}--{id}");
+    // Monitors know a container by the name that its engine gave its cgroup, which holds a random
+    // id. Any other id is unique only within its namespace. containerd allows no two separators in
+    // a row in either.
+    let is_random = id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let leaf = |engines: &str| match is_random && engines.contains(id) {
+        true => engines.to_owned(),
+        false => format!("{namespace}--{id}"),
+    };
     if let Some([slice, prefix, name]) = unit_parts(engine_path) {
         let slice = if slice.is_empty() { DEFAULT_SLICE } else { slice };
         let is_default = slice == DEFAULT_SLICE || (slice, prefix) == ("machine.slice", "libpod");
         return match replacement(settings, facts, is_default)? {
-            Some(parent) => scope(&slice_of(parent), prefix, &leaf),
+            Some(parent) => scope(&slice_of(parent), prefix, &leaf(name)),
             None => scope(slice, prefix, name),
         };
     }
@@ -82,8 +88,10 @@ pub(crate) fn choose(settings: &Cgroups, facts: Facts<'_>) -> Result<Location, P
     let others = [format!("docker/{id}"), format!("libpod_parent/libpod-{id}")];
     let is_default = engine == engine_default
         || others.iter().any(|path| root.join(path).as_ref() == Ok(&engine));
-    let path = replacement(settings, facts, is_default)?
-        .map_or(Ok(engine), |parent| parent.join(&leaf))?;
+    let path = match replacement(settings, facts, is_default)? {
+        Some(parent) => parent.join(&leaf(engine.leaf()))?,
+        None => engine,
+    };
     Ok(Location { in_spec: path.to_string(), path, driver: Driver::Cgroupfs })
 }
 

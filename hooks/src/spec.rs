@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use berth_config::{CpuSet, Request, Scope};
+use berth_config::{CpuListError, CpuSet, Request, Scope};
 use serde_json::{Map, Value};
 
 use crate::parent::{self, Origin};
@@ -43,7 +43,7 @@ impl RawSpec {
     /// What the container asks of berth.
     pub fn request(&self) -> Result<Request, Error> {
         Ok(match self.origin() {
-            Origin::Nomad { .. } if self.has_allocation() => {
+            Origin::Nomad { .. } => {
                 Request::parse_with_meta(&self.annotations()?, self.environment())
             }
             _ => Request::parse(self.annotations()?, self.scope()),
@@ -52,8 +52,9 @@ impl RawSpec {
 
     /// An image can have Nomad's variables, but cannot mount an allocation's shared folder.
     fn has_allocation(&self) -> bool {
+        let Some(folder) = self.env("NOMAD_ALLOC_DIR") else { return false };
         let is_shared_folder = |mount: &Value| {
-            mount["destination"].as_str() == self.env("NOMAD_ALLOC_DIR")
+            mount["destination"] == folder
                 && mount["source"].as_str().is_some_and(|source| source.ends_with("/alloc"))
         };
         self.0["mounts"].as_array().into_iter().flatten().any(is_shared_folder)
@@ -88,7 +89,7 @@ impl RawSpec {
     pub(crate) fn origin(&self) -> Origin {
         if self.scope() != Scope::Alone {
             Origin::Pod
-        } else if self.env("NOMAD_ALLOC_ID").is_some() {
+        } else if self.env("NOMAD_ALLOC_ID").is_some() && self.has_allocation() {
             Origin::Nomad { has_cores: !self.cpu("cpus").as_str().unwrap_or("").is_empty() }
         } else if self.cpu("realtimeRuntime").as_i64().is_some_and(|budget| budget != 0) {
             Origin::Realtime
@@ -101,6 +102,11 @@ impl RawSpec {
     pub fn annotate(&mut self, key: &str, value: &str) -> Result<(), Error> {
         self.object(&["annotations"])?.insert(key.into(), value.into());
         Ok(())
+    }
+
+    /// The entries of `mounts`.
+    pub fn mounts_mut(&mut self) -> impl Iterator<Item = &mut Value> {
+        self.0.get_mut("mounts").and_then(Value::as_array_mut).into_iter().flatten()
     }
 
     pub(crate) fn is_podmans(&self) -> bool {
@@ -148,6 +154,9 @@ impl RawSpec {
     pub(crate) fn set_placement(&mut self, cgroup: &str, cpus: &CpuSet) -> Result<(), Error> {
         self.object(&["linux"])?.insert("cgroupsPath".into(), cgroup.into());
         self.object(&CPU)?.insert("cpus".into(), cpus.to_string().into());
+        if let Some(nodes) = self.mems()? {
+            self.object(&CPU)?.insert("mems".into(), nodes.to_string().into());
+        }
         Ok(())
     }
 
@@ -175,7 +184,7 @@ impl RawSpec {
             Value::Null => "",
             value => value.as_str().ok_or_else(|| invalid("not a string".to_owned()))?,
         };
-        let set: CpuSet = text.parse().map_err(|error| invalid(format!("{error}")))?;
+        let set = parse_cpuset(field, text).map_err(|error| invalid(format!("{error}")))?;
         Ok(Some(set).filter(|set| !set.is_empty()))
     }
 
@@ -212,6 +221,17 @@ impl From<Map<String, Value>> for RawSpec {
     fn from(fields: Map<String, Value>) -> Self {
         Self(fields.into())
     }
+}
+
+/// Reads a spec's `cpus` or `mems`, as `field` says. `N` is the last one that is online.
+pub fn parse_cpuset(field: &str, list: &str) -> Result<CpuSet, CpuListError> {
+    CpuSet::from_kernel_list(list, || {
+        let kind = if field == "mems" { "node" } else { "cpu" };
+        let online =
+            files::parse::<CpuSet>(Path::new(&format!("/sys/devices/system/{kind}/online")));
+        // A kernel without NUMA has no such file, and one node.
+        online.ok().and_then(|online| online.iter().last()).unwrap_or(0)
+    })
 }
 
 /// Sets `BERTH_CPUS` in the `env` of an OCI process.
@@ -284,7 +304,16 @@ mod tests {
     #[test]
     fn only_what_an_engine_has_made_exclusive_is_adopted() {
         let cpus = "2-3".parse().unwrap();
-        let nomad = |env| RawSpec(json!({"process": {"env": env}})).is_exclusive(&cpus);
+        let with_mount = |mut env: Value, source: &str| {
+            env.as_array_mut().unwrap().push("NOMAD_ALLOC_DIR=/alloc".into());
+            let mounts = json!([{"source": source, "destination": "/alloc"}]);
+            RawSpec(json!({"process": {"env": env}, "mounts": mounts})).is_exclusive(&cpus)
+        };
+        assert!(!with_mount(
+            json!(["NOMAD_ALLOC_ID=a", "NOMAD_CPU_CORES=2,3"]),
+            "/volumes/v/_data"
+        ));
+        let nomad = |env| with_mount(env, "/opt/nomad/alloc/a/alloc");
         assert!(nomad(json!(["NOMAD_ALLOC_ID=a", "NOMAD_CPU_CORES=2,3"])));
         assert!(!nomad(json!(["NOMAD_ALLOC_ID=a", "NOMAD_CPU_CORES=2"])));
         assert!(!nomad(json!(["NOMAD_ALLOC_ID=a", "NOMAD_CPU_CORES= "])));

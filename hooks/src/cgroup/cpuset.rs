@@ -65,7 +65,7 @@ impl Cgroup {
         }
         unless_gone(match self.layout.version() {
             Version::V1 if old != *cpus || returning.intersects(cpus) => {
-                v1::set_cpus(&dir, old, cpus, returning)
+                v1::set_cpus(&dir, old, cpus)
             }
             // The kernel narrows the children by itself.
             Version::V2 if old != *cpus => files::write(&file, cpus),

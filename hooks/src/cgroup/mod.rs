@@ -6,6 +6,7 @@ mod partition;
 pub mod systemd;
 mod v1;
 mod v2;
+mod wanted;
 
 use std::fs;
 use std::io::ErrorKind;

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use berth_config::CpuSet;
 
+use super::wanted::Wanted;
 use super::{Cgroup, subtree};
 use crate::files::{self, FileError, unless_gone};
 
@@ -37,37 +38,34 @@ fn inherit(parent: &Path, dir: &Path, file: &str) -> Result<(), FileError> {
 }
 
 /// Grows parents first and shrinks leaves first. A child that had all of its parent's CPUs follows
-/// it; a narrower one keeps what it can, or follows too if that is nothing.
-///
-/// A child that lacks nothing but `returning` follows as well. It may be one that a change did not
-/// reach, or had already narrowed, when that change was cut short.
-pub(super) fn set_cpus(
-    dir: &Path,
-    old: CpuSet,
-    cpus: &CpuSet,
-    returning: &CpuSet,
-) -> Result<(), FileError> {
+/// it. A narrower one gets what it can of its own, and has the rest back when its parent does.
+pub(super) fn set_cpus(dir: &Path, old: CpuSet, cpus: &CpuSet) -> Result<(), FileError> {
     // A child that is made during an attempt has its parent's old CPUs, and blocks the change.
     for _ in 1..ATTEMPTS {
-        match attempt(dir, old.clone(), cpus, returning) {
+        match attempt(dir, old.clone(), cpus) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
             result => return result,
         }
     }
-    attempt(dir, old, cpus, returning)
+    attempt(dir, old, cpus)
 }
 
-fn attempt(dir: &Path, old: CpuSet, cpus: &CpuSet, returning: &CpuSet) -> Result<(), FileError> {
+fn attempt(dir: &Path, old: CpuSet, cpus: &CpuSet) -> Result<(), FileError> {
     // Sorted by path, which puts each parent before its children.
     let mut moves = BTreeMap::from([(dir.to_owned(), (old, cpus.clone()))]);
+    let mut children = Vec::new();
     for child in subtree(dir)?.into_iter().skip(1) {
         let from = unless_gone(files::parse::<CpuSet>(&child.join(CPUS)))?.unwrap_or_default();
         let parent = child.parent().and_then(|parent| moves.get(parent));
         if let Some((parent_from, parent_to)) = parent.filter(|_| !from.is_empty()) {
-            let kept = &from & parent_to;
-            let follows = (parent_from - returning).is_subset(&from) || kept.is_empty();
-            let to = if follows { parent_to.clone() } else { kept };
-            moves.insert(child, (from, to));
+            let wanted = Wanted::load(&child, &from).unwrap_or_else(|| {
+                if *parent_from == from { Wanted::Parents } else { Wanted::Only(from.clone()) }
+            });
+            let to = wanted.within(parent_to);
+            // First, and with every value on the way, so that a change that is cut short can be finished.
+            wanted.save(&child, &[&from, &(&from | &to), &to]);
+            moves.insert(child.clone(), (from, to.clone()));
+            children.push((child, wanted, to));
         }
     }
     for (dir, (from, to)) in moves.iter().filter(|(_, (from, to))| !to.is_subset(from)) {
@@ -76,5 +74,6 @@ fn attempt(dir: &Path, old: CpuSet, cpus: &CpuSet, returning: &CpuSet) -> Result
     for (dir, (_, to)) in moves.iter().rev().filter(|(_, (from, to))| !from.is_subset(to)) {
         unless_gone(files::write(&dir.join(CPUS), to))?;
     }
+    children.iter().for_each(|(child, wanted, to)| wanted.save(child, &[to]));
     Ok(())
 }
