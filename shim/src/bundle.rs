@@ -59,6 +59,28 @@ pub struct Record {
     /// The inodes of init's standard streams, which a restore replaces.
     #[serde(default)]
     pub pipes: [Option<u64>; 3],
+    /// The limits that the engine last gave, if they are not the spec's.
+    #[serde(default)]
+    pub memory: Option<MemoryLimits>,
+    /// Whether the delete must leave out the poststop hooks: runc would not have begun this
+    /// container, or they have run.
+    #[serde(default)]
+    pub skips_poststop: bool,
+    /// The runtime options `Root` and `CriuWorkPath`.
+    #[serde(default)]
+    pub runtime_root: Option<PathBuf>,
+    #[serde(default)]
+    pub criu_work_path: Option<PathBuf>,
+    /// The runtime options `IoUid` and `IoGid`.
+    #[serde(default)]
+    pub io_owner: (u32, u32),
+}
+
+/// A spec's `memory.limit` and `memory.swap`, where 0 is "not set".
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryLimits {
+    pub limit: i64,
+    pub swap: i64,
 }
 
 impl Record {

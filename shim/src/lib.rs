@@ -42,3 +42,8 @@ pub use tool::main as tool_main;
 const BINARY: &str = "containerd-shim-berth-v2";
 const RUNTIME: &str = "io.containerd.berth.v2";
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Whether a containerd namespace is dockerd's: `moby`, or `moby-UID.GID` with `userns-remap`.
+fn is_dockers(namespace: &str) -> bool {
+    namespace.split('-').next() == Some("moby")
+}

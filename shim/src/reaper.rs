@@ -4,7 +4,7 @@
 //! else reaps, a pid means its process until the reaper has seen it go, and signalling is safe.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
@@ -21,6 +21,9 @@ use tokio::sync::watch;
 
 use crate::ready::ready;
 use crate::sys::{self, Reaped};
+
+/// Bounds the time that [`Child::kill_tree`] takes from the event loop.
+const MAX_TREE: usize = 1024;
 
 type Exits = RefCell<Vec<(u32, Death)>>;
 
@@ -159,11 +162,28 @@ impl Child {
         if self.is_reaped() { Ok(()) } else { sys::kill(self.pid, signal) }
     }
 
-    /// Kills the process group that this child leads.
-    pub fn kill_group(&self) {
+    /// Signals the process group that this child leads.
+    pub fn signal_group(&self, signal: rustix::process::Signal) {
         if let Some(pid) = self.live_pid() {
-            let _ = rustix::process::kill_process_group(pid, rustix::process::Signal::KILL);
+            let _ = rustix::process::kill_process_group(pid, signal);
         }
+    }
+
+    /// Kills this child, its group, and every process below it in whatever session. Each is stopped
+    /// before its children are listed, so that it neither forks nor reaps meanwhile.
+    pub fn kill_tree(&self) {
+        let mut found = BTreeSet::new();
+        // A parent that was exiting has passed its children up, so the second round starts again.
+        for _ in (0..2).filter(|_| !self.is_reaped()) {
+            let mut pending = vec![self.pid];
+            while let Some(pid) = pending.pop().filter(|_| found.len() < MAX_TREE) {
+                let _ = sys::kill(pid, libc::SIGSTOP as u32);
+                found.insert(pid);
+                pending.extend(children_of(pid));
+            }
+        }
+        found.into_iter().for_each(|pid| drop(sys::kill(pid, sys::SIGKILL)));
+        self.signal_group(rustix::process::Signal::KILL);
     }
 
     /// Its session, unless that is the server's. It need not lead it: under crun, its parent did.
@@ -182,4 +202,10 @@ impl Child {
     fn live_pid(&self) -> Option<Pid> {
         Pid::from_raw(self.pid as i32).filter(|_| !self.is_reaped())
     }
+}
+
+fn children_of(pid: u32) -> Vec<u32> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists = threads.filter_map(|it| std::fs::read_to_string(it.path().join("children")).ok());
+    Vec::from_iter(lists).join(" ").split_whitespace().filter_map(|it| it.parse().ok()).collect()
 }

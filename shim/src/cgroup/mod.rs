@@ -25,20 +25,24 @@ pub use self::figures::{Files, field};
 pub use self::kernel_log::KernelLog;
 pub use self::placeholder::Placeholder;
 pub use self::signal::{empty, kill_session, signal_all};
-use crate::fault::{Fault, Kind, unsupported};
+use crate::fault::{Fault, Kind};
 
 /// How long the processes of a cgroup may take to stop.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What each cgroup version does in its own way.
 pub trait Controls {
-    /// Refuses what this cgroup version cannot express, which other runtimes would pass over, and
-    /// whatever else is known to be wrong before anything has been changed.
+    /// Refuses what is known to be wrong before anything has been changed, and warns of what this
+    /// cgroup version cannot express and runc ignores.
     fn check(&self, resources: &LinuxResources) -> Result<(), Fault>;
 
     /// Sets the limits that checked `resources` name, and leaves the others. `cpu.cpus` is not its
     /// to set, and the `devices` stay as they are. A limit that this host cannot enforce is an error.
     fn apply(&self, resources: &LinuxResources, devices: &DevicePolicy) -> Result<()>;
+
+    /// [`apply`](Self::apply) to a running container. After a failure its limits are as they were,
+    /// but for those that are set for one device.
+    fn update(&self, resources: &LinuxResources, devices: &DevicePolicy) -> Result<()>;
 
     /// The length of a CFS bandwidth period, in microseconds.
     fn cpu_period(&self) -> Option<u64>;
@@ -124,18 +128,12 @@ fn check_names(resources: &LinuxResources) -> Result<(), Fault> {
     }
 }
 
-/// The fields that no kernel which berth runs on has a use for.
-#[allow(deprecated, reason = "a deprecated field is still not to be ignored")]
-fn check_obsolete(resources: &LinuxResources) -> Result<(), Fault> {
-    let io = resources.block_io().clone().unwrap_or_default();
-    let leaf_weights = io.weight_device().iter().flatten().map(|device| device.leaf_weight());
-    if resources.memory().and_then(|memory| memory.kernel()) > Some(0) {
-        Err(unsupported("linux.resources.memory.kernel, which Linux ignores"))
-    } else if leaf_weights.chain([io.leaf_weight()]).any(|weight| weight > Some(0)) {
-        Err(unsupported("linux.resources.blockIO.leafWeight, which Linux 5.0 removed"))
-    } else {
-        Ok(())
-    }
+/// Whether `resources` have a leaf weight, which Linux 5.0 removed.
+fn has_leaf_weight(resources: &LinuxResources) -> bool {
+    resources.block_io().iter().any(|io| {
+        let devices = io.weight_device().iter().flatten().map(|device| device.leaf_weight());
+        devices.chain([io.leaf_weight()]).any(|weight| weight > Some(0))
+    })
 }
 
 /// Honours `checkBeforeUpdate`.

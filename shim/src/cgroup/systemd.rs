@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use berth_config::{CpuSet, Size};
 use berth_hooks::cgroup::systemd::{Property, Scope, Value};
@@ -32,18 +32,43 @@ const NUMBERS: [(&str, &str); 11] = [
 pub struct Journal {
     cgroup: Cgroup,
     written: RefCell<Vec<(String, String)>>,
+    /// During [`all_or_nothing`](Self::all_or_nothing), each file's value before it was written.
+    replaced: RefCell<Option<Vec<(PathBuf, String)>>>,
 }
 
 impl Journal {
     pub fn new(cgroup: &Cgroup) -> Self {
-        Self { cgroup: cgroup.clone(), written: RefCell::default() }
+        Self { cgroup: cgroup.clone(), written: RefCell::default(), replaced: RefCell::default() }
     }
 
     pub fn write(&self, path: &Path, value: impl Display) -> Result<(), FileError> {
+        let mut replaced = self.replaced.borrow_mut();
+        // A file with a line for each device does not take back what it shows.
+        let old = replaced.as_ref().and_then(|_| files::read(path).ok());
+        let old = old.filter(|old| old.lines().count() == 1 && !old.contains(':'));
         files::write(path, &value)?;
+        if let (Some(replaced), Some(old)) = (&mut *replaced, old) {
+            replaced.push((path.to_owned(), old.trim().to_owned()));
+        }
         let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         self.written.borrow_mut().push((file, value.to_string()));
         Ok(())
+    }
+
+    /// Runs `change`, and takes its writes back if it fails. In the reverse order, each is one that
+    /// the kernel has accepted before.
+    pub fn all_or_nothing(
+        &self,
+        change: impl FnOnce() -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        self.replaced.replace(Some(Vec::new()));
+        let (result, replaced) = (change(), self.replaced.take().unwrap_or_default());
+        for (path, old) in replaced.iter().rev().filter(|_| result.is_err()) {
+            if let Err(error) = self.write(path, old) {
+                log::warn!("undo an update that failed: {:#}", anyhow::Error::from(error));
+            }
+        }
+        result
     }
 
     /// What systemd must be told, if anything. `bandwidth` gives the quota and the period, of which

@@ -9,12 +9,13 @@ mod validate;
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use berth_config::{CpuSet, ExecCpus};
 use berth_hooks::cgroup::{Cgroup, Layout};
-use oci_spec::runtime::{LinuxIdMapping, Process, Spec};
-use rustix::fs::{MemfdFlags, Uid, fchown, memfd_create};
+use oci_spec::runtime::{Hooks, Linux, LinuxIdMapping, LinuxNamespaceType, Process, Spec};
+use rustix::fs::{Gid, MemfdFlags, Uid, fchown, memfd_create};
 use serde_json::Value;
 
 pub use self::native::kernel_is_too_old;
@@ -97,11 +98,42 @@ pub fn of(record: &Record) -> Box<dyn Engine> {
     }
 }
 
-/// Makes a process's pipes its user's, who could not otherwise open `/dev/stdout`.
-pub fn give_pipes(pipes: &ChildEnds, spec: &Spec, process: &Process) -> Result<()> {
-    let owner = Uid::from_raw_unchecked(host_uid(spec, process));
-    let mut pipes = pipes.iter().flatten().filter(|_| !owner.is_root());
-    pipes.try_for_each(|pipe| fchown(pipe, Some(owner), None)).context("give away a pipe")
+/// Makes a process's pipes its user's, who could not otherwise open `/dev/stdout`. `io_owner` is the
+/// engine's word on who the container's root is, which counts where the spec has no mappings.
+pub fn give_pipes(
+    pipes: &ChildEnds,
+    spec: &Spec,
+    process: &Process,
+    io_owner: (u32, u32),
+) -> Result<()> {
+    let mut namespaces = spec.linux().iter().flat_map(Linux::namespaces).flatten();
+    let is_unmapped = namespaces.any(|namespace| namespace.typ() == LinuxNamespaceType::User)
+        && spec.linux().as_ref().is_some_and(|linux| linux.uid_mappings().is_none());
+    let uid = if is_unmapped { io_owner.0 } else { host_uid(spec, process) };
+    let (owner, group) = (Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(io_owner.1));
+    let mut pipes = pipes.iter().flatten().filter(|_| !owner.is_root() || !group.is_root());
+    pipes.try_for_each(|pipe| fchown(pipe, Some(owner), Some(group))).context("give away a pipe")
+}
+
+/// Where the container's root is on the host, without links.
+pub fn rootfs_path(bundle: &Bundle, spec: &Spec) -> Result<PathBuf> {
+    let path = bundle.dir().join(spec.root().as_ref().context("config.json has no root")?.path());
+    path.canonicalize().with_context(|| format!("root filesystem {path:?}"))
+}
+
+pub fn has_poststop(spec: &Spec) -> bool {
+    spec.hooks().iter().flat_map(Hooks::poststop).flatten().next().is_some()
+}
+
+/// Runs the poststop hooks, unless they have run or are not to. As under runc, a delete that is cut
+/// short does not repeat them.
+fn run_poststop(subject: &Subject) -> Result<()> {
+    if subject.record.skips_poststop || !has_poststop(&subject.spec) {
+        return Ok(());
+    }
+    let noted =
+        subject.bundle.write_record(&Record { skips_poststop: true, ..subject.record.clone() });
+    hooks::Stage::Poststop.run(subject, None).and(noted)
 }
 
 /// The CPUs to which an exec in `cgroup` is narrowed in the end, if it is.
@@ -124,7 +156,7 @@ fn cpu_list(list: Option<&str>) -> Result<Option<CpuSet>> {
 }
 
 /// An empty file in memory.
-fn scratch_file() -> Result<File> {
+pub fn scratch_file() -> Result<File> {
     Ok(memfd_create("berth", MemfdFlags::CLOEXEC)?.into())
 }
 

@@ -138,6 +138,9 @@ impl Launcher {
     }
 
     fn kill(&self) {
-        self.child.borrow().iter().for_each(Child::kill_group);
+        self.child
+            .borrow()
+            .iter()
+            .for_each(|child| child.signal_group(rustix::process::Signal::KILL));
     }
 }

@@ -7,6 +7,7 @@
 //! reads a `source`. It hands the bytes to a `relay`, for the engine's `fifo` and the `spool`
 //! behind that, and to a `scribe` for each file.
 
+mod background;
 mod disk;
 mod fifo;
 mod gap;

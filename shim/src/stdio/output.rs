@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
+use super::background::{self, Background};
 use super::disk::{self, Complaint};
 use super::pace::Pace;
 use super::progress::Progress;
@@ -14,7 +15,7 @@ use super::relay::Relay;
 use super::scribe::Scribe;
 use super::source::{CHUNK_BYTES, Got, Source};
 
-/// How long background children may go on writing after the process has exited.
+/// How long a process's exit waits for what its background children write.
 const LINGER: Duration = Duration::from_millis(250);
 /// More than any terminal holds.
 const TERMINAL_BYTES: usize = 1 << 20;
@@ -32,6 +33,8 @@ pub struct Output {
     complaint: Complaint,
     /// What to call it in a message.
     name: String,
+    /// Only for an exec's pipe. Init's children are killed, and a terminal's are hung up.
+    background: Option<Background>,
 }
 
 impl Output {
@@ -41,6 +44,7 @@ impl Output {
         scribes: Vec<Scribe>,
         pace: Pace,
         name: String,
+        background: Option<Background>,
     ) -> Self {
         let progress = Rc::new(Progress::new(relay.as_ref().map(|relay| &relay.fifo)));
         Self {
@@ -52,6 +56,7 @@ impl Output {
             chunk: Vec::new(),
             complaint: Complaint::default(),
             name,
+            background,
         }
     }
 
@@ -60,14 +65,49 @@ impl Output {
     }
 
     /// Copies until the stream has been delivered whole. `exited` comes to hold the time of the
-    /// process's exit.
+    /// process's exit, and is dropped when the exit need wait no longer.
     pub async fn run(mut self, mut exited: watch::Receiver<Option<Instant>>) {
+        self.copy(&mut exited, LINGER).await;
+        if !self.source.is_pipe {
+            self.source.close();
+        }
+        if let Some(background) = self.background.as_ref().filter(|_| !self.source.has_ended()) {
+            let _delivering = background.delivering.subscribe();
+            self.write_files(true).await;
+            self.drain_relay().await;
+            let (_sender, mut since) = watch::channel(*exited.borrow());
+            drop(exited);
+            self.copy(&mut since, background::DELIVERY).await;
+            return self.finish().await;
+        }
+        self.finish().await;
+    }
+
+    async fn finish(&mut self) {
+        self.write_files(true).await;
+        self.note_losses();
+        for scribe in std::mem::take(&mut self.scribes) {
+            scribe.close().await;
+        }
+        self.drain_relay().await;
+    }
+
+    async fn drain_relay(&mut self) {
+        if let Some(relay) = &mut self.relay {
+            while !recover(&mut self.complaint, &self.name, drain(relay, &self.progress).await)
+                .await
+            {}
+        }
+    }
+
+    /// Returns at the stream's end, or with all that was written until `linger` after the exit.
+    async fn copy(&mut self, exited: &mut watch::Receiver<Option<Instant>>, linger: Duration) {
         // CRI waits for the end of the stream before it deletes, so a background child cannot be
         // left to keep it open. This is how much remains of what was written in time.
         let mut due: Option<usize> = None;
         let mut moves = 0_u32;
         while due != Some(0) {
-            let cutoff = exited.borrow_and_update().map(|at| at + LINGER);
+            let cutoff = exited.borrow_and_update().map(|at| at + linger);
             if due.is_none() && cutoff.is_some_and(|cutoff| cutoff <= Instant::now()) {
                 due =
                     Some(if self.source.is_pipe { self.source.backlog() } else { TERMINAL_BYTES });
@@ -88,21 +128,11 @@ impl Output {
                     }
                     Ok(())
                 }
-                Ok(Got::Nothing) if due.is_none() => self.wait(&mut exited, cutoff).await,
+                Ok(Got::Nothing) if due.is_none() => self.wait(exited, cutoff).await,
                 Ok(Got::Nothing | Got::End) => break,
                 Err(error) => Err(error),
             };
             recover(&mut self.complaint, &self.name, step).await;
-        }
-        self.write_files(true).await;
-        self.note_losses();
-        for scribe in std::mem::take(&mut self.scribes) {
-            scribe.close().await;
-        }
-        if let Some(relay) = &mut self.relay {
-            while !recover(&mut self.complaint, &self.name, drain(relay, &self.progress).await)
-                .await
-            {}
         }
     }
 
@@ -193,6 +223,9 @@ impl Drop for Output {
                 "{} was closed with {bytes} bytes of output that nobody had read",
                 self.name
             );
+        }
+        if let Some(background) = self.background.take() {
+            background.keep_open(&self.source);
         }
         self.progress.finish();
     }

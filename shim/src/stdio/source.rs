@@ -48,6 +48,13 @@ impl Source {
         Ok(got)
     }
 
+    /// Closes the descriptor. From then on it reads as ended.
+    pub fn close(&mut self) {
+        if let Ok((ended, _)) = io::pipe() {
+            self.fd = ended.into();
+        }
+    }
+
     pub async fn readable(&self) -> io::Result<()> {
         ready(&self.fd, Interest::READABLE).await
     }

@@ -12,8 +12,9 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer};
 use rustix::termios::{Winsize, tcsetwinsize};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
+use super::background::{self, Background};
 use super::input::EngineInput;
 use super::logger::Logger;
 use super::open::{Opened, Sink};
@@ -39,12 +40,14 @@ const PRUNING_PATIENCE: Duration = Duration::from_secs(1);
 pub struct Streams {
     copiers: RefCell<JoinSet<()>>,
     stdin_writer: RefCell<Option<OwnedFd>>,
-    terminal: Option<OwnedFd>,
+    terminal: Rc<RefCell<Option<OwnedFd>>>,
     /// A master reads as ended whenever nobody has its terminal open. A process may close the
     /// terminal and open it again, so it is held open until the process exits.
     slave: RefCell<Option<OwnedFd>>,
     /// Each output holds a receiver until it has ended.
     exited: watch::Sender<Option<Instant>>,
+    /// Each output holds a receiver while it delivers what the process's children write after that.
+    delivering: watch::Sender<()>,
     outputs: [Option<Rc<Progress>>; 2],
     is_hurried: Cell<bool>,
     logger: RefCell<Option<Logger>>,
@@ -80,6 +83,7 @@ impl Opened {
 
         let (exited, mut copiers, mut outputs) =
             (watch::Sender::new(None), JoinSet::new(), [None, None]);
+        let delivering = watch::Sender::new(());
         let sources = [stdout.map_or_else(master, |pipe| Ok(Some(pipe)))?, stderr];
         for (((stream, source), sink), spool) in
             Stream::BOTH.into_iter().zip(sources).zip(sinks).zip(spools)
@@ -104,8 +108,10 @@ impl Opened {
                 }
                 None => {}
             }
-            let output =
-                Output::new(Source::new(source)?, relay, scribes, Pace::new(memory_limit), label);
+            let background = (plan.is_none() && terminal.is_none())
+                .then(|| Background::new(delivering.clone(), label.clone()));
+            let (source, pace) = (Source::new(source)?, Pace::new(memory_limit));
+            let output = Output::new(source, relay, scribes, pace, label, background);
             outputs[stream as usize] = Some(output.progress());
             let copying = output.run(exited.subscribe());
             copiers.spawn_local(async move {
@@ -116,14 +122,22 @@ impl Opened {
             });
         }
 
+        let feed = feed.or(stdin.as_ref().map(|_| master()).transpose()?.flatten());
+        let terminal = Rc::new(RefCell::new(terminal));
         let mut stdin_writer = None;
         if let Some(EngineInput { reader, writer }) = stdin {
-            let process = feed.or(master()?).context("no terminal")?;
+            let process = feed.context("no terminal")?;
+            let (terminal, exited) = (Rc::clone(&terminal), exited.clone());
             copiers.spawn_local(async move {
-                // A process may close its input or exit whenever it likes.
-                input::feed(reader, process)
-                    .await
-                    .unwrap_or_else(|error| log::debug!("stdin: {error}"));
+                match input::feed(reader, process).await {
+                    // As under the stock shim, the end of its input hangs a terminal up. The kernel
+                    // does that when the last master closes, which is the output's once it has
+                    // taken what is there.
+                    Ok(()) if terminal.take().is_some() => end_outputs(&exited),
+                    Ok(()) => {}
+                    // A process may close its input or exit whenever it likes.
+                    Err(error) => log::debug!("stdin: {error}"),
+                }
             });
             stdin_writer = Some(writer);
         }
@@ -133,6 +147,7 @@ impl Opened {
             terminal,
             slave,
             exited,
+            delivering,
             outputs,
             is_hurried: Cell::new(false),
             logger: RefCell::new(logger),
@@ -154,7 +169,7 @@ impl Streams {
     /// Does nothing to a process without a terminal.
     pub fn resize(&self, WindowSize { rows, columns }: WindowSize) -> Result<()> {
         let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
-        Ok(self.terminal.iter().try_for_each(|master| tcsetwinsize(master, size))?)
+        Ok(self.terminal.borrow().iter().try_for_each(|master| tcsetwinsize(master, size))?)
     }
 
     /// For a process that has exited: returns when its output has been delivered, or when waiting
@@ -165,7 +180,7 @@ impl Streams {
     pub async fn settle(&self, engine_is_away: impl Fn() -> bool) {
         self.close_stdin();
         self.slave.take();
-        self.exited.send_modify(|exited| *exited = exited.or(Some(Instant::now())));
+        end_outputs(&self.exited);
         let mut killed_at = None;
         let mut is_due = || {
             killed_at = killed_at.or(self.is_hurried.get().then(Instant::now));
@@ -208,6 +223,11 @@ impl Streams {
         // What a kill cuts short now is the wait for a reader, not that for a disk.
         self.await_outputs(|| false, |output| self.is_hurried.get() && output.awaits_reader())
             .await;
+        let exit = *self.exited.borrow();
+        if let Some(exit) = exit {
+            let deadline = exit + background::DELIVERY + CHECK_EVERY;
+            let _ = timeout_at(deadline, self.delivering.closed()).await;
+        }
         self.copiers.take().shutdown().await;
         if let Some(logger) = self.logger.take() {
             logger.stop().await;
@@ -219,4 +239,8 @@ impl Streams {
             }
         }
     }
+}
+
+fn end_outputs(exited: &watch::Sender<Option<Instant>>) {
+    exited.send_modify(|exited| *exited = exited.or(Some(Instant::now())));
 }

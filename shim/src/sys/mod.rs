@@ -3,6 +3,7 @@
 
 mod bpf;
 mod confine;
+mod loop_device;
 mod process;
 
 use std::io;
@@ -16,6 +17,7 @@ pub use self::confine::{
     MountAttr, Schedule, join_keyring, load_seccomp, new_core_schedule, set_mount_attr,
     set_schedule,
 };
+pub use self::loop_device::attach_loop_device;
 pub use self::process::{
     Reaped, SIGKILL, Side, clone_sibling, close_all_but, erase_environment, exit_now, fork,
     fork_into, kill, reap, reserve_heap, reset_signals, spawn_with, tie_to_parent, unpin,

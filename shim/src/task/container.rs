@@ -30,7 +30,7 @@ use crate::worker::{Create, Created, Job};
 
 /// How long a request waits for containerd to take the events that should precede its answer.
 const EVENT_PATIENCE: Duration = Duration::from_secs(2);
-/// The status of an exec that never ran.
+/// The status of an exec that could not be started.
 const NEVER_RAN: u32 = 255;
 
 pub struct Container {
@@ -292,7 +292,8 @@ impl Container {
 
     pub async fn delete_exec(&self, exec: &Rc<Process>) -> Result<Exit> {
         if exec.until(|phase| phase != Phase::Starting).await == Phase::Created {
-            exec.advance(Event::Abandon(Exit::now(NEVER_RAN)))?;
+            // The stock shim's status for one that nobody tried to start.
+            exec.advance(Event::Abandon(Exit::now(0)))?;
         }
         let exit = stopped(exec).await?;
         exec.close_streams().await;
@@ -393,7 +394,7 @@ impl Container {
 
     async fn announce_exit(&self, process: &Process, exit: Exit) -> Result<()> {
         // dockerd reads a container's output whenever it runs, and does not return for an exec's.
-        let is_dockers = self.shared.namespace.split('-').next() == Some("moby");
+        let is_dockers = crate::is_dockers(&self.shared.namespace);
         let is_away = || is_dockers || self.shared.events.engine_is_away();
         process.settle_output(|| process.id == self.id() && is_away()).await;
         // Whoever waits for the process looks for its OOM event straight afterwards.

@@ -9,14 +9,15 @@ use std::rc::Rc;
 use anyhow::{Context, Result, bail};
 use berth_config::CpuSet;
 use berth_hooks::affinity;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::event::PollFlags;
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use tokio::io::Interest;
 
 use super::{ACTION, Created, Done, Job, Order, seal};
 use crate::bundle::Bundle;
 use crate::channel::Channel;
 use crate::fault::Fault;
-use crate::ready::ready;
+use crate::ready::{peek, ready};
 use crate::reaper::{Child, Reaper};
 use crate::stdio::ChildEnds;
 use crate::{BINARY, logger};
@@ -57,8 +58,8 @@ impl Workers {
         self.call(bundle, job, ChildEnds::default(), None, std::future::pending()).await.map(drop)
     }
 
-    /// Runs a job that parks a process. If `cancelled` comes first, the worker and its hooks are
-    /// killed, and have stopped by the time this returns.
+    /// Runs a job that parks a process. If `cancelled` comes first, the worker and all that it
+    /// has started are killed, and it has stopped by the time this returns.
     pub async fn launch(
         &self,
         bundle: &Bundle,
@@ -103,9 +104,15 @@ impl Workers {
             biased;
             answered = ready(&channel, Interest::READABLE) => answered?,
             fault = cancelled => {
-                worker.kill_group();
-                worker.exit().await;
-                return Err(fault.into());
+                // Once it has answered it may exit, and what it launched is no longer below it.
+                worker.signal_group(Signal::STOP);
+                if peek(&channel, PollFlags::IN).is_ok_and(|now| now.contains(PollFlags::IN)) {
+                    worker.signal_group(Signal::CONT);
+                } else {
+                    worker.kill_tree();
+                    worker.exit().await;
+                    return Err(fault.into());
+                }
             }
         }
         match channel.receive::<Result<Done, Fault>>().context("hear from the worker")? {

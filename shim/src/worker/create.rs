@@ -10,7 +10,7 @@ use berth_hooks::placement::Class;
 use berth_hooks::{Applicant, Node};
 use oci_spec::runtime::LinuxResources;
 
-use super::{Create, Created, snapshot};
+use super::{Create, Created, docker, snapshot};
 use crate::bundle::{Bundle, Record};
 use crate::cgroup::{DevicePolicy, Placeholder, controls, scope_devices};
 use crate::engine::{self, Needs, Parked, Subject};
@@ -31,6 +31,9 @@ pub fn create(
     // The request. Nothing changes until all of it has been checked.
     let (settings, logs) = Settings::load_with_logs(&options.settings)?;
     let mut raw = bundle.read_spec()?;
+    if !engine::kernel_is_too_old() {
+        docker::make_read_only_recursive(&mut raw, &namespace, &id);
+    }
     let (checked, unknown) = spec::check(&raw)?;
     let restores = !restore.is_empty();
     let needs =
@@ -48,7 +51,9 @@ pub fn create(
     for (pipe, is_wanted) in streams[1..].iter_mut().zip(outputs) {
         pipe.take_if(|_| !is_wanted && !output.has_files());
     }
-    engine::give_pipes(&streams, &checked, process)?;
+    let io_owner = (options.io_uid, options.io_gid);
+    engine::give_pipes(&streams, &checked, process, io_owner)?;
+    let path = |text: &str| (!text.is_empty()).then(|| text.into());
     let mut record = Record {
         namespace: namespace.clone(),
         id: id.clone(),
@@ -66,6 +71,11 @@ pub fn create(
         no_pivot_root: options.no_pivot_root,
         native_only: settings.engine == Engine::Native,
         pipes: streams.each_ref().map(|pipe| Some(rustix::fs::fstat(pipe.as_ref()?).ok()?.st_ino)),
+        memory: None,
+        skips_poststop: engine::has_poststop(&checked),
+        runtime_root: path(&options.root),
+        criu_work_path: path(&options.criu_work_path),
+        io_owner,
     };
     let layout = Layout::detect()?;
     let cgroup = record.cgroup_in(&layout);
@@ -102,6 +112,12 @@ pub fn create(
     }
     bundle.write_spec(&raw)?;
     let spec = spec::reread(&raw)?;
+    snapshot::mount(&rootfs, &bundle.rootfs())?;
+    engine::rootfs_path(&bundle, &spec)?;
+    // From here on, runc would have a container to destroy.
+    if std::mem::take(&mut record.skips_poststop) {
+        bundle.write_record(&record)?;
+    }
     let (mut limits, mut last_limits) =
         (resources(&spec).cloned().unwrap_or_default(), LinuxResources::default());
     if placeholder.is_some() {
@@ -114,7 +130,6 @@ pub fn create(
     }
 
     // The launch.
-    snapshot::mount(&rootfs, &bundle.rootfs())?;
     std::env::set_current_dir(bundle.dir())?;
     let engine = engine::of(&record);
     let subject = Subject { bundle, record, spec, cgroup };

@@ -103,7 +103,7 @@ fn exec_process(
         None => reading.accept(subject.record.native_only)?,
     };
     engine::check_process(&typed)?;
-    engine::give_pipes(pipes, &subject.spec, &typed)?;
+    engine::give_pipes(pipes, &subject.spec, &typed, subject.record.io_owner)?;
     process["terminal"] = terminal.into();
     if let Some(WindowSize { rows, columns }) = size {
         process["consoleSize"] = json!({"height": rows, "width": columns});

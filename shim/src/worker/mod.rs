@@ -6,6 +6,7 @@
 
 mod client;
 mod create;
+mod docker;
 mod idmap;
 mod jobs;
 mod seal;

@@ -1,7 +1,10 @@
 //! Mounting the snapshotter's mounts on the host, at the bundle's `rootfs`.
 
+use std::fs::File;
+use std::io::{Read, Seek};
 use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
@@ -11,13 +14,14 @@ use rustix::mount::{MoveMountFlags, move_mount};
 
 use super::Mount;
 use super::idmap::IdMap;
-use crate::fault::unsupported;
+use crate::engine::scratch_file;
+use crate::sys;
 
 /// Beside `rootfs`, where idmapped layers are mounted for a moment.
 const LAYERS: &str = "berth.layers";
 
 /// The flags that snapshotters use, each with the option that turns it off.
-const FLAGS: [(&str, &str, MsFlags); 11] = [
+const FLAGS: [(&str, &str, MsFlags); 14] = [
     ("ro", "rw", MsFlags::MS_RDONLY),
     ("bind", "", MsFlags::MS_BIND),
     ("rbind", "", MsFlags::MS_BIND.union(MsFlags::MS_REC)),
@@ -29,6 +33,9 @@ const FLAGS: [(&str, &str, MsFlags); 11] = [
     ("relatime", "norelatime", MsFlags::MS_RELATIME),
     ("strictatime", "nostrictatime", MsFlags::MS_STRICTATIME),
     ("sync", "async", MsFlags::MS_SYNCHRONOUS),
+    ("dirsync", "", MsFlags::MS_DIRSYNC),
+    ("mand", "nomand", MsFlags::MS_MANDLOCK),
+    ("remount", "", MsFlags::MS_REMOUNT),
 ];
 
 pub fn mount(mounts: &[Mount], rootfs: &Path) -> Result<()> {
@@ -44,13 +51,17 @@ pub fn mount(mounts: &[Mount], rootfs: &Path) -> Result<()> {
 
 fn mount_one(mount: &Mount, rootfs: &Path) -> Result<()> {
     let target = target(mount, rootfs)?;
-    let mut flags = MsFlags::empty();
+    if let Some((helper @ ("fuse" | "fuse3"), subtype)) = mount.kind.split_once('.') {
+        return mount_fuse(helper, subtype, mount, &target);
+    }
+    let (mut flags, mut is_loop) = (MsFlags::empty(), false);
     let mut data = Vec::new();
     let mut idmap = IdMap::default();
     for option in mount.options.iter().filter(|option| !matches!(option.as_str(), "" | "defaults"))
     {
         if option == "loop" {
-            return Err(unsupported("snapshots on loop devices").into());
+            is_loop = true;
+            continue;
         }
         if idmap.take_option(option)? {
             continue;
@@ -59,9 +70,6 @@ fn mount_one(mount: &Mount, rootfs: &Path) -> Result<()> {
             Some((on, _, flag)) => flags.set(*flag, on == option),
             None => data.push(option.clone()),
         }
-    }
-    if mount.kind.starts_with("fuse") {
-        return Err(unsupported("FUSE snapshots").into());
     }
     // The kernel cuts the options off at one page, which some fifty layers fill.
     let fits = |data: &[String]| data.join(",").len() < rustix::param::page_size();
@@ -86,7 +94,14 @@ fn mount_one(mount: &Mount, rootfs: &Path) -> Result<()> {
     }
     ensure!(fits(&data), "the options are longer than a page; the image has too many layers");
 
-    let (source, kind, data) = (mount.source.as_str(), mount.kind.as_str(), data.join(","));
+    let device = is_loop.then(|| {
+        let read_only = flags.contains(MsFlags::MS_RDONLY);
+        let file = File::options().read(true).write(!read_only).open(&mount.source)?;
+        sys::attach_loop_device(&file, read_only)
+    });
+    let device = device.transpose().context("attach it to a loop device")?;
+    let source = device.as_ref().map_or(&mount.source, |(_, path)| path).as_str();
+    let (kind, data) = (mount.kind.as_str(), data.join(","));
     if idmap.is_set() && !is_overlay {
         attach(&idmap.view(Path::new(source))?, &target)?;
     } else {
@@ -95,14 +110,37 @@ fn mount_one(mount: &Mount, rootfs: &Path) -> Result<()> {
     if flags.contains(MsFlags::MS_BIND) && !(flags - MsFlags::MS_BIND - MsFlags::MS_REC).is_empty()
     {
         // A new bind mount takes no flags.
-        nix::mount::mount(
-            None::<&str>,
-            &target,
-            None::<&str>,
-            flags | MsFlags::MS_REMOUNT,
-            None::<&str>,
-        )?;
+        let remount = |flags| {
+            let none = None::<&str>;
+            nix::mount::mount(none, &target, none, flags | MsFlags::MS_REMOUNT, none)
+        };
+        if remount(flags).is_err() {
+            // A user namespace may not lift these from a mount of the host's.
+            let lockable = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+            let present = MsFlags::from_bits_retain(rustix::fs::statvfs(&target)?.f_flag.bits());
+            remount(flags | present & lockable)?;
+        }
     }
+    Ok(())
+}
+
+/// Runs `mount.fuse` or `mount.fuse3` with the arguments that containerd gives it.
+fn mount_fuse(helper: &str, subtype: &str, mount: &Mount, target: &Path) -> Result<()> {
+    let helper = format!("mount.{helper}");
+    // A file rather than a pipe, which the filesystem's daemon would keep open.
+    let mut output = scratch_file()?;
+    let mut command = Command::new(&helper);
+    command.arg(&mount.source).arg(target);
+    command.args(mount.options.iter().flat_map(|option| ["-o", option])).args(["-t", subtype]);
+    command.stdout(output.try_clone()?).stderr(output.try_clone()?);
+    let status = command.status().with_context(|| format!("run {helper}"))?;
+    let mut reason = Vec::new();
+    output.rewind().and_then(|()| output.take(1024).read_to_end(&mut reason))?;
+    ensure!(
+        status.success(),
+        "{helper}: {status}, output {:?}",
+        String::from_utf8_lossy(&reason).trim()
+    );
     Ok(())
 }
 

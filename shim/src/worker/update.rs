@@ -3,84 +3,141 @@
 
 use anyhow::Result;
 use berth_config::CpuSet;
-use berth_hooks::cgroup::Cgroup;
+use berth_hooks::ledger::Claim;
+use berth_hooks::placement::Class;
 use berth_hooks::{Node, quota_is_redundant};
-use oci_spec::runtime::{LinuxCpu, LinuxResources};
+use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
 
-use crate::bundle::Record;
+use crate::bundle::MemoryLimits;
 use crate::cgroup::{DevicePolicy, controls, kills_as_group};
 use crate::engine::Subject;
-use crate::fault::{Fault, Kind, unsupported};
+use crate::fault::{Fault, Kind};
 use crate::spec;
 
 pub fn update(mut subject: Subject, json: &str) -> Result<()> {
     let json = spec::parse::<LinuxResources>(json.as_bytes())?.into();
     let mut resources = spec::read::<LinuxResources>(&json)?.accept(subject.record.native_only)?;
+    let created_with = spec::resources(&subject.spec).cloned().unwrap_or_default();
+    let remembered = subject.record.memory.unwrap_or_else(|| limits_of(created_with.memory()));
+    let memory = resources.memory_mut().as_mut().and_then(|it| complete(it, remembered));
     let controls = controls(&subject.cgroup);
     controls.check(&resources)?;
-    let created_with = spec::resources(&subject.spec).cloned().unwrap_or_default();
-    check_changeable(&subject.cgroup, &created_with, &resources)?;
+    warn_of_unchangeable(&subject, &created_with, &resources);
     let devices = DevicePolicy::new(created_with.devices().as_deref().unwrap_or_default())?;
-    let Some(cpu) = resources.cpu_mut() else { return controls.apply(&resources, &devices) };
-    place(&mut subject, cpu)?;
 
-    let Subject { bundle, record, .. } = subject;
-    // A quota that was lifted counts again once the CPUs or the period have outgrown it.
-    let quota = cpu.quota().filter(|&quota| quota != 0).or(record.quota);
-    let period = cpu.period().filter(|&period| period > 0).or_else(|| controls.cpu_period());
-    if let Some(own) = &record.reserved {
-        cpu.set_quota(if quota_is_redundant(quota, period, own) { Some(-1) } else { quota });
+    let (mut quota, mut old_claim) = (subject.record.quota, None);
+    if let Some(cpu) = resources.cpu_mut() {
+        old_claim = place(&mut subject, cpu)?;
+        if let Some(own) = &subject.record.reserved {
+            // A quota that was lifted counts again once the CPUs or the period have outgrown it.
+            quota = cpu.quota().filter(|&quota| quota != 0).or(quota);
+            let period = cpu.period().filter(|&it| it > 0).or_else(|| controls.cpu_period());
+            cpu.set_quota(if quota_is_redundant(quota, period, own) { Some(-1) } else { quota });
+        }
     }
-    controls.apply(&resources, &devices)?;
-    if record.reserved.is_some() && quota != record.quota {
-        bundle.write_record(&Record { quota, ..record })?;
+    let extras = take_extras(&mut resources);
+    if let Err(error) = controls.update(&resources, &devices) {
+        if let Some(Err(error)) = old_claim.map(|claim| restore_cpus(&mut subject, &claim)) {
+            log::warn!("undo an update that failed: {error:#}");
+        }
+        return Err(error);
+    }
+    if let Err(error) = controls.apply(&extras, &devices) {
+        log::warn!("ignoring a part of the update, as runc does: {error:#}");
+    }
+
+    let Subject { bundle, mut record, .. } = subject;
+    if quota != record.quota || memory.is_some_and(|memory| memory != remembered) {
+        (record.quota, record.memory) = (quota, memory.or(record.memory));
+        bundle.write_record(&record)?;
     }
     Ok(())
 }
 
-/// Refuses a change of what can be set only at the create.
-fn check_changeable(
-    cgroup: &Cgroup,
-    old: &LinuxResources,
-    new: &LinuxResources,
-) -> Result<(), Fault> {
+fn limits_of(memory: &Option<LinuxMemory>) -> MemoryLimits {
+    let memory = memory.unwrap_or_default();
+    MemoryLimits { limit: memory.limit().unwrap_or(0), swap: memory.swap().unwrap_or(0) }
+}
+
+/// The swap limit includes memory, so each of the two is set in the light of the other. As in
+/// `runc update`, one that is not named keeps its last value, but lifting the memory limit lifts
+/// both. Returns the two, if either was named.
+fn complete(memory: &mut LinuxMemory, last: MemoryLimits) -> Option<MemoryLimits> {
+    memory.limit().or(memory.swap())?;
+    let limit = memory.limit().unwrap_or(last.limit);
+    let swap = memory.swap().unwrap_or(if memory.limit() == Some(-1) { 0 } else { last.swap });
+    memory.set_limit(Some(limit)).set_swap(Some(swap));
+    Some(MemoryLimits { limit, swap })
+}
+
+/// What runc leaves out of an update. berth sets it where it can, and the update does not fail for it.
+fn take_extras(resources: &mut LinuxResources) -> LinuxResources {
+    let mut extras = LinuxResources::default();
+    extras.set_hugepage_limits(resources.hugepage_limits_mut().take());
+    extras.set_network(resources.network_mut().take()).set_rdma(resources.rdma_mut().take());
+    extras
+}
+
+fn warn_of_unchangeable(subject: &Subject, old: &LinuxResources, new: &LinuxResources) {
     if new.devices().as_ref().is_some_and(|rules| !rules.is_empty())
         && new.devices() != old.devices()
     {
-        return Err(unsupported("changing a running container's device rules"));
+        log::warn!("ignoring the device rules of an update, as runc does");
     }
     let was_grouped = kills_as_group(old).unwrap_or(false);
-    if cgroup.scope().is_some() && kills_as_group(new).is_some_and(|is| is != was_grouped) {
-        return Err(unsupported("changing memory.oom.group under systemd, which would undo that"));
+    if subject.cgroup.scope().is_some() && kills_as_group(new).is_some_and(|is| is != was_grouped) {
+        log::warn!("systemd will undo the change of memory.oom.group when it reloads");
+    }
+}
+
+/// Deals with the cpuset, and takes out memory nodes that are not to be applied. Returns the claim
+/// as it was, if it may have changed.
+fn place(subject: &mut Subject, cpu: &mut LinuxCpu) -> Result<Option<Claim>> {
+    let (cpus, mems) = (list("cpus", cpu.cpus())?, list("mems", cpu.mems())?);
+    cpu.set_mems(None);
+    if cpus.is_empty() && mems.is_empty() {
+        return Ok(None);
+    }
+    let layout = subject.cgroup.layout().clone();
+    let mut node = Node::lock(&subject.record.state_dir, &layout)?;
+    let claim = node.claim(&subject.record.cgroup, subject.bundle.dir())?;
+    if !mems.is_empty() && berth_hooks::takes_mems(&claim, &mems)? {
+        cpu.set_mems(Some(mems.to_string()));
+    }
+    if cpus.is_empty() {
+        return Ok(None);
+    }
+    reassign(subject, &mut node, cpus, cpu.shares())?;
+    Ok(Some(claim))
+}
+
+fn reassign(
+    subject: &mut Subject,
+    node: &mut Node<'_>,
+    cpus: CpuSet,
+    shares: Option<u64>,
+) -> Result<()> {
+    let Subject { bundle, record, cgroup, .. } = subject;
+    berth_hooks::reassign(node, cgroup, bundle.dir(), cpus, shares)?;
+    let own = node.claim(&record.cgroup, bundle.dir())?.own_cpus();
+    if record.reserved.as_ref().is_some_and(|before| *before != own) {
+        record.reserved = Some(own);
+        bundle.write_record(record)?;
     }
     Ok(())
 }
 
-/// Deals with the cpuset, and takes out memory nodes that are not to be applied.
-fn place(subject: &mut Subject, cpu: &mut LinuxCpu) -> Result<()> {
-    let (cpus, mems) = (list("cpus", cpu.cpus())?, list("mems", cpu.mems())?);
-    if cpus.is_empty() && mems.is_empty() {
-        return Ok(());
+/// A reservation goes back only if nobody has taken its old CPUs meanwhile.
+fn restore_cpus(subject: &mut Subject, old: &Claim) -> Result<()> {
+    let layout = subject.cgroup.layout().clone();
+    let mut node = Node::lock(&subject.record.state_dir, &layout)?;
+    match old.placement.class {
+        Class::Reserved => reassign(subject, &mut node, old.own_cpus(), None),
+        Class::Pinned | Class::Shared => Ok(node.change(&old.record)?),
     }
-    let Subject { bundle, record, cgroup, .. } = subject;
-    let mut node = Node::lock(&record.state_dir, cgroup.layout())?;
-    if !mems.is_empty()
-        && !berth_hooks::takes_mems(&node.claim(&record.cgroup, bundle.dir())?, &mems)?
-    {
-        cpu.set_mems(None);
-    }
-    if !cpus.is_empty() {
-        berth_hooks::reassign(&mut node, cgroup, bundle.dir(), cpus, cpu.shares())?;
-        let own = node.claim(&record.cgroup, bundle.dir())?.own_cpus();
-        if record.reserved.as_ref().is_some_and(|before| *before != own) {
-            record.reserved = Some(own);
-            bundle.write_record(record)?;
-        }
-    }
-    Ok(())
 }
 
 fn list(field: &str, text: &Option<String>) -> Result<CpuSet, Fault> {
-    let parsed = text.as_deref().unwrap_or_default().parse();
+    let parsed = berth_hooks::parse_cpuset(field, text.as_deref().unwrap_or_default());
     parsed.map_err(|error| Kind::InvalidArgument.because(format_args!("cpu.{field}: {error}")))
 }

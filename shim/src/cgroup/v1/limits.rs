@@ -7,7 +7,7 @@ use berth_hooks::files;
 use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 
 use super::V1;
-use crate::cgroup::{apply_rdma, check_names, check_obsolete, check_usage, given, or_max};
+use crate::cgroup::{apply_rdma, check_names, check_usage, given, has_leaf_weight, or_max};
 use crate::fault::{Fault, Kind, unsupported};
 
 pub fn check(resources: &LinuxResources) -> Result<(), Fault> {
@@ -19,7 +19,10 @@ pub fn check(resources: &LinuxResources) -> Result<(), Fault> {
         return Err(Kind::InvalidArgument
             .because(format_args!("cpu.shares is {shares}, outside 2 to 262144")));
     }
-    check_obsolete(resources).and_then(|()| check_names(resources))
+    if has_leaf_weight(resources) {
+        return Err(unsupported("linux.resources.blockIO.leafWeight, which Linux 5.0 removed"));
+    }
+    check_names(resources)
 }
 
 pub fn apply(cgroup: &V1, resources: &LinuxResources) -> Result<()> {
@@ -85,11 +88,9 @@ fn memory(cgroup: &V1, memory: &LinuxMemory) -> Result<()> {
     };
     set_pair(|| set(cgroup, "memory.limit_in_bytes", limit), || set(cgroup, SWAP, swap))?;
     set(cgroup, "memory.soft_limit_in_bytes", given(memory.reservation()))?;
-    set(cgroup, "memory.kmem.tcp.limit_in_bytes", given(memory.kernel_tcp()))?;
     // Go writes -1, meaning "inherit", as the largest unsigned number.
     set(cgroup, "memory.swappiness", memory.swappiness().filter(|&value| value != u64::MAX))?;
-    set(cgroup, "memory.oom_control", given(memory.disable_oom_killer()).map(u8::from))?;
-    set(cgroup, "memory.use_hierarchy", memory.use_hierarchy().map(u8::from))
+    set(cgroup, "memory.oom_control", given(memory.disable_oom_killer()).map(u8::from))
 }
 
 fn block_io(cgroup: &V1, io: &LinuxBlockIo) -> Result<()> {

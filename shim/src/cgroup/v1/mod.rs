@@ -40,6 +40,13 @@ impl V1 {
     fn write(&self, file: &str, value: impl Display) -> Result<()> {
         Ok(self.journal.write(&self.path(file)?, value)?)
     }
+
+    fn tell_systemd(&self, devices: &DevicePolicy) -> Result<()> {
+        let bandwidth =
+            || Some((files::parse(&self.path("cpu.cfs_quota_us").ok()?).ok()?, self.cpu_period()?));
+        let Some((scope, news)) = self.journal.news(bandwidth) else { return Ok(()) };
+        scope_devices::keep_during(self, devices, || Ok(scope.set(&news)?))
+    }
 }
 
 impl Controls for V1 {
@@ -48,11 +55,12 @@ impl Controls for V1 {
     }
 
     fn apply(&self, resources: &LinuxResources, devices: &DevicePolicy) -> Result<()> {
-        let applied = limits::apply(self, resources);
-        let bandwidth =
-            || Some((files::parse(&self.path("cpu.cfs_quota_us").ok()?).ok()?, self.cpu_period()?));
-        let Some((scope, news)) = self.journal.news(bandwidth) else { return applied };
-        applied.and(scope_devices::keep_during(self, devices, || Ok(scope.set(&news)?)))
+        limits::apply(self, resources).and(self.tell_systemd(devices))
+    }
+
+    fn update(&self, resources: &LinuxResources, devices: &DevicePolicy) -> Result<()> {
+        let applied = self.journal.all_or_nothing(|| limits::apply(self, resources));
+        applied.and(self.tell_systemd(devices))
     }
 
     fn cpu_period(&self) -> Option<u64> {

@@ -7,16 +7,16 @@ use berth_hooks::files::unless_gone;
 use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 
 use super::V2;
-use crate::cgroup::{apply_rdma, check_names, check_obsolete, check_usage, given, or_max};
-use crate::fault::{Fault, Kind, unsupported};
+use crate::cgroup::{apply_rdma, check_names, check_usage, given, has_leaf_weight, or_max};
+use crate::fault::{Fault, Kind};
 
 /// `unified` keys that would get around the ledger or the lifecycle.
 const FORBIDDEN: [&str; 5] =
     ["cpuset.cpus", "cgroup.procs", "cgroup.threads", "cgroup.freeze", "cgroup.kill"];
 
 pub fn check(resources: &LinuxResources) -> Result<(), Fault> {
-    if let Some(field) = only_on_v1(resources) {
-        return Err(unsupported(format_args!("linux.resources.{field} on cgroup v2")));
+    for field in only_on_v1(resources) {
+        log::warn!("ignoring linux.resources.{field} on cgroup v2, as runc does");
     }
     check_names(resources)?;
     for (key, _) in resources.unified().iter().flatten() {
@@ -28,8 +28,7 @@ pub fn check(resources: &LinuxResources) -> Result<(), Fault> {
             return Err(Kind::InvalidArgument.because(problem));
         }
     }
-    resources.memory().as_ref().map(swap_alone).transpose()?;
-    check_obsolete(resources)
+    resources.memory().as_ref().map(swap_alone).transpose().map(drop)
 }
 
 pub fn apply(cgroup: &V2, resources: &LinuxResources) -> Result<()> {
@@ -51,21 +50,20 @@ pub fn apply(cgroup: &V2, resources: &LinuxResources) -> Result<()> {
     Ok(())
 }
 
-fn only_on_v1(resources: &LinuxResources) -> Option<&'static str> {
+fn only_on_v1(resources: &LinuxResources) -> impl Iterator<Item = &'static str> {
     let memory = resources.memory().unwrap_or_default();
     let cpu = resources.cpu().clone().unwrap_or_default();
     let network = resources.network().clone().unwrap_or_default();
     let fields = [
-        ("memory.kernelTCP", memory.kernel_tcp() > Some(0)),
         ("memory.swappiness", memory.swappiness().is_some_and(|value| value != u64::MAX)),
         ("memory.disableOOMKiller", memory.disable_oom_killer() == Some(true)),
-        ("memory.useHierarchy", memory.use_hierarchy() == Some(false)),
+        ("blockIO.leafWeight", has_leaf_weight(resources)),
         ("cpu.realtimePeriod", given(cpu.realtime_period()).is_some()),
         ("cpu.realtimeRuntime", given(cpu.realtime_runtime()).is_some()),
         ("network.classID", network.class_id() > Some(0)),
         ("network.priorities", network.priorities().as_ref().is_some_and(|list| !list.is_empty())),
     ];
-    fields.into_iter().find_map(|(field, is_set)| is_set.then_some(field))
+    fields.into_iter().filter_map(|(field, is_set)| is_set.then_some(field))
 }
 
 fn set(cgroup: &V2, file: &str, value: Option<impl Display>) -> Result<()> {
@@ -146,7 +144,14 @@ fn block_io(cgroup: &V2, io: &LinuxBlockIo) -> Result<()> {
     };
     set_weight("", io.weight())?;
     for device in io.weight_device().iter().flatten() {
-        set_weight(&format!("{}:{} ", device.major(), device.minor()), device.weight())?;
+        let name = format!("{}:{} ", device.major(), device.minor());
+        match set_weight(&name, device.weight()) {
+            // Without BFQ runc does not try, and io.weight needs a cost model for the device.
+            Err(error) if !cgroup.dir.join("io.bfq.weight").exists() => {
+                log::warn!("ignoring the weight of device {name}as runc does: {error:#}")
+            }
+            result => result?,
+        }
     }
     for (key, devices) in [
         ("rbps", io.throttle_read_bps_device()),

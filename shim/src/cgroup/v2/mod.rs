@@ -33,6 +33,11 @@ impl V2 {
         self.journal.write(&self.dir.join(file), value)
     }
 
+    fn tell_systemd(&self) -> Result<()> {
+        let Some((scope, news)) = self.journal.news(|| self.bandwidth()) else { return Ok(()) };
+        Ok(scope.set(&news)?)
+    }
+
     /// The quota, negative if there is none, and the period.
     fn bandwidth(&self) -> Option<(i64, u64)> {
         let text = files::read(&self.dir.join("cpu.max")).ok()?;
@@ -56,9 +61,11 @@ impl Controls for V2 {
     }
 
     fn apply(&self, resources: &LinuxResources, _: &DevicePolicy) -> Result<()> {
-        let applied = limits::apply(self, resources);
-        let Some((scope, news)) = self.journal.news(|| self.bandwidth()) else { return applied };
-        applied.and(scope.set(&news).map_err(Into::into))
+        limits::apply(self, resources).and(self.tell_systemd())
+    }
+
+    fn update(&self, resources: &LinuxResources, _: &DevicePolicy) -> Result<()> {
+        self.journal.all_or_nothing(|| limits::apply(self, resources)).and(self.tell_systemd())
     }
 
     fn cpu_period(&self) -> Option<u64> {

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use super::Delegate;
 use super::run::state_root;
 use crate::engine::validate::sections;
-use crate::engine::{Checkpoint, Engine, Subject};
+use crate::engine::{Checkpoint, Engine, Subject, rootfs_path};
 use crate::fault::Kind;
 use crate::program::locate;
 
@@ -46,7 +46,6 @@ fn state(subject: &Subject) -> Result<Value> {
     let Subject { bundle, record, spec, cgroup } = subject;
     let (_, linux) = sections(spec)?;
     let pid = bundle.read_pid()?.context("the container has no init")?;
-    let root = spec.root().as_ref().context("config.json has no root")?.path();
     let annotations = spec.annotations().iter().flatten();
     // In a user namespace these are mounts.
     let devices = default_devices().into_iter().chain(linux.devices().iter().flatten().cloned());
@@ -65,7 +64,7 @@ fn state(subject: &Subject) -> Result<Value> {
         "external_descriptors": record.pipes.map(stream),
         "cgroup_paths": paths,
         "config": {
-            "rootfs": bundle.dir().join(root).canonicalize()?,
+            "rootfs": rootfs_path(bundle, spec)?,
             "mounts": Vec::from_iter(spec.mounts().iter().flatten().map(mount)),
             "devices": Vec::from_iter(devices.map(|node| json!({"path": node.path()}))),
             "namespaces": Vec::from_iter(linux.namespaces().iter().flatten().map(namespace)),

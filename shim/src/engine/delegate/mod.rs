@@ -7,7 +7,7 @@
 mod loan;
 mod run;
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -18,9 +18,8 @@ use serde_json::Value;
 
 pub use self::loan::{checkpoint_native, end_loan};
 use self::run::{Run, path_of, state_root};
-use super::hooks::Stage;
 use super::validate::sections;
-use super::{Checkpoint, Engine, Init, Parked, Subject, exec_cpus, scratch_file};
+use super::{Checkpoint, Engine, Init, Parked, Subject, exec_cpus, run_poststop, scratch_file};
 use crate::spec;
 use crate::stdio::ChildEnds;
 
@@ -36,7 +35,7 @@ impl Engine for Delegate {
         if restore.is_empty() {
             run.command.args(subject.record.no_new_keyring.then_some("--no-new-keyring"));
         } else {
-            run.command.args(["--detach", "--image-path", restore]);
+            run.command.args(["--detach", "--image-path", restore]).args(work_path(subject));
         }
         let parked = run.launch(stdio, sections(&subject.spec)?.0.terminal() == Some(true))?;
         if restore.is_empty() {
@@ -76,6 +75,9 @@ impl Engine for Delegate {
         // In memory, for its environment may hold secrets.
         let mut definition = scratch_file()?;
         definition.write_all(process.to_string().as_bytes())?;
+        // The process stays below the worker when the runtime has exited, so that the server can
+        // find it there if the exec is cancelled.
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         let mut run = Run::new(self, subject, "exec")?;
         run.command.args(["--detach", "--process", &path_of(&definition)]);
         let parked = run.launch(stdio, process["terminal"] == true)?;
@@ -94,7 +96,9 @@ impl Engine for Delegate {
 
     fn checkpoint(&self, subject: &Subject, checkpoint: &Checkpoint) -> Result<()> {
         let mut run = Run::new(self, subject, "checkpoint")?;
-        run.command.args(["--image-path", &checkpoint.path]).args(&checkpoint.flags);
+        run.command.args(["--image-path", &checkpoint.path]);
+        // Of two work paths the runtime takes the later, which is the request's.
+        run.command.args(work_path(subject)).args(&checkpoint.flags);
         run.command.args((!checkpoint.exit).then_some("--leave-running"));
         run.finish()
     }
@@ -102,15 +106,20 @@ impl Engine for Delegate {
     fn deleted(&self, subject: &Subject, had_cgroup: bool) -> Result<()> {
         if !had_cgroup {
             // The runtime would kill whatever is in there now.
-            let forgotten = std::fs::remove_dir_all(state_root(subject).join(&subject.record.id));
-            return Stage::Poststop
-                .run(subject, None)
-                .and(forgotten.context("remove the runtime's state"));
+            return match std::fs::remove_dir_all(state_root(subject).join(&subject.record.id)) {
+                // It never had the container, or has run the poststop hooks itself.
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                removed => run_poststop(subject).and(removed.context("remove the runtime's state")),
+            };
         }
         let mut run = Run::new(self, subject, "delete")?;
         run.command.arg("--force");
         run.finish()
     }
+}
+
+fn work_path(subject: &Subject) -> impl Iterator<Item = &Path> {
+    subject.record.criu_work_path.iter().flat_map(|path| [Path::new("--work-path"), path])
 }
 
 /// What a runtime says that it can do.

@@ -97,7 +97,9 @@ impl<'a> Run<'a> {
 
 /// Where the runtime keeps a directory for each container.
 pub fn state_root(subject: &Subject) -> PathBuf {
-    subject.record.state_dir.join("runtime").join(&subject.record.namespace)
+    let record = &subject.record;
+    let root = record.runtime_root.clone().unwrap_or_else(|| record.state_dir.join("runtime"));
+    root.join(&record.namespace)
 }
 
 /// The runtime has exited, so its message is waiting or will never come.

@@ -58,6 +58,6 @@ impl Engine for Native {
 
     fn deleted(&self, subject: &Subject, _: bool) -> Result<()> {
         delegate::end_loan(subject);
-        Stage::Poststop.run(subject, None)
+        super::run_poststop(subject)
     }
 }

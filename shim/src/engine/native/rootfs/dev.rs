@@ -102,3 +102,36 @@ pub fn is_null_device(file: BorrowedFd<'_>) -> bool {
             && stat.st_rdev == fs::makedev(1, 3)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_takes_a_new_nodes_place_keeps_its_owner() {
+        let dir = tempfile::tempdir().unwrap();
+        let [victim, spare, node] = ["victim", "spare", "node"].map(|name| dir.path().join(name));
+        std::fs::write(&victim, "").unwrap();
+        // Any chown clears the setuid bit, so this takes no privilege.
+        std::fs::set_permissions(&victim, std::fs::Permissions::from_mode(0o4755)).unwrap();
+        let uid = rustix::process::geteuid().as_raw().max(1);
+        let device = serde_json::json!({"path": "/node", "type": "p", "uid": uid});
+        let device = serde_json::from_value(device).unwrap();
+        let root = Root::new(std::fs::File::open(dir.path()).unwrap().into());
+        std::thread::scope(|scope| {
+            let swapper = scope.spawn(|| {
+                for _ in 0..20_000 {
+                    let _ = std::fs::hard_link(&victim, &spare);
+                    let _ = std::fs::rename(&spare, &node);
+                }
+            });
+            while !swapper.is_finished() {
+                let _ = std::fs::remove_file(&node);
+                let _ = create(&root, &device, false);
+            }
+        });
+        assert_eq!(victim.metadata().unwrap().mode() & 0o7777, 0o4755);
+    }
+}

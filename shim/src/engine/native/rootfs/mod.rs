@@ -25,7 +25,7 @@ use self::options::Flags;
 pub use self::options::{MountOptions, root_propagation};
 use self::root::{Kind, Root};
 use super::namespaces::Namespaces;
-use crate::engine::Subject;
+use crate::engine::{Subject, rootfs_path};
 
 /// A root filesystem under construction. Its methods are called in the order they stand in.
 pub struct Rootfs<'a> {
@@ -45,10 +45,8 @@ impl<'a> Rootfs<'a> {
         namespaces: &'a Namespaces,
     ) -> Result<Self> {
         rustix::process::umask(Mode::empty());
-        let path = subject.spec.root().as_ref().map(|root| root.path()).context("no root")?;
-        let path = subject.bundle.dir().join(path);
+        let path = rootfs_path(&subject.bundle, &subject.spec)?;
         let context = || format!("root filesystem {path:?}");
-        let path = path.canonicalize().with_context(context)?;
 
         let propagation = root_propagation(linux)?;
         mount_change("/", propagation.unwrap_or(Propagation::DOWNSTREAM | Propagation::REC))

@@ -141,7 +141,28 @@ fn names_last_first(path: &Path) -> Vec<OsString> {
 mod tests {
     use std::os::unix::fs::symlink;
 
+    use rustix::fs::RenameFlags;
+
     use super::*;
+
+    #[test]
+    fn a_parent_that_is_swapped_for_a_link_shows_none_of_the_hosts_links() {
+        let outside = tempfile::tempdir().unwrap();
+        let dir = outside.path().join("root");
+        std::fs::create_dir_all(dir.join("parent")).unwrap();
+        symlink(outside.path(), dir.join("link")).unwrap();
+        symlink("/secret", outside.path().join("name")).unwrap();
+        let root = Root::new(std::fs::File::open(&dir).unwrap().into());
+        let swap =
+            || rustix::fs::renameat_with(&root, "parent", &root, "link", RenameFlags::EXCHANGE);
+        std::thread::scope(|scope| {
+            let swapper = scope.spawn(|| (0..50_000).try_for_each(|_| swap()));
+            while !swapper.is_finished() {
+                assert_ne!(root.resolve(Path::new("/a/../parent/name")), Ok("/secret".into()));
+            }
+            swapper.join().unwrap().unwrap();
+        });
+    }
 
     #[test]
     fn no_link_leads_out_of_the_root() {
