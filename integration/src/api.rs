@@ -33,7 +33,14 @@ messages! {
     }
     CheckpointTask { id: String = (string, tag = "1"), options: Option<Any> = (message, optional, tag = "3") }
     Checkpointed { descriptors: Vec<Vec<u8>> = (bytes = "vec", repeated, tag = "1") }
-    RuncOptions { binary_name: String = (string, tag = "6"), systemd_cgroup: bool = (bool, tag = "9") }
+    RuncOptions {
+        no_pivot_root: bool = (bool, tag = "1"),
+        no_new_keyring: bool = (bool, tag = "2"),
+        shim_cgroup: String = (string, tag = "3"),
+        binary_name: String = (string, tag = "6"),
+        root: String = (string, tag = "7"),
+        systemd_cgroup: bool = (bool, tag = "9"),
+    }
     Created { pid: u32 = (uint32, tag = "2") }
     Exec {
         id: String = (string, tag = "1"),

@@ -18,7 +18,7 @@ mod task;
 mod tools;
 mod wait;
 
-pub use api::{Event, Events, State};
+pub use api::{Event, Events, Mount, RuncOptions, State};
 pub use bed::{BERTH, Bed, CONTAINERDS, NAMESPACE, Options, RUNC, SETTINGS};
 pub use cri::{Pod, PodContainer};
 pub use docker::{DOCKERS, Docker};

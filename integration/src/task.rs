@@ -27,8 +27,9 @@ pub struct Io {
     pub terminal: bool,
     /// Not a stream: what [`Task::checkpoint`] returned, to create the task from.
     pub checkpoint: Option<Vec<u8>>,
-    /// Nor this: the stock shim's OCI runtime, if not runc.
-    pub binary_name: String,
+    /// Nor these: the runtime's options, and the snapshot if not an overlay of the busybox root.
+    pub options: api::RuncOptions,
+    pub snapshot: Option<api::Mount>,
 }
 
 impl Io {
@@ -168,7 +169,7 @@ impl Bed {
             format!("upperdir={layer}/upper"),
             format!("workdir={layer}/work"),
         ];
-        let rootfs = vec![api::Mount { kind: "overlay".into(), source: "overlay".into(), options }];
+        let overlay = api::Mount { kind: "overlay".into(), source: "overlay".into(), options };
 
         let connection = Rc::new(RefCell::new(self.connect()?));
         let init = Process {
@@ -184,11 +185,12 @@ impl Bed {
         with_deadline(patience(), || {
             init.container_call("Create", &api::CreateContainer { container })
         })?;
-        let Io { stdin, stdout, stderr, terminal, checkpoint, binary_name } = io;
+        let Io { stdin, stdout, stderr, terminal, checkpoint, options, snapshot } = io;
+        let rootfs = vec![snapshot.unwrap_or(overlay)];
         // The stock shim has to be told the driver.
         let systemd_cgroup =
             spec["linux"]["cgroupsPath"].as_str().is_some_and(|path| path.contains(':'));
-        let options = Some(api::RuncOptions { binary_name, systemd_cgroup });
+        let options = Some(api::RuncOptions { systemd_cgroup, ..options });
         let options = options.filter(|options| *options != api::RuncOptions::default());
         let options = options.map(|options| Any {
             type_url: "containerd.runc.v1.Options".into(),

@@ -10,6 +10,9 @@ use crate::{IDLE, MASK, assert_contains, cgroup_file, push, reserving};
 fn nomad_task(bed: &Bed, cpus: &str) -> Result<Value> {
     let mut spec = bed.spec(IDLE)?;
     push(&mut spec["process"]["env"], "NOMAD_ALLOC_ID=0f3c".into());
+    push(&mut spec["process"]["env"], "NOMAD_ALLOC_DIR=/alloc".into());
+    bed.sh("mkdir -p /run/nomad/0f3c/alloc")?;
+    push(&mut spec["mounts"], crate::bind("/run/nomad/0f3c/alloc", "/alloc", &["rbind"]));
     push(&mut spec["process"]["env"], format!("NOMAD_CPU_CORES={cpus}").into());
     spec["linux"]["resources"]["cpu"]["cpus"] = cpus.into();
     Ok(spec)
@@ -105,5 +108,18 @@ fn an_update_moves_an_adopted_reservation_and_the_pool_with_it() -> Result<()> {
     let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
     assert_contains(&Status::of(move_to("1"))?.message, "default/owner holds 1");
     assert_eq!([bed.mask(task.pid)?, bed.mask(owner.pid)?], ["0", "1"]);
+    Ok(())
+}
+
+#[test]
+fn an_image_with_nomads_variables_is_not_taken_for_a_nomad_task() -> Result<()> {
+    let bed = Bed::new()?;
+    let neighbour = bed.launch("web", &bed.spec(IDLE)?)?;
+    let mut spec = nomad_task(&bed, "0")?;
+    spec["mounts"].as_array_mut().and_then(Vec::pop);
+    let task = bed.launch("c", &spec)?;
+    assert_eq!([bed.mask(task.pid)?, bed.mask(neighbour.pid)?], ["0", "0-1"]);
+    assert_eq!(bed.ledger("reserved"), [""; 0]);
+    assert_eq!(bed.cgroups(task.pid)?, [bed.cgroup_of("shared", "c")]);
     Ok(())
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{IDLE, annotated, assert_contains, reserving};
 
 /// Sets the value at a dotted path.
-fn set(spec: &mut Value, path: &str, value: Value) {
+pub fn set(spec: &mut Value, path: &str, value: Value) {
     *path.split('.').fold(spec, |at, key| match key.parse::<usize>() {
         Ok(index) => &mut at[index],
         Err(_) => &mut at[key],
@@ -124,15 +124,13 @@ fn bad_specs_at_every_stage_of_a_create() -> Result<()> {
 }
 
 #[test]
-fn fields_that_are_not_handled_are_refused_by_name() -> Result<()> {
+fn what_the_native_engine_lacks_is_refused_by_name_if_it_may_not_delegate() -> Result<()> {
     let bed = unchecking_bed()?;
     let map = json!([{"containerID": 0, "hostID": 1, "size": 1}]);
-    let other_version = match bed.is_cgroup_v2() {
-        true => {
-            ("linux.resources.memory", json!({"swappiness": 10}), "memory.swappiness on cgroup v2")
-        }
-        false => ("linux.resources.unified", json!({"memory.high": "1"}), "unified on cgroup v1"),
-    };
+    let on_v1 = [
+        ("linux.resources.unified", json!({"memory.high": "1"}), "unified on cgroup v1"),
+        ("linux.resources.blockIO", json!({"leafWeight": 10}), "blockIO.leafWeight"),
+    ];
     for (path, value, reason) in [
         ("process.selinuxLabel", json!("label"), "process.selinuxLabel"),
         ("process.landlock", json!({}), "process.landlock"),
@@ -141,13 +139,13 @@ fn fields_that_are_not_handled_are_refused_by_name() -> Result<()> {
         ("linux.netDevices", json!({"eth0": {}}), "linux.netDevices"),
         ("linux.seccomp.syscalls.0.action", json!("SCMP_ACT_NOTIFY"), "SCMP_ACT_NOTIFY"),
         ("linux.namespaces", json!([{"type": "pid"}]), "without a new mount namespace"),
-        ("linux.resources.memory", json!({"kernel": 1 << 20}), "memory.kernel"),
-        ("linux.resources.blockIO", json!({"leafWeight": 10}), "blockIO.leafWeight"),
+        ("linux.namespaces.0.type", json!("next"), r#""next" of linux.namespaces.0.type"#),
         ("mounts.1.uidMappings", map, "idmapped mounts"),
         ("mounts.1.options", json!(["tmpcopyup"]), "tmpcopyup"),
-        ("vm", json!({"kernel": {"path": "/k"}}), "the vm section"),
-        other_version,
-    ] {
+    ]
+    .into_iter()
+    .chain(on_v1.into_iter().filter(|_| !bed.is_cgroup_v2()))
+    {
         let mut spec = reserving(&bed, IDLE)?;
         set(&mut spec, path, value);
         assert_eq!(assert_refused(&bed, &spec, reason)?, Code::INVALID_ARGUMENT, "{path}");

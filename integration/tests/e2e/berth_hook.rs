@@ -214,8 +214,8 @@ fn under_podman(runtime: &str, engine: &str) -> Result<()> {
     let id = podman.run(run, &[IMAGE, "sh", "-c", &script])?.ok()?;
     assert_eq!(masks()?, ["0", "0"]);
     let cgroup = match bed.systemd {
-        true => format!("/berth.slice/berth-reserved.slice/libpod-podman--{id}.scope"),
-        false => format!("/berth/reserved/podman--{id}"),
+        true => format!("/berth.slice/berth-reserved.slice/libpod-{id}.scope"),
+        false => format!("/berth/reserved/libpod-{id}"),
     };
     let cgroups = bed.cgroups(podman.pid("db")?)?;
     assert!(cgroups.iter().any(|path| path.starts_with(&cgroup)), "{cgroups:?}");

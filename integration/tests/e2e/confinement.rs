@@ -1,8 +1,8 @@
 //! What confines init and execs.
 
-use anyhow::Result;
-use berth_integration::{BERTH, Bed, Io, Status, require_guest};
-use serde_json::json;
+use anyhow::{Context, Result};
+use berth_integration::{BERTH, Bed, Io, Status, eventually, require_guest};
+use serde_json::{Value, json};
 
 use crate::{IDLE, assert_contains, bind, drop_namespace, push, with_user_namespace};
 
@@ -79,11 +79,91 @@ fn a_container_joins_the_namespaces_that_its_spec_names() -> Result<()> {
 #[test]
 fn a_user_namespace_that_is_joined_must_have_the_specs_mappings() -> Result<()> {
     let bed = Bed::native()?;
-    let mut spec = bed.spec(IDLE)?;
+    let mut spec = joining(&foreign_user_namespace(&bed)?, bed.spec(IDLE)?);
+    spec["linux"]["uidMappings"][0]["hostID"] = 200_000.into();
+    assert_contains(&Status::of(bed.create("c", &spec))?.message, "which is not the spec's");
+    Ok(())
+}
+
+/// The path of a user namespace that uid 7 owns, with the mappings of [`with_user_namespace`].
+fn foreign_user_namespace(bed: &Bed) -> Result<String> {
+    let pid = bed.sh(
+        r"setpriv --reuid 7 --regid 7 --clear-groups unshare --user sleep 900 >&- 2>&- &
+        until grep -qx sleep /proc/$!/comm; do sleep 0.01; done
+        for map in uid_map gid_map; do env printf '0 100000 1000\n1000 300000 10' >/proc/$!/$map; done
+        echo $!",
+    )?;
+    Ok(format!("/proc/{pid}/ns/user"))
+}
+
+fn joining(user_namespace: &str, mut spec: Value) -> Value {
     with_user_namespace(&mut spec);
     drop_namespace(&mut spec, "user");
-    push(&mut spec["linux"]["namespaces"], json!({"type": "user", "path": "/proc/1/ns/user"}));
-    assert_contains(&Status::of(bed.create("c", &spec))?.message, "which is not the spec's");
+    push(&mut spec["linux"]["namespaces"], json!({"type": "user", "path": user_namespace}));
+    spec
+}
+
+#[test]
+fn an_exec_is_never_the_hosts_root_or_dumpable_in_a_user_namespace_of_another_owner() -> Result<()>
+{
+    let bed = Bed::native()?;
+    let task = bed.launch("c", &joining(&foreign_user_namespace(&bed)?, bed.spec(IDLE)?))?;
+    let dir = bed.cgroup_dir("freezer", &bed.cgroup_of("shared", "c"));
+    let (file, [frozen, thawed]) = match bed.is_cgroup_v2() {
+        true => (format!("{dir}/cgroup.freeze"), ["1", "0"]),
+        false => (format!("{dir}/freezer.state"), ["FROZEN", "THAWED"]),
+    };
+    // Whatever enters the cgroup stops there, before it has done anything else.
+    bed.write(&file, frozen)?;
+    let init = task.pid;
+    let catch = || {
+        let pid = eventually(|| {
+            let pids = bed.sh(&format!("cat {dir}/cgroup.procs"))?;
+            let pid = pids.lines().find(|pid| *pid != init.to_string());
+            Ok(pid.context("nothing has entered")?.parse::<u32>()?)
+        })?;
+        let is_inside = bed.status(pid, "NSpid")?.contains('\t');
+        let seen =
+            (is_inside, bed.status(pid, "Uid")?, bed.sh(&format!("stat -c %u /proc/{pid}/mem"))?);
+        bed.write(&file, thawed).map(|()| seen)
+    };
+    let (seen, id) = std::thread::scope(|scope| {
+        let catcher = scope.spawn(catch);
+        let id = task.exec("id -u");
+        (catcher.join(), id)
+    });
+    let (is_inside, uids, memory_owner) = seen.ok().context("the watcher panicked")??;
+    assert!(!is_inside || uids == "100000\t100000\t100000\t100000", "{uids}");
+    assert_eq!([memory_owner, id?], ["0", "0"]);
+    Ok(())
+}
+
+#[test]
+fn the_hosts_namespace_given_by_path_takes_no_sysctl() -> Result<()> {
+    let bed = Bed::native()?;
+    // Should a check fail, the first key does not exist, and the others are the box's own.
+    for (kind, key) in
+        [("user", "user.missing"), ("ipc", "kernel.msgmax"), ("uts", "kernel.domainname")]
+    {
+        let mut spec = bed.spec(IDLE)?;
+        drop_namespace(&mut spec, kind);
+        let path = format!("/proc/1/ns/{kind}");
+        push(&mut spec["linux"]["namespaces"], json!({"type": kind, "path": path}));
+        spec["linux"]["sysctl"][key] = "4096".into();
+        assert_contains(&Status::of(bed.create("c", &spec))?.message, "the host's");
+    }
+    bed.assert_clean()
+}
+
+#[test]
+fn no_profile_is_dropped_because_apparmors_flag_cannot_be_read() -> Result<()> {
+    let bed = Bed::native()?;
+    bed.sh("mount -t tmpfs tmpfs /sys/module; mkdir -p /sys/module/apparmor/parameters/enabled")?;
+    for profile in ["unconfined", "some-profile"] {
+        let mut spec = bed.spec(IDLE)?;
+        spec["process"]["apparmorProfile"] = profile.into();
+        assert_contains(&Status::of(bed.create("c", &spec))?.message, "AppArmor: is a directory");
+    }
     bed.assert_clean()
 }
 

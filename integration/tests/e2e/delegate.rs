@@ -61,7 +61,8 @@ const WITHOUT_SYSTEM_PATH: &str = r#"shift; exec env PATH="${PATH%%:/usr/sbin:*}
 #[test]
 fn the_option_binary_name_chooses_the_runtime_unless_the_settings_forbid_any() -> Result<()> {
     let create = |bed: &Bed| {
-        let io = Io { binary_name: "runc".into(), ..Io::default() };
+        let mut io = Io::default();
+        io.options.binary_name = "runc".into();
         bed.create_with(BERTH, "c", &reserving(bed, IDLE)?, io).map(|task| task.pid)
     };
     let bed = auto(&["runc-1.4"])?;

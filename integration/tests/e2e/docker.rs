@@ -32,10 +32,8 @@ fn docker_run_starts_on_the_reserved_cpu_with_the_neighbour_gone() -> Result<()>
             Ok(())
         })?;
         let pid = bed.pid("db")?;
-        let cgroup = bed
-            .cgroup_of("reserved", &db)
-            .replace("test-", "docker-")
-            .replace("default--", "moby--");
+        let cgroup =
+            bed.cgroup_of("reserved", &db).replace("test-", "docker-").replace("default--", "");
         assert_eq!(bed.cgroups(pid)?, [cgroup]);
         assert_contains(&bed.docker("stats --no-stream --format {{.PIDs}} db", &[])?.ok()?, "1");
 

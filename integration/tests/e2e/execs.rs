@@ -1,7 +1,9 @@
 //! Checks cannot hurt the application.
 
 use anyhow::Result;
-use berth_integration::{Bed, Events, Io, Options, Pod, await_eq};
+use berth_integration::{
+    BERTH, Bed, Events, Io, Options, Pod, RUNC, RuncOptions, await_eq, patience, with_deadline,
+};
 
 use crate::{IDLE, SIGKILL, SIGTERM, await_file, count_of, limited};
 
@@ -73,4 +75,58 @@ fn an_exec_leaves_the_shim_as_it_was_however_it_ends() -> Result<()> {
         Ok((children.split_whitespace().count(), grown, count_of(&bed, "sleep 800")))
     };
     await_eq(left, (2, [0, 0], 0))
+}
+
+#[test]
+fn an_execs_background_child_is_heard_for_a_while_and_then_runs_on() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let after = |mark| format!("until [ -e /tmp/{mark} ]; do sleep 0.01; done");
+    let script = format!(
+        "({}; echo heard; {}; seq 100000 && touch /tmp/done) &",
+        after("exited"),
+        after("deleted")
+    );
+    let exec = task.add_exec("e", &task.process(&script), Io::to_file())?;
+    exec.start()?;
+    assert_eq!(exec.wait()?, 0);
+    bed.write(format!("/proc/{}/root/tmp/exited", task.pid), "")?;
+    exec.delete()?;
+    // An emulated machine may take longer for that than the stream stays open.
+    assert!(exec.output()? == "heard\n" || berth_integration::is_guest());
+    bed.write(format!("/proc/{}/root/tmp/deleted", task.pid), "")?;
+    await_file(&bed, task.pid, "/tmp/done")?;
+    bed.await_log("what its children still write is dropped")
+}
+
+#[test]
+fn an_exec_that_is_deleted_before_its_start_has_the_stock_shims_status() -> Result<()> {
+    let bed = Bed::new()?;
+    for runtime in [BERTH, RUNC] {
+        let task = bed.create_with(runtime, "c", &bed.spec(IDLE)?, Io::default())?;
+        task.start()?;
+        assert_eq!(task.add_exec("e", &task.process("exit 3"), Io::default())?.delete()?, 0);
+        task.remove()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_delegated_exec_that_is_cancelled_does_not_run_on() -> Result<()> {
+    let bed = Bed::new()?;
+    // The process runs already, and the runtime has yet to say so.
+    let runtime = r#"#!/bin/sh
+        runc "$@" || exit
+        case " $* " in *" exec "*) touch /run/launched; exec sleep 900 ;; esac"#;
+    bed.write("/run/slow-runc", runtime)?;
+    bed.sh("chmod +x /run/slow-runc")?;
+    let options = RuncOptions { binary_name: "/run/slow-runc".into(), ..RuncOptions::default() };
+    let task = bed.create_with(BERTH, "c", &bed.spec(IDLE)?, Io { options, ..Io::default() })?;
+    task.start()?;
+    let exec = task.add_exec("e", &task.process("sleep 800 & sleep 800; true"), Io::default())?;
+    assert!(with_deadline(patience() / 10, || exec.start()).is_err());
+    assert!(bed.path("/run/launched").exists());
+    await_eq(|| Ok(["sleep 800", "sleep 900"].map(|it| count_of(&bed, it))), [0, 0])?;
+    task.remove()?;
+    bed.assert_clean()
 }

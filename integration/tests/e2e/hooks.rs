@@ -1,7 +1,7 @@
 //! A spec's OCI hooks.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Io, RUNC, Status};
+use berth_integration::{BERTH, Bed, Io, Options, RUNC, Status, await_eq};
 use serde_json::{Value, json};
 
 use crate::{IDLE, assert_contains, push, reserving};
@@ -114,4 +114,56 @@ fn a_bad_hook_stops_the_same_stages_as_under_runc() -> Result<()> {
     assert!(succeeded);
     assert_eq!(outcome(RUNC, "poststop", "exit 3")?, (false, log));
     Ok(())
+}
+
+#[test]
+fn containerds_environment_reaches_neither_init_nor_the_hooks_that_init_runs() -> Result<()> {
+    let bed = Bed::with(Options { wrapper: &["env", "SECRET=containerds"], ..Options::default() })?;
+    let mut spec = bed.spec(IDLE)?;
+    bed.write("/run/hooks/log", "")?;
+    push(&mut spec["mounts"], crate::bind("/run/hooks", "/run/hooks", &["bind"]));
+    for stage in ["createRuntime", "createContainer", "startContainer"] {
+        let home = if stage == "createRuntime" { "" } else { " $HOME" };
+        let script = format!(r#"echo "{stage} $SECRET{home}" >>/run/hooks/log"#);
+        spec["hooks"][stage] = json!([{"path": "/bin/sh", "args": ["sh", "-c", script]}]);
+    }
+    let task = bed.create("c", &spec)?;
+    assert!(!bed.read(format!("/proc/{}/environ", task.pid))?.contains("SECRET"));
+    task.start()?;
+    let expected = "createRuntime containerds\ncreateContainer  \nstartContainer  /root\n";
+    await_eq(|| bed.read("/run/hooks/log"), expected)
+}
+
+#[test]
+fn poststop_hooks_run_once_and_only_when_runc_would_run_them() -> Result<()> {
+    let bed = Bed::new()?;
+    let runs = |runtime, change: &dyn Fn(&mut Value)| {
+        bed.write("/run/hooks/log", "")?;
+        let mut spec = bed.spec("true")?;
+        spec["hooks"]["poststop"] = hook("echo ran >>/run/hooks/log");
+        change(&mut spec);
+        let _ = bed.run_spec(runtime, &spec);
+        bed.assert_clean()?;
+        anyhow::Ok(bed.read("/run/hooks/log")?.lines().count())
+    };
+    let changes: [(&dyn Fn(&mut Value), usize); 5] = [
+        (&|_| {}, 1),
+        (&|spec| spec["root"]["path"] = "/missing".into(), 0),
+        (&|spec| spec["process"]["cwd"] = "relative".into(), 0),
+        (&|spec| spec["process"]["args"] = json!(["missing"]), 1),
+        (&|spec| spec["linux"]["resources"]["cpu"]["quota"] = 5.into(), 1),
+    ];
+    for (index, (change, expected)) in changes.into_iter().enumerate() {
+        assert_eq!([runs(BERTH, change)?, runs(RUNC, change)?], [expected; 2], "change {index}");
+    }
+    assert_eq!(runs(BERTH, &|spec| spec["annotations"]["berth.cores"] = "2".into())?, 0);
+
+    // The first delete dies in the hook, and the second must not run it again.
+    bed.write("/run/hooks/log", "")?;
+    let mut spec = bed.spec(IDLE)?;
+    spec["hooks"]["poststop"] = hook("echo ran >>/run/hooks/log; kill -KILL $PPID");
+    let _ = bed.launch("c", &spec)?.remove();
+    bed.purge("c")?;
+    assert_eq!(bed.read("/run/hooks/log")?, "ran\n");
+    bed.assert_clean()
 }

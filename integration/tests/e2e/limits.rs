@@ -39,13 +39,17 @@ fn limits_reach_the_kernel_and_an_update_changes_only_what_it_names() -> Result<
     assert_eq!(limits()?, [64 * MIB, pick(80 * MIB, 16 * MIB), pick(512, 59), 50_000, 20]);
     task.update(&json!({"memory": {"limit": 16 * MIB, "swap": 16 * MIB}, "pids": {"limit": 9}}))?;
     assert_eq!(limits()?, [16 * MIB, pick(16 * MIB, 0), pick(512, 59), 50_000, 9]);
-    let unknown = Status::of(task.update(&json!({"memory": {"shiny": 1}})))?;
-    assert_contains(&unknown.message, "memory.shiny");
+    task.update(&json!({"memory": {"shiny": 1}}))?;
+    bed.await_log("memory.shiny")?;
 
     // Nothing of an update is applied if a later part of it is wrong.
     let pages = json!([{"pageSize": "../2MB", "limit": 0}]);
     let wrong = json!({"cpu": {"cpus": "0", "quota": 70_000}, "hugepageLimits": pages});
     assert_eq!(Status::of(task.update(&wrong))?.code, Code::INVALID_ARGUMENT);
+    assert_eq!((limits()?[3], &*bed.mask(task.pid)?), (50_000, "0-1"));
+    // Nor if the kernel refuses a part.
+    let wrong = json!({"cpu": {"cpus": "0", "quota": 70_000}, "pids": {"limit": 1 << 30}});
+    assert_contains(&Status::of(task.update(&wrong))?.message, "pids.max");
     assert_eq!((limits()?[3], &*bed.mask(task.pid)?), (50_000, "0-1"));
     Ok(())
 }

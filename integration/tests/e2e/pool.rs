@@ -144,3 +144,24 @@ fn a_neighbour_under_a_parent_that_was_narrowed_later_is_not_starved() -> Result
     assert_eq!([bed.mask(owner.pid)?, bed.mask(web.pid)?], ["4-5", "2-3"]);
     Ok(())
 }
+
+#[test]
+fn a_cgroup_that_a_container_narrowed_is_as_it_was_after_a_reservation() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("web", &bed.spec(IDLE)?)?;
+    crate::nest(&bed, &task)?;
+    let dir = bed.cgroup_dir("cpuset", &bed.cgroup_of("shared", "web"));
+    if bed.is_cgroup_v2() {
+        bed.sh(&format!(
+            "cd {dir}; echo +cpuset | tee cgroup.subtree_control a/cgroup.subtree_control"
+        ))?;
+    }
+    for own in ["0-1", "0", "1", "0-1"] {
+        bed.write(format!("{dir}/a/b/cpuset.cpus"), own)?;
+        let owner = bed.launch("db", &reserving(&bed, IDLE)?)?;
+        assert_eq!(bed.mask(task.pid)?, "0");
+        owner.remove()?;
+        assert_eq!(bed.mask(task.pid)?, own);
+    }
+    Ok(())
+}

@@ -152,3 +152,46 @@ fn the_native_snapshotters_bind_mount_is_mounted() -> Result<()> {
     assert_eq!(bed.ctr(&run, &["echo written >/file; cat /file"])?.ok()?, "written");
     bed.assert_clean()
 }
+
+#[test]
+fn a_bind_that_names_any_flag_loses_those_of_the_hosts_mount_that_it_does_not_name() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.sh("mkdir /run/volume; mount -t tmpfs -o nosymfollow,noexec,noatime tmpfs /run/volume")?;
+    for (options, expected) in [
+        (&["rbind"][..], "rw,noexec,noatime,nosymfollow"),
+        (&["rbind", "rw"], "rw,noatime"),
+        (&["rbind", "sync"], "rw,noatime"),
+        (&["rbind", "nodiratime"], "rw,nodiratime,relatime"),
+    ] {
+        let mut spec = bed.spec(r#"awk '$5 == "/a" {print $6}' /proc/self/mountinfo"#)?;
+        push(&mut spec["mounts"], bind("/run/volume", "/a", options));
+        assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, expected, "{options:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_source_or_an_option_may_be_longer_than_255_bytes() -> Result<()> {
+    let bed = Bed::new()?;
+    let layers = ["a", "b"].map(|name| format!("/run/{}", name.repeat(200)));
+    layers.iter().try_for_each(|layer| bed.write(format!("{layer}/{}", &layer[5..6]), ""))?;
+    let mut spec = bed.spec(r#"ls /layers; awk '$2 == "/a" {print length($1)}' /proc/mounts"#)?;
+    let lowerdir = format!("lowerdir={}", layers.join(":"));
+    for mount in [
+        json!({"type": "tmpfs", "source": "x".repeat(301), "destination": "/a"}),
+        json!({"type": "overlay", "source": "overlay", "destination": "/layers", "options": [lowerdir]}),
+    ] {
+        push(&mut spec["mounts"], mount);
+    }
+    assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "a\nb\n301");
+    Ok(())
+}
+
+#[test]
+fn the_root_among_the_read_only_paths_is_read_only_to_init() -> Result<()> {
+    let bed = Bed::new()?;
+    let mut spec = bed.spec("touch /file 2>&1 | grep -o Read-only")?;
+    push(&mut spec["linux"]["readonlyPaths"], "/".into());
+    assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "Read-only");
+    Ok(())
+}

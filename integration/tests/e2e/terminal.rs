@@ -93,3 +93,24 @@ fn an_execs_terminal_comes_from_the_containers_devpts_whatever_dev_ptmx_is() -> 
     assert_eq!(task.add_exec("e", &task.process("tty"), terminal(""))?.run()?.ok()?, "/dev/pts/0");
     Ok(())
 }
+
+#[test]
+fn the_end_of_its_input_hangs_a_terminal_up_as_under_the_stock_shim() -> Result<()> {
+    let bed = Bed::new()?;
+    for (runtime, id) in [(BERTH, "berth"), (berth_integration::RUNC, "runc")] {
+        let task = bed.create_with(runtime, id, &bed.spec(IDLE)?, Io::default())?;
+        task.start()?;
+        let stdin = fifo(&bed, id)?;
+        let writer = std::fs::File::options().read(true).write(true).open(bed.path(&stdin))?;
+        let stdout = fifo(&bed, &format!("{id}.out"))?;
+        let _reader = crate::reader(&bed, &stdout)?;
+        let exec = task.add_exec("e", &task.process(IDLE), Io { stdout, ..terminal(&stdin) })?;
+        exec.start()?;
+        exec.close_stdin()?;
+        berth_integration::await_eq(|| task.exec("pidof sleep | wc -w"), "2")?;
+        drop(writer);
+        assert_eq!(exec.wait()?, 129, "{runtime}");
+        task.remove()?;
+    }
+    Ok(())
+}

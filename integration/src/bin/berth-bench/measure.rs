@@ -82,7 +82,8 @@ impl Rig {
 
     /// Also returns the milliseconds that Create and Start took.
     pub fn launch(&self, stack: Stack, id: &str, spec: &Value) -> Result<(Task<'_>, f64)> {
-        let io = Io { binary_name: stack.binary.into(), ..streams() };
+        let mut io = streams();
+        io.options.binary_name = stack.binary.into();
         let task = self.bed.create_with(stack.runtime, id, spec, io).context(stack.name)?;
         let began = Instant::now();
         task.start()?;

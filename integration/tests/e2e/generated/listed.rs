@@ -1,0 +1,106 @@
+//! Comparing two outcomes, but for the differences that `docs/compatibility.md` lists.
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+
+use super::case::{Case, STAGES};
+use super::outcome::{Outcome, Step};
+
+/// Starts the reason of an update that failed, and changed a limit all the same.
+pub const HALF_APPLIED: &str = "half applied: ";
+
+/// runc's errors for the specs of "What only berth runs".
+const ONLY_BERTH_RUNS: [&str; 0] = [];
+
+/// Takes a case out of the way of differences that would show in too many places to be filtered.
+pub fn avoid(all: &mut Value, updates: &mut Vec<Value>, pairs_bandwidth: bool) {
+    // "A spec without `capabilities`"
+    if let Some(process) = all["spec"].get_mut("process").filter(|it| it.is_object())
+        && process["capabilities"].is_null()
+    {
+        process["capabilities"] = json!({});
+    }
+    // "`pids.limit` 0"
+    if let Some(limit) = all.pointer_mut("/spec/linux/resources/pids/limit").filter(|it| **it == 0)
+    {
+        *limit = Value::Null;
+    }
+    // "An update that names only a quota or only a period"
+    let is_given = |value: &Value| !value.is_null() && *value != 0;
+    let mut runc_remembers = true;
+    updates.retain(|update| {
+        let given = ["quota", "period"].map(|name| is_given(&update["cpu"][name]));
+        if given[0] == given[1] {
+            runc_remembers = given[0];
+        }
+        given[0] == given[1] || runc_remembers || !pairs_bandwidth
+    });
+}
+
+pub fn expect_same(case: &Case, berth: Outcome, runc: Outcome) -> Result<()> {
+    if !same_step(case, "init", &berth.init, &runc.init)? {
+        let count = |outcome: &Outcome| outcome.hooks[STAGES.len() - 1].matches("state:").count();
+        let is_early = berth.init.is_err() && count(&berth) > count(&runc);
+        ensure!(!is_early, "only berth ran poststop, after {:?}", berth.init);
+        return Ok(());
+    }
+    for ((name, berths), (_, runcs)) in berth.steps.iter().zip(&runc.steps) {
+        let is_half_applied = berths.as_ref().is_err_and(|it| it.starts_with(HALF_APPLIED));
+        ensure!(!is_half_applied, "{name}: {berths:?}");
+        same_step(case, name, berths, runcs)?;
+    }
+    for ((stage, berths), runcs) in STAGES.iter().zip(&berth.hooks).zip(&runc.hooks) {
+        same_lines(stage, &hook_view(stage, berths), &hook_view(stage, runcs))?;
+    }
+    same_lines("created files", &berth.created, &runc.created)
+}
+
+/// Returns whether the step succeeded under both.
+fn same_step(case: &Case, name: &str, berth: &Step, runc: &Step) -> Result<bool> {
+    match (berth, runc) {
+        (Ok(berth), Ok(runc)) => same_lines(name, &view(berth, runc), runc).map(|()| true),
+        (Err(_), Err(_)) => Ok(false),
+        (Err(reason), Ok(_)) => bail!("{name} fails only under berth: {reason}"),
+        (Ok(_), Err(reason)) => {
+            // "Calls after the seccomp filter is loaded"
+            let is_listed =
+                case.disallows_calls || ONLY_BERTH_RUNS.iter().any(|it| reason.contains(it));
+            ensure!(is_listed, "{name} fails only under runc: {reason}");
+            Ok(false)
+        }
+    }
+}
+
+/// "`HOME` of a process without `env`"
+fn view(berth: &str, runc: &str) -> String {
+    let is_kept = |line: &&str| runc.contains("env: ") || !line.starts_with(r#"env: ("HOME""#);
+    Vec::from_iter(berth.lines().filter(is_kept)).join("\n")
+}
+
+/// The state has no order of keys. "`poststart` hooks" run at another status.
+fn hook_view(stage: &str, log: &str) -> String {
+    let line = |line: &str| {
+        let state = line.strip_prefix("state: ").and_then(|json| serde_json::from_str(json).ok());
+        let Some(Value::Object(mut state)) = state else { return line.to_owned() };
+        state.retain(|key, _| (stage, key.as_str()) != ("poststart", "status"));
+        state.sort_keys();
+        format!("state: {}", Value::from(state))
+    };
+    Vec::from_iter(log.lines().map(line)).join("\n")
+}
+
+fn same_lines(name: &str, berth: &str, runc: &str) -> Result<()> {
+    let only = |ours: &str, theirs: &str| {
+        let mut rest = Vec::from_iter(theirs.lines());
+        let unmatched = ours.lines().filter(|line| {
+            rest.iter().position(|other| other == line).map(|at| rest.remove(at)).is_none()
+        });
+        Vec::from_iter(unmatched).join("\n  ")
+    };
+    let (berths, runcs) = (only(berth, runc), only(runc, berth));
+    ensure!(
+        berths.is_empty() && runcs.is_empty(),
+        "{name}:\nberth:\n  {berths}\nrunc:\n  {runcs}\n"
+    );
+    Ok(())
+}
