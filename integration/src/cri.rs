@@ -201,8 +201,18 @@ impl PodContainer<'_> {
     }
 }
 
+impl Bed {
+    /// The cgroup driver that containerd 2 tells kubelet to use.
+    pub fn cgroup_driver(&self) -> Result<&'static str> {
+        let config: RuntimeConfig = eventually(|| call(self, "RuntimeConfig", &()))?;
+        Ok(if config.linux.unwrap_or_default().driver == 0 { "systemd" } else { "cgroupfs" })
+    }
+}
+
 messages! {
     Wrapped { inner: Option<Name> = (message, optional, tag = "1") }
+    LinuxConfig { driver: i32 = (int32, tag = "1") }
+    RuntimeConfig { linux: Option<LinuxConfig> = (message, optional, tag = "1") }
 }
 
 fn namespaces() -> Namespaces {

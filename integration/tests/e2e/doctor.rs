@@ -100,3 +100,33 @@ fn bad_settings_a_missing_shim_and_a_deaf_handler_fail() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn containerd_is_asked_for_what_it_has_loaded() -> Result<()> {
+    const SET_UP: &str = "setup containerd --file /run/containerd.toml";
+    for containerd in berth_integration::CONTAINERDS {
+        let bed = Bed::with(Options { containerd, cri: true, ..Options::default() })?;
+        let restart = || bed.stop_containerd("TERM").and_then(|()| bed.start_containerd());
+        bed.sh("sed -i '/containerd.runtimes.berth/,$d' /run/containerd.toml")
+            .and_then(|_| restart())?;
+        let not_default =
+            "kubernetes: CRI's default handler is \"runc\", whose pods stay on reserved CPUs\n";
+        let stale =
+            "kubernetes: containerd has not loaded what \"/run/containerd.toml\" says of berth\n";
+        let await_warnings =
+            |text: &str| berth_integration::await_eq(|| findings(&bed, "warn"), text);
+        await_warnings(not_default)?;
+
+        bed.berth(&format!("{SET_UP} --write --default"))?.ok()?;
+        assert_eq!(findings(&bed, "warn")?, format!("{stale}{not_default}"));
+        assert!(!findings(&bed, "ok")?.contains("kubernetes"));
+        restart().and_then(|()| await_warnings(""))?;
+        assert_contains(&findings(&bed, "ok")?, "passes berth's annotations");
+
+        bed.berth(&format!("{SET_UP} --remove"))?.ok()?;
+        assert_eq!(findings(&bed, "warn")?, stale);
+        bed.sh("echo '[' >>/run/containerd.toml")?;
+        assert_contains(&findings(&bed, "warn")?, "would not start again");
+    }
+    Ok(())
+}

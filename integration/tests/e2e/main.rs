@@ -45,6 +45,7 @@ mod seccomp;
 mod setup;
 mod snapshots;
 mod spec_reading;
+mod setup_containerd;
 mod spool;
 mod statistics;
 mod support;

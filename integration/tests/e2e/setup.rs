@@ -1,7 +1,9 @@
 //! `berth setup`, on files that engines then read.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, DOCKERS, Docker, IMAGE, Nomad, Options, Pod};
+use berth_integration::{
+    BERTH, Bed, DOCKERS, Docker, IMAGE, Nomad, Options, Pod, await_eq, eventually,
+};
 
 use crate::{IDLE, MASK, assert_contains};
 
@@ -68,6 +70,80 @@ fn docker_runs_a_berth_container_after_its_file_has_been_set_up() -> Result<()> 
 }
 
 #[test]
+fn berth_becomes_dockers_default_and_the_earlier_one_comes_back() -> Result<()> {
+    const FILE: &str = "/run/docker.json";
+    for versions in DOCKERS {
+        let docker = Docker::start(versions)?;
+        let runtimes = serde_json::json!({"other": {"path": "runc"}});
+        docker.reconfigure(&[("runtimes", runtimes), ("default-runtime", "other".into())])?;
+        let (before, doctor) = (docker.read(FILE)?, || anyhow::Ok(docker.berth("doctor")?.stdout));
+        let ran = docker.berth(&format!("setup docker --write --default --file {FILE}"))?;
+        assert_contains(&ran.stderr, "the default runtime was \"other\"");
+        let report = doctor()?;
+        assert_contains(&report, "warn  docker      dockerd has not loaded");
+        assert_contains(&report, "the default runtime is \"other\"");
+
+        docker.sh("kill -HUP $(cat /run/docker.pid)")?;
+        await_eq(|| docker.docker("info -f {{.DefaultRuntime}}", &[])?.ok(), "berth")?;
+        assert_contains(&doctor()?, "ok    docker      berth is the default runtime");
+        let run = format!("run --rm --annotation berth.cores=1 {IMAGE} sh -c");
+        assert_eq!(docker.docker(&run, &[MASK])?.ok()?, "1");
+
+        docker.berth(&format!("setup docker --remove --file {FILE}"))?.ok()?;
+        assert_eq!(docker.read(FILE)?, before);
+        assert_contains(&doctor()?, "fix: systemctl restart docker");
+    }
+    Ok(())
+}
+
+#[test]
+fn what_dockerd_would_not_start_with_is_not_written() -> Result<()> {
+    let docker = Docker::start(DOCKERS[1])?;
+    let is_refused = |file: &str, reason: &str| {
+        let before = docker.read(file)?;
+        let ran = docker.berth(&format!("setup docker --write --default --file {file}"))?;
+        assert!(ran.status == 1 && ran.stderr.contains(reason), "{ran:?}");
+        assert_eq!(
+            (docker.read(file)?, docker.sh(&format!("echo {file}*"))?),
+            (before, file.into())
+        );
+        anyhow::Ok(())
+    };
+    docker.write("/run/etc/daemon.json", r#"{"no-such-key": 1}"#)?;
+    is_refused("/run/etc/daemon.json", "no-such-key")?;
+
+    docker.stop_dockerd("TERM")?;
+    let line = ["dockerd", "--config-file=/run/docker.json", "--default-runtime", "runc"];
+    let _daemon = docker.daemon("dockerd", &line)?;
+    eventually(|| docker.docker("ps", &[])?.ok())?;
+    is_refused("/run/docker.json", "both as a flag and in the configuration file")
+}
+
+#[test]
+fn cri_o_gets_no_precreate_hook() -> Result<()> {
+    const DIR: &str = "/etc/containers/oci/hooks.d";
+    let bed = Bed::new()?;
+    bed.sh("mount -t tmpfs tmpfs /etc")?;
+    let stages = || bed.sh(&format!("cd {DIR}; echo *"));
+    let podman = || anyhow::Ok(bed.berth("setup podman --write")?.stderr);
+    assert_contains(&podman()?, "warning: CRI-O does not start with a precreate hook");
+    assert_contains(&stages()?, "berth-precreate.json");
+
+    bed.write("/etc/crio/crio.conf", "[crio.runtime]\nhooks_dir = ['/run/overridden']")?;
+    let dirs = format!("[crio.runtime]\nhooks_dir = ['{DIR}/', '/run/hooks.d']");
+    bed.write("/etc/crio/crio.conf.d/10-hooks", dirs)?;
+    bed.berth("setup crio --write")?.ok()?;
+    assert_eq!(stages()?, "berth-create-runtime.json berth-poststop.json");
+    assert_contains(&podman()?, "so that one is left out");
+    assert_eq!(stages()?, "berth-create-runtime.json berth-poststop.json");
+    assert!(!bed.berth("setup cri-o")?.ok()?.contains("precreate"));
+
+    bed.berth("setup crio --remove")?.ok()?;
+    assert_eq!(bed.list(DIR), [""; 0]);
+    Ok(())
+}
+
+#[test]
 fn a_file_that_cannot_be_parsed_or_written_is_left_as_it_is() -> Result<()> {
     let bed = Bed::new()?;
     bed.sh("mkdir /run/etc; mount -t tmpfs -o size=8k tmpfs /run/etc")?;
@@ -104,11 +180,17 @@ fn nomad_accepts_its_file_and_podmans_hooks_name_the_installed_program() -> Resu
     bed.sh("nomad config validate /run/nomad.d")?;
     bed.write("/run/nomad.d/docker.hcl", "plugin \"docker\" {}")?;
     assert_contains(&bed.berth(write)?.stderr, "configures the docker plugin already");
+    bed.berth("setup nomad --remove --file /run/nomad.d/berth.hcl")?.ok()?;
+    assert_eq!(bed.sh("cd /run/nomad.d; echo *.hcl")?, "client.hcl docker.hcl");
 
     let tuned = r#"{"hook": {"path": "/old/berth-hook", "args": ["--expire=5"]}}"#;
     bed.write("/run/hooks.d/berth-precreate.json", tuned)?;
     bed.berth("setup podman --write --file /run/hooks.d")?.ok()?;
     assert_eq!(bed.sh(r#"grep -lF "\"$(command -v berth-hook)\"" /run/hooks.d/* | wc -l"#)?, "3");
     assert_contains(&bed.read("/run/hooks.d/berth-precreate.json")?, "--expire=5");
+    bed.berth("setup podman --remove --file /run/hooks.d")?.ok()?;
+    assert!(
+        bed.list("/run/hooks.d").iter().all(|it| it.starts_with("berth-precreate.json.before"))
+    );
     Ok(())
 }

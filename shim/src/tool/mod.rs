@@ -53,6 +53,9 @@ enum Command {
     Metrics(metrics::Arguments),
     Doctor(doctor::Arguments),
     Setup(setup::Arguments),
+    /// Warns of the engines' files that still name berth; the package runs this before it goes
+    #[command(hide = true, after_help = "Example:\n  berth before-removal")]
+    BeforeRemoval,
     /// Prints a shell's completions for this program
     #[command(after_help = "Example:\n  berth completions bash >/etc/bash_completion.d/berth")]
     Completions {
@@ -97,6 +100,7 @@ fn run(Arguments { config, command }: Arguments) -> Result<ExitCode> {
         Command::Metrics(arguments) => metrics::run(&settings()?, &arguments)?,
         Command::Doctor(arguments) => return doctor::run(&source, &arguments),
         Command::Setup(arguments) => setup::run(&source, &arguments)?,
+        Command::BeforeRemoval => setup::references::warn(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "berth", &mut script);

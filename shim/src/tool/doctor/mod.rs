@@ -1,9 +1,12 @@
 //! `berth doctor`.
 
 mod audit;
+mod cri;
+mod docker;
 mod engines;
+mod handlers;
 mod host;
-mod threads;
+pub(super) mod threads;
 
 use std::fmt::Display;
 use std::process::ExitCode;

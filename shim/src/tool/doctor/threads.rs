@@ -1,7 +1,5 @@
 //! The host's processes and threads, from `/proc`. Any of them can be gone by the next read.
 
-use std::path::PathBuf;
-
 use berth_config::CpuSet;
 use berth_hooks::{Stat, affinity};
 
@@ -60,13 +58,6 @@ impl Process {
         let environment = read(self.pid, "environ")?;
         let mut entries = environment.split('\0');
         entries.find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
-    }
-
-    /// The path that it was given after any of `names`, or else `default`.
-    pub fn flag(&self, names: &[&str], default: &str) -> PathBuf {
-        let line = read(self.pid, "cmdline").unwrap_or_default();
-        let mut words = line.split('\0').flat_map(|word| word.splitn(2, '='));
-        words.find(|word| names.contains(word)).and_then(|_| words.next()).unwrap_or(default).into()
     }
 }
 

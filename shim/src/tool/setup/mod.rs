@@ -1,46 +1,39 @@
 //! `berth setup`.
+//!
+//! Each engine's module turns its files into a list of edits, which it checks and does not make.
 
 pub mod containerd;
+mod crio;
+pub mod daemon;
 pub mod docker;
 mod edit;
+mod hooks;
+mod nomad;
+pub mod references;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use berth_config::{Settings, Source, plain};
-use serde_json::Value;
+use berth_config::{Source, plain};
 
-use self::edit::edit;
+use self::edit::Edit;
+use self::hooks::Hooks;
 use super::print;
-use crate::BINARY;
 
 const RUNTIME_CLASS: &str = include_str!("../../../../config/examples/runtimeclass.yaml");
-const NOMAD: &str = include_str!("../../../../config/examples/nomad.hcl");
-const NOMAD_FILE: &str = "/etc/nomad.d/berth.hcl";
-const HOOKS_DIR: &str = "/etc/containers/oci/hooks.d";
-const HOOKS: [(&str, &str); 3] = [
-    (
-        "berth-precreate.json",
-        include_str!("../../../../config/examples/hooks.d/berth-precreate.json"),
-    ),
-    (
-        "berth-create-runtime.json",
-        include_str!("../../../../config/examples/hooks.d/berth-create-runtime.json"),
-    ),
-    (
-        "berth-poststop.json",
-        include_str!("../../../../config/examples/hooks.d/berth-poststop.json"),
-    ),
-];
+/// Of berth's handler in containerd, and of its runtime in Docker.
+const NAME: &str = "berth";
 
 /// Prints an engine's configuration for berth, or merges it into the engine's file
 ///
-/// A file keeps its other content, and a copy of it is left beside it. No engine is restarted.
+/// A file keeps its other content, and a copy of it is left beside it. Where containerd or dockerd
+/// is installed, it checks the result first. No engine is restarted.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  berth setup docker --write
+  berth setup docker --write --default
   berth setup containerd --write --file /opt/containerd/config.toml
+  berth setup containerd --remove
   berth setup kubernetes | kubectl apply -f -")]
 pub struct Arguments {
     #[arg(ignore_case = true)]
@@ -48,9 +41,15 @@ pub struct Arguments {
     /// Merge it into the engine's file
     #[arg(long)]
     write: bool,
-    /// That file, if it is not the usual one; for podman, the hooks' directory
+    /// That file, if it is not the usual one; for podman and crio, the hooks' directory
     #[arg(long, value_name = "PATH")]
     file: Option<PathBuf>,
+    /// Also make berth the default of containerd's CRI, or of Docker
+    #[arg(long)]
+    default: bool,
+    /// Take berth out of the engine's file, and put the earlier default back
+    #[arg(long, conflicts_with = "default")]
+    remove: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -65,64 +64,84 @@ enum Engine {
     Nomad,
     /// Three hooks, in /etc/containers/oci/hooks.d
     Podman,
+    /// Two hooks, in CRI-O's hooks_dir
+    #[value(alias = "cri-o")]
+    Crio,
 }
 
-pub fn run(source: &Source, Arguments { engine, write, file }: &Arguments) -> Result<()> {
-    let or = |usual: &'static str| file.as_deref().unwrap_or(Path::new(usual));
-    let add_handler = || {
-        let shim = sibling(BINARY)?;
-        merge(or(containerd::FILE), "systemctl restart containerd", |old| {
-            containerd::merge(old, &shim)
-        })
+/// What is to become of an engine's files.
+#[derive(Clone, Copy, PartialEq)]
+enum Goal {
+    Add { default: bool },
+    Remove,
+}
+
+pub fn run(source: &Source, arguments: &Arguments) -> Result<()> {
+    let Arguments { engine, write, ref file, default, remove } = *arguments;
+    let goal = if remove { Goal::Remove } else { Goal::Add { default } };
+    let (file, prints) = (file.as_deref(), !write && !remove);
+    let or = |usual: &'static str| file.unwrap_or(Path::new(usual));
+    let handler = || {
+        let path = or(containerd::FILE);
+        change(path, goal, "systemctl restart containerd", containerd::plan(path, goal))
     };
-    match (engine, write) {
-        (Engine::Containerd, false) => {
-            let present = std::fs::read_to_string(or(containerd::FILE)).unwrap_or_default();
-            print(containerd::section(&present, &sibling(BINARY)?)?)
+    let hooks = |hooks: Hooks, next| match goal {
+        _ if prints => print(hooks.print()?),
+        Goal::Add { .. } => change(&hooks.dir, goal, next, hooks.add()),
+        Goal::Remove => change(&hooks.dir, goal, "", hooks.remove()),
+    };
+    match engine {
+        Engine::Containerd if prints => print(containerd::section(or(containerd::FILE), default)?),
+        Engine::Containerd => handler(),
+        Engine::Kubernetes if prints => {
+            ensure!(!default, "a node's default is set in its own file; add --write");
+            print(RUNTIME_CLASS)
         }
-        (Engine::Containerd, true) => add_handler(),
-        (Engine::Docker, false) => print(docker::EXAMPLE),
-        (Engine::Docker, true) => merge(or(docker::FILE), "systemctl reload docker", docker::merge),
-        (Engine::Kubernetes, false) => print(RUNTIME_CLASS),
-        (Engine::Kubernetes, true) => add_handler().and_then(|()| print(RUNTIME_CLASS)),
-        (Engine::Nomad, false) => print(nomad_plugin(source)?),
-        (Engine::Nomad, true) => write_nomad(or(NOMAD_FILE), &nomad_plugin(source)?),
-        (Engine::Podman, _) => HOOKS.into_iter().try_for_each(|(name, example)| {
-            let (path, mut hook) =
-                (or(HOOKS_DIR).join(name), serde_json::from_str::<Value>(example)?);
-            hook["hook"]["path"] = sibling("berth-hook")?.into();
-            match write {
-                true => merge(&path, "give Podman that hooks_dir", |old| merge_hook(old, &hook)),
-                false => print(format!("# {}\n{hook:#}\n", path.display())),
+        Engine::Kubernetes if remove => handler(),
+        Engine::Kubernetes => handler().and_then(|()| print(RUNTIME_CLASS)),
+        Engine::Docker if prints => print(docker::example(default)?),
+        Engine::Docker => {
+            // A reload keeps the value of a key that the file no longer has.
+            let next = if remove { "systemctl restart docker" } else { "systemctl reload docker" };
+            change(or(docker::FILE), goal, next, docker::plan(or(docker::FILE), goal))
+        }
+        Engine::Nomad => {
+            ensure!(!default, "Nomad has no default runtime; use berth setup docker --default");
+            let (path, next) = (or(nomad::FILE), "systemctl restart nomad");
+            match goal {
+                _ if prints => print(nomad::plugin(source)?),
+                Goal::Add { .. } => change(path, goal, next, nomad::add(path, source)),
+                Goal::Remove => change(path, goal, next, nomad::remove(path)),
             }
-        }),
-    }
-}
-
-/// A file that is there keeps its options and its conditions, and gets the program's path.
-fn merge_hook(old: &str, hook: &Value) -> Result<String> {
-    if old.trim().is_empty() {
-        return Ok(format!("{hook:#}\n"));
-    }
-    let present: Value = serde_json::from_str(old).context("it is not JSON")?;
-    let path = &present["hook"]["path"];
-    ensure!(
-        path.as_str().is_some_and(|it| it.ends_with("/berth-hook")),
-        "it is another program's hook"
-    );
-    Ok(old.replacen(&path.to_string(), &hook["hook"]["path"].to_string(), 1))
-}
-
-/// Edits a file, and tells what became of it. Standard output is left to what can be piped on.
-fn merge(path: &Path, next: &str, change: impl FnOnce(&str) -> Result<String>) -> Result<()> {
-    let report = match edit(path, change).with_context(|| format!("{path:?} was not changed"))? {
-        edit::Outcome::Unchanged => format!("{path:?} is already set up"),
-        edit::Outcome::Created => format!("wrote {path:?}; next: {next}"),
-        edit::Outcome::Replaced { backup } => {
-            format!("changed {path:?}, and kept {backup:?}; next: {next}")
         }
-    };
-    let _ = writeln!(std::io::stderr(), "berth: {}", plain(report));
+        Engine::Podman | Engine::Crio if default => {
+            anyhow::bail!("hooks run for every container already; leave --default out")
+        }
+        Engine::Podman => {
+            let podmans = Hooks::of_podman(file);
+            if !remove {
+                podmans.warn_of_crio();
+            }
+            hooks(podmans, "give that hooks_dir to Podman; for CRI-O, use berth setup crio")
+        }
+        Engine::Crio => hooks(Hooks::of_crio(file)?, "have that directory in CRI-O's hooks_dir"),
+    }
+}
+
+/// Makes the edits, and tells what became of each file. Standard output is left to what can be
+/// piped on.
+fn change(path: &Path, goal: Goal, next: &str, edits: Result<Vec<Edit>>) -> Result<()> {
+    let applied = edits.and_then(|edits| edit::apply(&edits));
+    let mut reports = applied.with_context(|| format!("{path:?} was not changed"))?;
+    match (reports.last_mut(), goal) {
+        (Some(_), _) if next.is_empty() => {}
+        (Some(last), _) => *last += &format!("; next: {next}"),
+        (None, Goal::Add { .. }) => reports.push(format!("{path:?} is already set up")),
+        (None, Goal::Remove) => reports.push(format!("{path:?} has nothing to remove")),
+    }
+    for report in reports {
+        let _ = writeln!(std::io::stderr(), "berth: {}", plain(report));
+    }
     Ok(())
 }
 
@@ -133,33 +152,5 @@ fn sibling(name: &str) -> Result<String> {
     let path = path.and_then(|path| path.into_os_string().into_string().ok());
     path.with_context(|| {
         format!("{name} is neither beside this program nor on PATH; install it first")
-    })
-}
-
-/// Nomad's collection may be turned off only if berth will write the files in its place.
-fn nomad_plugin(source: &Source) -> Result<String> {
-    Ok(match Settings::load_with_logs(source)?.1.nomad_alloc_dir {
-        Some(_) => NOMAD.to_owned(),
-        None => NOMAD.replace("disable_log_collection", "# disable_log_collection"),
-    })
-}
-
-/// Nomad lets the last `plugin "docker"` block replace the others whole, so none may be added to one.
-fn write_nomad(path: &Path, plugin: &str) -> Result<()> {
-    let by_hand = "add what berth setup nomad prints to it by hand";
-    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    for other in std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        let is_read = other.extension().is_some_and(|it| it == "hcl" || it == "json");
-        let text = std::fs::read_to_string(&other).unwrap_or_default();
-        let has_block = text.contains("plugin") && text.contains("docker");
-        ensure!(
-            !is_read || !has_block || other.file_name() == path.file_name(),
-            "{other:?} configures the docker plugin already; {by_hand}"
-        );
-    }
-    merge(path, "systemctl restart nomad", |old| {
-        let is_ours = old.replace("# disable_log_collection", "disable_log_collection") == NOMAD;
-        ensure!(is_ours || old.trim().is_empty(), "it has other content; {by_hand}");
-        Ok(plugin.to_owned())
     })
 }
