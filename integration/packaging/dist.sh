@@ -62,6 +62,7 @@ Description: containerd shim that starts containers on CPUs of their own
  starts, and moves its neighbours away first. This package has the shim,
  the OCI hooks and the operator's tool.
 END
+install -m 755 integration/packaging/prerm.sh "$root/DEBIAN/prerm"
 package=berth_${version}_$architecture.deb
 dpkg-deb --root-owner-group -Zgzip --build "$root" "$out/$package" >/dev/null
 (cd "$out" && sha256sum "$tarball" "$package" | tee SHA256SUMS)

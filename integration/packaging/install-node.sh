@@ -7,15 +7,10 @@ config=${CONTAINERD_CONFIG:-/etc/containerd/config.toml}
 restart=${CONTAINERD_RESTART:-systemctl restart containerd}
 node=/proc/1/root
 # Outlasts this container, so that a restart that failed is tried again.
-before=$node/run/berth-installer.config
+pending=$node/run/berth-installer.restart
 
 on_node() {
     nsenter -t 1 -m -- env PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin "$@"
-}
-
-checksum() {
-    # shellcheck disable=SC2016 # the inner shell expands it
-    on_node sh -c 'cat "$0" 2>/dev/null' "$config" | sha256sum
 }
 
 if [ -e "$node/opt/berth/install-node.sh" ]; then
@@ -29,7 +24,19 @@ for program in /opt/berth/bin/*; do
     mv -f "$node$bin/.berth-new" "$node$bin/${program##*/}"
 done
 
-[ -e "$before" ] || checksum >"$before"
-on_node "$bin/berth" setup containerd --write --file "$config"
-[ "$(checksum)" = "$(cat "$before")" ] || on_node sh -c "$restart"
-rm "$before"
+# The handler may go to an imported file, so berth's report says whether anything has changed.
+was_pending=false
+[ ! -e "$pending" ] || was_pending=true
+touch "$pending"
+status=0
+report=$(on_node "$bin/berth" setup containerd --write --file "$config" 2>&1) || status=$?
+printf '%s\n' "$report" >&2
+case $report in
+*"; next: "*) ;;
+*) $was_pending || rm "$pending" ;;
+esac
+[ "$status" = 0 ] || exit "$status"
+if [ -e "$pending" ]; then
+    on_node sh -c "$restart"
+    rm "$pending"
+fi

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use berth_integration::{Bed, DOCKERS, Docker, IMAGE, Io, Options, await_eq, shim_binary};
 
-use crate::{IDLE, MASK, await_file, count_of, on_signals, reserving};
+use crate::{IDLE, MASK, assert_contains, await_file, count_of, on_signals, reserving};
 
 const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging");
 /// Starts containerd without the first directory of `PATH`, which is where berth was built.
@@ -71,13 +71,41 @@ fn either_package_runs_containers_and_an_upgrade_disturbs_none() -> Result<()> {
 }
 
 #[test]
+fn removing_the_package_warns_of_each_file_that_still_names_berth() -> Result<()> {
+    let bed = Bed::with(Options { wrapper: WITHOUT_CHECKOUT, ..Options::default() })?;
+    provide(&bed)?;
+    bed.sh("mkdir /run/etc /run/etc-work
+        mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work overlay /etc
+        rm -rf /etc/{containerd,containers,crio,docker,nomad.d}
+        sed -i '/containerd.runtimes.berth/,$d' /run/containerd.toml")?;
+    bed.write("/etc/containerd/config.toml", "version = 3\nimports = ['/run/conf.d/*.toml']\n")?;
+    let engines = ["containerd --file /run/conf.d/berth.toml", "docker", "nomad", "podman"];
+    let install_and = |flag: &str| {
+        let steps = engines.map(|engine| format!("/usr/bin/berth setup {engine} {flag}"));
+        bed.sh(&format!("dpkg -i /run/dist/*.deb; {}", steps.join("; ")))
+    };
+    install_and("--write")?;
+    assert!(!bed.sh("dpkg -i /run/dist/*.deb 2>&1")?.contains("still names berth"));
+    let said = bed.sh("dpkg --force-all -r berth 2>&1")?;
+    for file in ["conf.d/berth.toml", "daemon.json", "berth.hcl", "berth-poststop.json"] {
+        assert_contains(&said, &format!("{file}\" still names berth"));
+    }
+    install_and("--remove")?;
+    let said = bed.sh("dpkg --force-all -r berth 2>&1")?;
+    assert!(!said.contains("still names berth"), "{said}");
+    Ok(())
+}
+
+#[test]
 fn the_installers_image_sets_a_node_up_and_restarts_containerd_once() -> Result<()> {
     let docker = Docker::start(DOCKERS[1])?;
     provide(&docker)?;
     docker.sh(&format!(
         "DOCKER_BUILDKIT=0 {PACKAGING}/image.sh /run/dist --tag installer --build-arg BASE={IMAGE}"
     ))?;
-    docker.write("/run/node/config.toml", "version = 3\n")?;
+    // The handler goes to the import, whose version counts.
+    docker.write("/run/node/config.toml", "version = 2\nimports = ['import.toml']\n")?;
+    docker.write("/run/node/import.toml", "version = 3\n")?;
     let install = |flags: &str, restart: &str| {
         let run =
             format!("run --rm --privileged {flags} -e CONTAINERD_CONFIG=/run/node/config.toml -e");
@@ -90,5 +118,5 @@ fn the_installers_image_sets_a_node_up_and_restarts_containerd_once() -> Result<
     assert_eq!([install("--pid host", restart)?, install("--pid host", restart)?], [0, 0]);
     await_eq(|| docker.read("/run/node/log"), "restarted\n")?;
     let shim = "/usr/local/bin/containerd-shim-berth-v2";
-    docker.sh(&format!("grep -F {shim} /run/node/config.toml; {shim} -v")).map(drop)
+    docker.sh(&format!("grep -F {shim} /run/node/import.toml; {shim} -v")).map(drop)
 }
