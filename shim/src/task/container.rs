@@ -61,7 +61,7 @@ impl Container {
         tokio::pin!(cancelled);
         let opening = init.endpoints.open([true; 2], shared.owner(&init.id, &bundle));
         let (opened, ends) = unless(&mut cancelled, opening).await?;
-        let job = Job::Create(request);
+        let job = Job::Create(Box::new(request));
         let mut launched = shared.workers.launch(&bundle, job, ends, None, &mut cancelled).await?;
         let created =
             launched.created.take().context("the worker did not describe the container")?;

@@ -60,7 +60,7 @@ fn work(order: Order, fds: Vec<OwnedFd>) -> Result<(Done, Option<Parked>)> {
     let streams: ChildEnds = streams.map(|present| present.then(|| fds.next()).flatten());
     match job {
         Job::Create(request) => {
-            let (created, parked) = create::create(bundle, request, streams, &mask)?;
+            let (created, parked) = create::create(bundle, *request, streams, &mask)?;
             return Ok((Done { created: Some(created), ..Done::default() }, Some(parked)));
         }
         Job::Exec { init, process, terminal, size } => {

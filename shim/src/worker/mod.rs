@@ -46,7 +46,7 @@ struct Order {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
     /// Place the container and park its init.
-    Create(Create),
+    Create(Box<Create>),
     /// Park another process, described by the JSON of an OCI process.
     Exec {
         init: u32,
