@@ -24,7 +24,9 @@ pub fn remove(files: &Files, rules: Rules) -> Result<Vec<Edit>> {
         let Some(document) = without_berth(file, &view)? else { continue };
         let text = document.to_string();
         let is_blank = document.iter().all(|(key, _)| key == "version") && !text.contains('#');
-        edits.extend(match is_blank && files.is_optional(file) {
+        // Even an empty drop-in can matter, by its version. So only one that came with berth goes.
+        let is_ours = || file.original.backups().iter().all(|backup| backup.contains(NAME));
+        edits.extend(match is_blank && files.is_optional(file) && is_ours() {
             true => file.original.delete(true),
             false => file.original.replace(text),
         });

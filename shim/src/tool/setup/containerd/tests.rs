@@ -231,6 +231,8 @@ fn under_containerd_2_the_handler_goes_to_a_file_of_the_version_that_counts() {
     ] {
         let node = Node::new(Rules::Merge, &[(MAIN, main), ("conf.d/a.toml", import)]);
         assert_eq!(node.run(MAIN, ADD).unwrap(), [changed], "{main} with {import}");
+        node.run(MAIN, Goal::Remove).unwrap();
+        assert!(node.view().handler(NAME).is_none() && node.path(changed).exists());
     }
 }
 
