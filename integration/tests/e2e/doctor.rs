@@ -130,3 +130,11 @@ fn containerd_is_asked_for_what_it_has_loaded() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_handler_with_another_cgroup_driver_than_the_default_gets_a_warning() -> Result<()> {
+    let bed = Bed::new()?;
+    bed.sh(&format!("echo 'options.SystemdCgroup = {}' >>/run/containerd.toml", !bed.systemd))?;
+    assert_contains(&findings(&bed, "warn")?, "differ in SystemdCgroup");
+    Ok(())
+}

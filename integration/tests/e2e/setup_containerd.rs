@@ -190,6 +190,17 @@ fn a_version_2_file_that_imports_version_3_gets_a_handler_that_works() -> Result
 }
 
 #[test]
+fn doctor_finds_a_handler_that_a_later_import_hides_and_setup_mends_that() -> Result<()> {
+    let node = Node::new(FORMATS[0])?;
+    node.write(MAIN, IMPORTS, SYSTEMD).and_then(|()| node.setup("--write", MAIN))?;
+    node.write("/run/conf.d/later.toml", "", SYSTEMD)?;
+    node.0.start_containerd()?;
+    assert_contains(&node.0.berth("doctor")?.ok()?, "ignores berth's handler in");
+    node.0.stop_containerd("TERM").and_then(|()| node.setup("--write", MAIN))?;
+    node.run_pod("berth", "true").map(drop)
+}
+
+#[test]
 fn a_drop_in_is_refused_where_it_would_replace_the_cri_section() -> Result<()> {
     for format in FORMATS {
         let node = Node::new(format)?;

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use glob::{MatchOptions, Pattern};
 use serde_json::Value;
 
-use super::view::{Rules, View};
+use super::handler::Handler;
+use super::view::{CRI_V2, CRI_V3, Rules, View, section};
 use crate::tool::setup::edit::{BACKUP, Edit, Original, numbered, resolve};
 
 pub const MAIN_NAME: &str = "config.toml";
@@ -40,6 +41,14 @@ impl File {
 
     pub fn version(&self) -> Option<i64> {
         self.content["version"].as_i64()
+    }
+
+    /// Whether it has a handler that runs berth, under either plugin.
+    pub fn has_berth(&self) -> bool {
+        let runtimes =
+            [CRI_V2, CRI_V3].map(|it| section(&self.content, it)["runtimes"].as_object());
+        let mut handlers = runtimes.into_iter().flatten().flatten();
+        handlers.any(|(name, it)| Handler { name: name.clone(), table: it.clone() }.runs_berth())
     }
 
     pub fn is_empty(&self) -> bool {
