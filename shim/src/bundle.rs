@@ -135,6 +135,10 @@ impl Bundle {
         Ok(files::remove(&self.0.join(RECORD))?)
     }
 
+    pub fn pid_file(&self) -> PathBuf {
+        self.0.join(PID)
+    }
+
     pub fn read_pid(&self) -> Result<Option<u32>> {
         self.read(PID)
     }

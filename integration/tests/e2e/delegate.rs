@@ -208,3 +208,21 @@ fn a_checkpoint_that_ends_a_native_task_frees_its_cpu() -> Result<()> {
     bed.launch("c", &spec)?.remove()?;
     bed.assert_clean()
 }
+
+#[test]
+fn an_init_that_dies_before_the_runtime_has_returned_is_a_task_that_has_stopped() -> Result<()> {
+    let bed = Bed::new()?;
+    let runtime = r#"#!/bin/sh
+        runc "$@" || exit
+        case " $* " in *" create "*)
+            pid=$(cat init.pid); kill -KILL $pid
+            while grep -qs 'State:.[^Z]' /proc/$pid/status; do sleep 0.01; done ;;
+        esac"#;
+    bed.write("/run/killing-runc", runtime)?;
+    bed.sh("chmod +x /run/killing-runc")?;
+    let mut io = Io::default();
+    io.options.binary_name = "/run/killing-runc".into();
+    let task = bed.create_with(BERTH, "c", &reserving(&bed, IDLE)?, io)?;
+    assert_eq!([task.wait()?, task.delete()?], [137, 137]);
+    bed.assert_clean()
+}

@@ -100,12 +100,16 @@ fn an_execs_background_child_is_heard_for_a_while_and_then_runs_on() -> Result<(
 }
 
 #[test]
-fn an_exec_that_is_deleted_before_its_start_has_the_stock_shims_status() -> Result<()> {
+fn an_exec_that_never_ran_has_the_stock_shims_state_and_status() -> Result<()> {
     let bed = Bed::new()?;
     for runtime in [BERTH, RUNC] {
         let task = bed.create_with(runtime, "c", &bed.spec(IDLE)?, Io::default())?;
         task.start()?;
         assert_eq!(task.add_exec("e", &task.process("exit 3"), Io::default())?.delete()?, 0);
+        let missing = serde_json::json!({"args": ["missing"], "cwd": "/"});
+        let exec = task.add_exec("e", &missing, Io::default())?;
+        assert!(exec.start().is_err());
+        assert_eq!(exec.state()?.status, 1, "{runtime}");
         task.remove()?;
     }
     Ok(())

@@ -166,6 +166,8 @@ impl Service {
                 Status::PAUSED
             }
             Phase::Running | Phase::Paused | Phase::Exiting(_) => Status::RUNNING,
+            // As under the stock shim, an exec that could not be started stays so.
+            Phase::Stopped(_) if process.pid() == 0 => Status::CREATED,
             Phase::Stopped(_) => Status::STOPPED,
         };
         let Endpoints { stdin, stdout, stderr, terminal } = process.endpoints.clone();

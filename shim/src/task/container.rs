@@ -30,6 +30,9 @@ use crate::worker::{Create, Created, Job};
 
 /// How long a request waits for containerd to take the events that should precede its answer.
 const EVENT_PATIENCE: Duration = Duration::from_secs(2);
+/// How long after init's death an exec that is being started has to fail by itself, with its
+/// runtime's own reason and cleanup.
+const EXEC_PATIENCE: Duration = Duration::from_secs(1);
 /// The status of an exec that could not be started.
 const NEVER_RAN: u32 = 255;
 
@@ -129,7 +132,12 @@ impl Container {
     }
 
     pub fn add_exec(&self, id: String, endpoints: Endpoints, definition: String) -> Result<()> {
-        self.check_accepts_execs()?;
+        // While init's exit waits for an exec's start, the container is running to its engine.
+        if self.init.phase() == Phase::Paused
+            || self.execs().iter().all(|it| it.phase() != Phase::Starting)
+        {
+            self.check_accepts_execs()?;
+        }
         endpoints.outputs()?;
         // Docker takes an exit whose id is the container's for init's.
         if id.is_empty() || id == self.id() || self.execs.borrow().contains_key(&id) {
@@ -188,10 +196,15 @@ impl Container {
         let init = self.init.child().context("the container has no init")?;
         let (process, size) = exec.take_definition();
         let job = Job::Exec { init: init.pid(), process, terminal: exec.endpoints.terminal, size };
+        let overdue = async {
+            let exit = self.init_exit().await;
+            tokio::time::sleep(EXEC_PATIENCE).await;
+            exit
+        };
         let cancelled = async {
             tokio::select! {
                 fault = cancelled => fault,
-                exit = self.init_exit() => Phase::Exiting(exit).refuse("exec in"),
+                exit = overdue => Phase::Exiting(exit).refuse("exec in"),
             }
         };
         tokio::pin!(cancelled);

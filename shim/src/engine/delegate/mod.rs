@@ -37,12 +37,20 @@ impl Engine for Delegate {
         } else {
             run.command.args(["--detach", "--image-path", restore]).args(work_path(subject));
         }
-        let parked = run.launch(stdio, sections(&subject.spec)?.0.terminal() == Some(true))?;
-        if restore.is_empty() {
-            affinity::reset(parked.pid).context("reset the CPU affinity")?;
-        }
-        if let Some(reserved) = &subject.record.reserved {
-            affinity::expect(parked.pid, reserved)?;
+        let terminal = sections(&subject.spec)?.0.terminal() == Some(true);
+        let parked = run.launch(stdio, terminal, Some(subject.bundle.pid_file()))?;
+        let pin = || {
+            if restore.is_empty() {
+                affinity::reset(parked.pid).context("reset the CPU affinity")?;
+            }
+            let mut reserved = subject.record.reserved.iter();
+            anyhow::Ok(reserved.try_for_each(|cpus| affinity::expect(parked.pid, cpus))?)
+        };
+        // An init that has died already is a task that has stopped, with its own exit status.
+        if let Err(error) = pin()
+            && berth_hooks::start_time(parked.pid)?.is_some()
+        {
+            return Err(error);
         }
         Ok(parked)
     }
@@ -80,7 +88,7 @@ impl Engine for Delegate {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         let mut run = Run::new(self, subject, "exec")?;
         run.command.args(["--detach", "--process", &path_of(&definition)]);
-        let parked = run.launch(stdio, process["terminal"] == true)?;
+        let parked = run.launch(stdio, process["terminal"] == true, None)?;
         // It may have exited already.
         let _ = set_score(&parked.pid.to_string());
         Ok(parked)

@@ -46,13 +46,20 @@ impl<'a> Run<'a> {
         Ok(Self { command, subject, title: format!("{name} {verb}"), log })
     }
 
-    /// Runs a command that leaves a process behind.
-    pub fn launch(mut self, stdio: ChildEnds, terminal: bool) -> Result<Parked> {
+    /// Runs a command that leaves a process behind. Wrappers of runc look for init's pid in the
+    /// stock shim's `pid_file`; an exec's goes to a temporary one.
+    pub fn launch(
+        mut self,
+        stdio: ChildEnds,
+        terminal: bool,
+        pid_file: Option<PathBuf>,
+    ) -> Result<Parked> {
         // The worker's directory is the bundle, whose own path may be too long for a socket.
         let worker = std::process::id();
-        let [pid_file, socket] = ["pid", "console"]
+        let [temporary, socket] = ["pid", "console"]
             .map(|kind| Scratch(format!("/proc/{worker}/cwd/berth.{worker}.{kind}").into()));
-        self.command.arg("--pid-file").arg(&pid_file.0);
+        let pid_file = pid_file.as_ref().unwrap_or(&temporary.0);
+        self.command.arg("--pid-file").arg(pid_file);
         let console = terminal
             .then(|| UnixListener::bind(&socket.0))
             .transpose()
@@ -67,7 +74,7 @@ impl<'a> Run<'a> {
             .map(|console| receive_terminal(&console))
             .transpose()
             .context("receive the terminal")?;
-        Ok(Parked { pid: files::parse(&pid_file.0)?, gate: None, terminal })
+        Ok(Parked { pid: files::parse(pid_file)?, gate: None, terminal })
     }
 
     pub fn finish(mut self) -> Result<()> {
