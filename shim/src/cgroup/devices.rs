@@ -63,13 +63,14 @@ impl DevicePolicy {
                 Some(number @ 0..=0x7fff_ffff) => Ok(Some(number as u32)),
                 Some(_) => Err(invalid("has a number out of range")),
             };
-            let letters = rule.access().as_deref().unwrap_or_default().chars();
-            let bits = letters.map(|letter| ACCESS.iter().find(|(known, _)| *known == letter));
-            let access = bits
-                .map(|found| found.map(|(_, bit)| bit))
-                .try_fold(0, |all, bit| Some(all | bit?));
-            let access =
-                access.filter(|&bits| bits != 0).ok_or_else(|| invalid("needs r, w or m"))?;
+            let letters = rule.access().as_deref().ok_or_else(|| invalid("needs r, w or m"))?;
+            let bits = ACCESS.iter().filter(|(letter, _)| letters.contains(*letter));
+            let access = bits.fold(0, |all, (_, bit)| all | bit);
+            if letters.contains(|letter| !"rwm".contains(letter)) {
+                log::warn!(
+                    "ignoring all but r, w and m in the device access {letters:?}, as runc does"
+                );
+            }
             let (major, minor) = (number(rule.major())?, number(rule.minor())?);
             policy.add(rule.allow(), Rule { block, major, minor, access })?;
         }
@@ -84,7 +85,7 @@ impl DevicePolicy {
     }
 
     fn add(&mut self, allow: bool, rule: Rule) -> Result<(), Fault> {
-        if allow != self.allow_by_default {
+        if allow != self.allow_by_default && rule.access != 0 {
             match self.exceptions.iter_mut().find(|known| known.same_devices(&rule)) {
                 Some(known) => known.access |= rule.access,
                 None => self.exceptions.push(rule),

@@ -19,8 +19,9 @@ pub use self::confine::{
 };
 pub use self::loop_device::attach_loop_device;
 pub use self::process::{
-    Reaped, SIGKILL, Side, clone_sibling, close_all_but, erase_environment, exit_now, fork,
-    fork_into, kill, reap, reserve_heap, reset_signals, spawn_with, tie_to_parent, unpin,
+    Reaped, SIGKILL, Side, clone_sibling, close_all_but, close_all_on_exec, erase_environment,
+    exit_now, fork, fork_into, kill, reap, reserve_heap, reset_signals, spawn_with, tie_to_parent,
+    unpin,
 };
 
 /// Registers `fd` with the event loop until the result is dropped.

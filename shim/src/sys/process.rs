@@ -205,6 +205,13 @@ pub fn reset_signals() -> io::Result<()> {
     Ok(SigSet::empty().thread_set_mask()?)
 }
 
+/// Keeps every descriptor above 2 from the programs that this process executes.
+pub fn close_all_on_exec() -> io::Result<()> {
+    // SAFETY: with this flag the call closes nothing, and it touches no memory.
+    check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) })
+        .map(drop)
+}
+
 /// Closes every descriptor above 2 except `keep`, runs `rest`, and exits with the status it returns.
 ///
 /// # Safety

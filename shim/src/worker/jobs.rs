@@ -17,7 +17,7 @@ use crate::engine::{self, Init, Parked, Subject};
 use crate::fault::Fault;
 use crate::ready::peek;
 use crate::stdio::{ChildEnds, WindowSize};
-use crate::{logger, spec};
+use crate::{logger, spec, sys};
 
 /// The whole life of a worker.
 pub fn serve() -> Result<()> {
@@ -26,6 +26,8 @@ pub fn serve() -> Result<()> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     rustix::thread::set_name(c"berth-worker")?;
     SigSet::empty().thread_set_mask()?;
+    // Hooks must not inherit what containerd did. Before Linux 5.11 this fails, and runc sees to it.
+    let _ = sys::close_all_on_exec();
     let channel = Channel::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3)?);
     rustix::stdio::dup2_stdin(std::io::stdout())?;
     let (order, fds) = channel.receive::<Order>()?.context("no order came")?;

@@ -10,7 +10,7 @@ use super::outcome::{Outcome, Step};
 pub const HALF_APPLIED: &str = "half applied: ";
 
 /// runc's errors for the specs of "What only berth runs".
-const ONLY_BERTH_RUNS: [&str; 0] = [];
+const ONLY_BERTH_RUNS: [&str; 2] = ["too many open files", "field cannot be empty"];
 
 /// Takes a case out of the way of differences that would show in too many places to be filtered.
 pub fn avoid(all: &mut Value, updates: &mut Vec<Value>, pairs_bandwidth: bool) {
@@ -19,6 +19,19 @@ pub fn avoid(all: &mut Value, updates: &mut Vec<Value>, pairs_bandwidth: bool) {
         && process["capabilities"].is_null()
     {
         process["capabilities"] = json!({});
+    }
+    // Two rlimits of one type: runc sets both, which fails where hard limits cannot be raised.
+    for process in ["/spec/process", "/exec"] {
+        let limits = all.pointer_mut(&format!("{process}/rlimits")).and_then(Value::as_array_mut);
+        if let Some(limits) = limits {
+            let mut later = Vec::from_iter(limits.iter().rev().map(|limit| limit["type"].clone()));
+            limits.retain(|_| later.pop().is_some_and(|kind| !later.contains(&kind)));
+        }
+    }
+    // "An exec's own `umask` and `oomScoreAdj`"
+    let score = all["spec"]["process"]["oomScoreAdj"].clone();
+    if all["exec"]["oomScoreAdj"].is_number() {
+        all["exec"]["oomScoreAdj"] = score;
     }
     // "`pids.limit` 0"
     if let Some(limit) = all.pointer_mut("/spec/linux/resources/pids/limit").filter(|it| **it == 0)
@@ -50,6 +63,9 @@ pub fn expect_same(case: &Case, berth: Outcome, runc: Outcome) -> Result<()> {
         same_step(case, name, berths, runcs)?;
     }
     for ((stage, berths), runcs) in STAGES.iter().zip(&berth.hooks).zip(&runc.hooks) {
+        // "Descriptors of a hook": its three streams, and the one with which it lists them.
+        let mut counts = berths.lines().filter(|line| line.starts_with("descriptors: Ok"));
+        ensure!(counts.all(|line| line.ends_with("(4)")), "{stage} inherited descriptors");
         same_lines(stage, &hook_view(stage, berths), &hook_view(stage, runcs))?;
     }
     same_lines("created files", &berth.created, &runc.created)
@@ -86,7 +102,10 @@ fn hook_view(stage: &str, log: &str) -> String {
         state.sort_keys();
         format!("state: {}", Value::from(state))
     };
-    Vec::from_iter(log.lines().map(line)).join("\n")
+    // "`GOMAXPROCS` of a hook without `env`"
+    let lines = log.lines().filter(|line| !line.contains("GOMAXPROCS"));
+    let lines = lines.filter(|line| !line.starts_with("descriptors"));
+    Vec::from_iter(lines.map(line)).join("\n")
 }
 
 fn same_lines(name: &str, berth: &str, runc: &str) -> Result<()> {

@@ -21,7 +21,7 @@ use crate::{seeded, soak};
 
 /// Under `make soak`, each of the six tests draws cases for this long.
 const SOAK_TIME: Duration = Duration::from_secs(5 * 60);
-const SHRINK_MILLISECONDS: u32 = 120_000;
+const SHRINK_MILLISECONDS: u32 = 60_000;
 
 fn compare<S: Strategy<Value = Vec<Edit>>>(strategy: impl FnOnce(&Bed) -> Result<S>) -> Result<()> {
     // containerd 2 would refuse some of these specs before any shim saw them.
@@ -85,11 +85,17 @@ fn updates() -> Result<()> {
 #[test]
 fn everything_at_once() -> Result<()> {
     compare(|bed| {
-        let parts = (draw::mounts(), draw::protected_paths(), draw::confinement(bed)?);
-        let parts = (parts, draw::updates(), draw::fields(bed)?);
+        let parts = vec![
+            draw::mounts().boxed(),
+            draw::protected_paths().boxed(),
+            draw::confinement(bed)?.boxed(),
+            draw::updates().boxed(),
+            draw::fields(bed)?.boxed(),
+        ];
         // With all of every part, few would start.
-        Ok(parts.prop_map(|((a, b, c), d, e)| {
-            [a, b, c, d, e].into_iter().flat_map(|part| part.into_iter().take(2)).collect()
+        let some = |part| proptest::option::weighted(0.8, part);
+        Ok(Vec::from_iter(parts.into_iter().map(some)).prop_map(|parts| {
+            parts.into_iter().flatten().flat_map(|part| part.into_iter().take(2)).collect()
         }))
     })
 }

@@ -17,7 +17,7 @@ use super::console::Console;
 use super::launch::{Affinity, Doors, Entry, Report};
 use super::namespaces::{self, Namespaces};
 use super::rootfs::{self, MountOptions, Rootfs};
-use super::{identity, sections, sysctl};
+use super::{attributes, identity, sections, sysctl};
 use crate::channel::Channel;
 use crate::engine::hooks::Stage;
 use crate::engine::{Parked, Subject, host_id, host_uid};
@@ -124,7 +124,11 @@ fn run(
         Report::ask_host(channel)?;
     }
     rootfs.enter_dir()?;
-    Stage::CreateContainer.run_inside(subject, &[])?;
+    if !Stage::CreateContainer.hooks(subject).is_empty() {
+        // runc has set them by now.
+        attributes::set_limits(process)?;
+        Stage::CreateContainer.run_inside(subject, &[])?;
+    }
     // After the hooks, which may add the interfaces that sysctls name.
     sysctl::apply(linux)?;
     if let Some(name) = subject.spec.hostname().as_ref().filter(|name| !name.is_empty()) {
