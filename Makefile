@@ -13,7 +13,7 @@ ENGINES := $(or $(BERTH_ENGINES),target/engines)
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core soak bench lint install dist image
+.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core soak soak-guest bench lint install dist image
 
 build:
 	@integration/setup.sh build
@@ -39,7 +39,7 @@ test-delegate test-delegate-core:
 
 # Where the engines differ most.
 test-delegate-core: DELEGATE_TESTS = --skip berth_hook:: adoption:: bad_input:: execs:: hooks:: limits:: \
-	pool:: protocol:: statistics:: terminal::
+	pool:: protocol:: statistics:: terminal:: spec_reading:: seccomp:: runtime_options:: docker_parity::
 
 # The first needs a boot of its own, and the others need programs that the guest lacks.
 GUEST_SKIPS := --skip isolcpus --skip kubernetes:: --skip packages:: --skip promtool --skip on_a_terminal
@@ -51,10 +51,11 @@ test-guest:
 # What only the guest can show, and what differs most there. Names are matched in part.
 GUEST_CORE := an_exec_follows_init io_huge_page limits_reach an_oom_kill_is_announced \
 	a_device_that neighbours_leave init_and_exec_share
+GUEST_SYSTEMD := generated::updates generated::everything a_snapshot_in_a_file
 test-guest-core:
 	@integration/setup.sh guest
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE) whole_cores_fill partitions_hold' \
-		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_figure a_killed_worker'
+		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_figure a_killed_worker $(GUEST_SYSTEMD)'
 
 # The tests of faults and the fuzzers, for long and with a new seed unless BERTH_SEED gives one.
 soak: export BERTH_SOAK := 1
@@ -62,7 +63,13 @@ soak: export BERTH_SEED ?= $(shell date +%s)
 soak:
 	@integration/setup.sh test
 	$(CARGO) test --locked --workspace -- --nocapture --test-threads=1 fuzz faults:: exhaustion:: endurance:: \
-		ledger:: recovery:: reader_that_stalls
+		ledger:: recovery:: reader_that_stalls generated::
+
+# The generated specs alone, on cgroup v2 with systemd.
+soak-guest: export BERTH_SEED ?= $(shell date +%s)
+soak-guest:
+	@integration/setup.sh guest
+	integration/guest.sh "BERTH_TEST_DRIVER=systemd BERTH_SOAK=1 BERTH_SEED=$$BERTH_SEED --nocapture generated::"
 
 bench:
 	@integration/setup.sh bench

@@ -242,3 +242,38 @@ fn init_and_exec_run_under_the_apparmor_profile() -> Result<()> {
     assert_eq!(task.exec_process(&process)?.ok()?, "berth-test (enforce)\ndenied");
     Ok(())
 }
+
+#[test]
+fn a_user_namespace_may_have_namespaces_that_the_host_owns() -> Result<()> {
+    let bed = Bed::new()?;
+    let mut spec = bed.spec(IDLE)?;
+    push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup"}));
+    let first = bed.launch("first", &spec)?;
+    let joined = format!("/proc/{}/ns/cgroup", first.pid);
+
+    let mut spec = bed.spec(IDLE)?;
+    with_user_namespace(&mut spec);
+    push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup", "path": joined}));
+    // Without a PID namespace of its own, it can mount no procfs.
+    drop_namespace(&mut spec, "pid");
+    spec["mounts"][0] = bind("/proc", "/proc", &["rbind"]);
+    spec["linux"]["sysctl"] = json!({"net.ipv4.ip_default_ttl": "17"});
+    let seen = bed
+        .launch("c", &spec)?
+        .exec("cat /proc/sys/net/ipv4/ip_default_ttl; readlink /proc/self/ns/cgroup")?;
+    assert_eq!(seen, format!("17\n{}", bed.sh(&format!("readlink {joined}"))?));
+    Ok(())
+}
+
+#[test]
+fn a_task_that_has_not_started_ends_at_sigterm_as_under_runc() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.create("c", &bed.spec(IDLE)?)?;
+    task.kill(crate::SIGTERM)?;
+    let status = task.wait()?;
+    task.delete()?;
+    let task = bed.create_with(berth_integration::RUNC, "c", &bed.spec(IDLE)?, Io::default())?;
+    task.kill(crate::SIGTERM)?;
+    assert_eq!(status, task.wait()?);
+    Ok(())
+}

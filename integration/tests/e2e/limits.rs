@@ -39,7 +39,7 @@ fn limits_reach_the_kernel_and_an_update_changes_only_what_it_names() -> Result<
     assert_eq!(limits()?, [64 * MIB, pick(80 * MIB, 16 * MIB), pick(512, 59), 50_000, 20]);
     task.update(&json!({"memory": {"limit": 16 * MIB, "swap": 16 * MIB}, "pids": {"limit": 9}}))?;
     assert_eq!(limits()?, [16 * MIB, pick(16 * MIB, 0), pick(512, 59), 50_000, 9]);
-    task.update(&json!({"memory": {"shiny": 1}}))?;
+    task.update(&json!({"memory": {"limit": 0, "shiny": 1}}))?;
     bed.await_log("memory.shiny")?;
 
     // Nothing of an update is applied if a later part of it is wrong.

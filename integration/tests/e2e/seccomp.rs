@@ -30,6 +30,11 @@ fn under_the_filter_berth_makes_only_calls_that_runc_makes() -> Result<()> {
         spec["process"]["user"] = json!({"uid": 0, "gid": 1000, "additionalGids": [7]});
         spec["linux"]["seccomp"]["defaultAction"] = "SCMP_ACT_KILL_PROCESS".into();
         disallow(&mut spec, &[&unused, more].concat());
+        let not_set_dumpable = json!([{"index": 0, "value": 4, "op": "SCMP_CMP_NE"}]);
+        disallow(&mut spec, &["prctl"]);
+        let rule =
+            json!({"names": ["prctl"], "action": "SCMP_ACT_ALLOW", "args": not_set_dumpable});
+        push(&mut spec["linux"]["seccomp"]["syscalls"], rule);
         let task = bed.launch("c", &spec)?;
         spec["process"]["args"] = json!(["echo", "runs"]);
         assert_eq!(task.exec_process(&spec["process"])?.ok()?, "runs");

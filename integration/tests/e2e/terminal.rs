@@ -114,3 +114,13 @@ fn the_end_of_its_input_hangs_a_terminal_up_as_under_the_stock_shim() -> Result<
     }
     Ok(())
 }
+
+#[test]
+fn an_exec_gets_a_terminal_from_a_read_only_devpts() -> Result<()> {
+    let bed = Bed::new()?;
+    let mut spec = bed.spec(IDLE)?;
+    crate::push(&mut spec["linux"]["readonlyPaths"], "/dev/pts".into());
+    let task = bed.launch("c", &spec)?;
+    assert_eq!(task.add_exec("e", &task.process("tty"), terminal(""))?.run()?.ok()?, "/dev/pts/0");
+    Ok(())
+}

@@ -43,7 +43,10 @@ pub fn adapt(
     };
     match (shape, value) {
         (Shape::Required(shape), _) => adapt(value, shape, path, omitted),
-        (Shape::Unless(is_absent, _), _) if is_absent(value) => None,
+        (Shape::Unless(is_incomplete, _), _) if is_incomplete(value) => {
+            omitted.ignored.insert(format!("the incomplete {}", name()));
+            None
+        }
         (Shape::Unless(_, shape), _) => adapt(value, shape, path, omitted),
         (Shape::Ignored, _) => {
             omitted.ignored.extend((!is_zero(value)).then(name));

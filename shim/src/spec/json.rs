@@ -59,6 +59,12 @@ fn insert(fields: &mut Map<String, Value>, key: String, value: Value) {
             (Value::Object(first), Value::Object(second)) => {
                 second.into_iter().for_each(|(key, value)| insert(first, key, value));
             }
+            // Go leaves a field alone for `null`, unless it is a pointer, a list or a map. Of
+            // those only lists are told apart here, which errs towards keeping a protection.
+            (
+                Value::Bool(_) | Value::Number(_) | Value::String(_) | Value::Object(_),
+                Value::Null,
+            ) => {}
             (first, second) => *first = second,
         },
     }

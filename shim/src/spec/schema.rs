@@ -26,7 +26,7 @@ pub enum Shape {
     Struct(&'static [(&'static str, Shape)]),
     /// A field that oci-spec needs, and that Go gives its zero value when it is absent.
     Required(&'static Shape),
-    /// A field that counts as absent while the condition holds.
+    /// What runc ignores if the condition holds.
     Unless(fn(&Value) -> bool, &'static Shape),
 }
 
@@ -163,7 +163,7 @@ const LINUX: Shape = Struct(&[
     ("resources", RESOURCES),
     ("cgroupsPath", Text),
     ("namespaces", List(&Struct(&[("type", Required(&NAMESPACES)), ("path", Text)]))),
-    ("devices", List(&DEVICE)),
+    ("devices", List(&Unless(has_no_path, &DEVICE))),
     ("netDevices", Shape::Map(&Struct(&[("name", Text)]))),
     ("seccomp", Unless(is_empty_profile, &SECCOMP)),
     ("rootfsPropagation", Text),
@@ -253,6 +253,11 @@ const ACTIONS: Shape = OneOf(&[
 /// `specconv.SetupSeccomp` takes such a profile for none.
 fn is_empty_profile(profile: &Value) -> bool {
     profile.is_object() && is_zero(&profile["defaultAction"]) && is_zero(&profile["syscalls"])
+}
+
+/// runc creates no node for such a device.
+fn has_no_path(device: &Value) -> bool {
+    device.is_object() && is_zero(&device["path"])
 }
 
 /// Whether a value says nothing that leaving it out would not.

@@ -63,7 +63,7 @@ fn what_runc_ignores_is_left_out() {
 #[test]
 fn keys_match_in_any_case_and_repeated_objects_are_merged() {
     let json = r#"{"Linux": {"SYSCTL": {"Key": null}}, "linux": {"mountLabel": "a"},
-        "linux": {"cgroupspath": "/b", "Other": 1}}"#;
+        "linux": {"mountlabel": null, "cgroupspath": "/b", "Other": 1}}"#;
     let linux = json!({"sysctl": {"Key": ""}, "mountLabel": "a", "cgroupsPath": "/b", "Other": 1});
     assert_eq!(Value::from(parse::<Spec>(json.as_bytes()).unwrap()), json!({"linux": linux}));
 }
@@ -92,6 +92,7 @@ fn sample(shape: &Shape, choice: usize) -> Value {
             let fields = fields.iter().filter(|(_, shape)| !matches!(shape, Shape::Number));
             fields.map(|(name, shape)| (*name, sample(shape, choice))).collect()
         }
+        Shape::Text => "1.".into(),
         other => other.zero(),
     }
 }

@@ -261,6 +261,7 @@ impl Container {
         } else {
             process.signal(signal)?;
         }
+        process.end_if_unstarted(signal);
         Ok(())
     }
 

@@ -150,6 +150,16 @@ impl Process {
         Ok(())
     }
 
+    /// Has a process that waits at its gate exit, if `signal` would end one of runc's there. It has no
+    /// handlers, and the kernel drops such signals for the init of a PID namespace.
+    pub(super) fn end_if_unstarted(&self, signal: u32) {
+        let fatal = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGABRT, libc::SIGTERM];
+        if let Some(gate) = self.gate.borrow().as_ref().filter(|_| fatal.contains(&(signal as i32)))
+        {
+            let _ = rustix::net::shutdown(gate, rustix::net::Shutdown::Write);
+        }
+    }
+
     /// Returns when the process has died and its start, if under way, has been announced.
     pub(super) async fn death(&self) -> Result<Death> {
         let death = self.child().context("the process was never launched")?.death().await;

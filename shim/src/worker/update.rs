@@ -63,9 +63,11 @@ fn limits_of(memory: &Option<LinuxMemory>) -> MemoryLimits {
 /// `runc update`, one that is not named keeps its last value, but lifting the memory limit lifts
 /// both. Returns the two, if either was named.
 fn complete(memory: &mut LinuxMemory, last: MemoryLimits) -> Option<MemoryLimits> {
-    memory.limit().or(memory.swap())?;
-    let limit = memory.limit().unwrap_or(last.limit);
-    let swap = memory.swap().unwrap_or(if memory.limit() == Some(-1) { 0 } else { last.swap });
+    // Older versions of dockerd send a limit of 0 with every update that leaves it alone.
+    let named = memory.limit().filter(|&limit| limit != 0);
+    named.or(memory.swap())?;
+    let limit = named.unwrap_or(last.limit);
+    let swap = memory.swap().unwrap_or(if named == Some(-1) { 0 } else { last.swap });
     memory.set_limit(Some(limit)).set_swap(Some(swap));
     Some(MemoryLimits { limit, swap })
 }

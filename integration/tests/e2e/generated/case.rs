@@ -14,6 +14,8 @@ pub const STAGES: [&str; 6] =
 pub const HOOK_LOGS: &str = "/run/hooks";
 /// Holds a tmpfs for each of [`HOST_FLAGS`], with `file`, `dir` and the mount `sub` in it.
 pub const VOLUMES: &str = "/run/volumes";
+/// The same filesystems without the flags, through which a test cleans them.
+pub const WRITABLE: &str = "/run/writable";
 #[rustfmt::skip]
 pub const HOST_FLAGS: [&str; 11] = [
     "rw", "ro", "nosuid", "nodev", "noexec", "nosymfollow", "noatime", "nodiratime", "strictatime",
@@ -180,6 +182,7 @@ pub fn prepare_host(bed: &Bed) -> Result<()> {
             at={VOLUMES}/$flags
             mkdir -p $at; mount -t tmpfs -o size=1m volume $at
             mkdir $at/dir $at/sub; echo text >$at/file; mount -t tmpfs -o size=1m,$flags sub $at/sub
+            mkdir -p {WRITABLE}/$flags; mount --rbind $at {WRITABLE}/$flags
             case $flags in
                 sync) mount -o remount,sync $at ;;
                 *) mount -o remount,bind,$flags $at ;;

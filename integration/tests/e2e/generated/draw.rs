@@ -123,6 +123,7 @@ pub fn fields(bed: &Bed) -> Result<impl Strategy<Value = Vec<Edit>> + use<>> {
         ("/spec/process/commandLine", json!("cmd")),
         ("/spec/process/user/username", json!("app")),
         ("/spec/linux/seccomp", json!({})),
+        ("/spec/linux/sysctl/kernel.domainname", json!("other")),
         ("/spec/linux/personality/flags", json!(["FLAG"])),
         ("/spec/linux/uidMappings", json!([{"containerID": 0, "hostID": 7, "size": 1}])),
         ("/spec/linux/resources/memory/kernel", json!(50 << 20)),

@@ -10,7 +10,13 @@ use super::outcome::{Outcome, Step};
 pub const HALF_APPLIED: &str = "half applied: ";
 
 /// runc's errors for the specs of "What only berth runs".
-const ONLY_BERTH_RUNS: [&str; 2] = ["too many open files", "field cannot be empty"];
+const ONLY_BERTH_RUNS: [&str; 5] = [
+    "too many open files",
+    "field cannot be empty",
+    "defaults",
+    "mkdir /kinds/",
+    "unable to set swap limit without memory limit",
+];
 
 /// Takes a case out of the way of differences that would show in too many places to be filtered.
 pub fn avoid(all: &mut Value, updates: &mut Vec<Value>, pairs_bandwidth: bool) {

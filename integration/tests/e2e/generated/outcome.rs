@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use berth_integration::{Bed, Io, Status, Task, eventually};
 
-use super::case::{Case, HOOK_LOGS, STAGES, VOLUMES};
+use super::case::{Case, HOOK_LOGS, STAGES, WRITABLE};
 
 #[rustfmt::skip]
 const V1_LIMITS: [&str; 11] = [
@@ -113,9 +113,9 @@ fn limits(bed: &Bed, pid: u32) -> Result<String> {
 /// Lists what the container's setup created, and removes it.
 fn take_created(bed: &Bed) -> Result<String> {
     let show = r"-printf '%P %y %m %U:%G %l\n'";
-    let original = format!("{VOLUMES}/[^/]*(/(file|dir|sub))?");
+    let original = format!("{WRITABLE}/[^/]*(/(file|dir|sub))?");
     bed.sh(&format!(
         "find /var/lib/layers/*/upper -mindepth 1 {show} | sort; rm -rf /var/lib/layers /run/output
-        find {VOLUMES} -mindepth 1 -depth -regextype egrep ! -regex '{original}' {show} -delete | sort"
+        find {WRITABLE} -mindepth 1 -depth -regextype egrep ! -regex '{original}' {show} -delete | sort"
     ))
 }

@@ -20,6 +20,8 @@ use crate::sys;
 
 /// The status of a process whose `execve` failed, as under runc.
 const EXEC_FAILED: i32 = 255;
+/// That of one that is told to end before its start, as under runc.
+const NEVER_STARTED: i32 = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -85,7 +87,7 @@ impl<'a> Confinement<'a> {
     /// Returns, with an exit status, only if the program does not come to run.
     fn park_and_execute(&self, channel: &Channel, program: &Program) -> i32 {
         if channel.send(&Report::Parked, &[]).and_then(|()| channel.await_go()).is_err() {
-            return 1;
+            return NEVER_STARTED;
         }
         let started = self.load_filter_at(FilterTime::AfterGate).and_then(|()| match self.role {
             Role::Init => Stage::StartContainer.run_inside(self.subject, program.env()),
@@ -117,6 +119,11 @@ impl<'a> Confinement<'a> {
         let enter_cwd = || rustix::process::chdir(process.cwd());
         let as_root = enter_cwd();
         warnings.extend(identity::assume(process, known)?);
+        // A change of ids resets this to what fs.suid_dumpable says. runc leaves it so, and a
+        // profile may therefore forbid the call.
+        if self.filter_at(FilterTime::WhilePrivileged).is_none_or(Filter::allows_prctl) {
+            identity::forbid_dumps()?;
+        }
         for warning in warnings {
             channel.send(&Report::Warning(warning), &[])?;
         }
@@ -135,12 +142,17 @@ impl<'a> Confinement<'a> {
     }
 
     fn load_filter_at(&self, now: FilterTime) -> Result<()> {
-        let Some(filter) = &self.filter else { return Ok(()) };
-        let time = match self.process.no_new_privileges() {
-            Some(true) if filter.allows_gate() => FilterTime::BeforeGate,
-            Some(true) => FilterTime::AfterGate,
-            _ => FilterTime::WhilePrivileged,
-        };
-        if time == now { filter.load() } else { Ok(()) }
+        self.filter_at(now).map_or(Ok(()), Filter::load)
+    }
+
+    /// The filter, if there is one that is loaded at this time.
+    fn filter_at(&self, now: FilterTime) -> Option<&Filter> {
+        self.filter.as_ref().filter(|filter| {
+            now == match self.process.no_new_privileges() {
+                Some(true) if filter.allows_gate() => FilterTime::BeforeGate,
+                Some(true) => FilterTime::AfterGate,
+                _ => FilterTime::WhilePrivileged,
+            }
+        })
     }
 }

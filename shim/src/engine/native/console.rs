@@ -8,6 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::Process;
 use rustix::fs::{CWD, FsWord, Mode, OFlags, ResolveFlags, Uid, fchown, fstatfs, openat2};
+use rustix::io::Errno;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::termios::{Winsize, tcsetwinsize};
@@ -105,7 +106,11 @@ fn attach_terminal(socket: &Channel, process: &Process) -> Result<OwnedFd> {
         let (ws_row, ws_col) = (size.height() as u16, size.width() as u16);
         tcsetwinsize(&slave, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 })?;
     }
-    fchown(&slave, Some(Uid::from_raw_unchecked(process.user().uid())), None)?;
+    match fchown(&slave, Some(Uid::from_raw_unchecked(process.user().uid())), None) {
+        // The process has the terminal open all the same.
+        Ok(()) | Err(Errno::ROFS | Errno::PERM) => {}
+        Err(errno) => return Err(errno.into()),
+    }
     socket.send(&(), &[master.as_fd()])?;
     rustix::process::ioctl_tiocsctty(&slave)?;
     dup2_stdin(&slave).and(dup2_stdout(&slave)).and(dup2_stderr(&slave))?;

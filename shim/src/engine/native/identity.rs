@@ -17,14 +17,18 @@ use crate::sys;
 
 /// Becomes root of the user namespace just entered, so that new files have an owner in it.
 pub fn become_root() -> Result<()> {
-    set_ids(0, 0)?;
+    set_ids(0, 0).and_then(|()| forbid_dumps())
+}
+
+/// Keeps others out of the caller's memory and descriptors.
+pub fn forbid_dumps() -> Result<()> {
     Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
 }
 
-/// Keeps others out of the caller's memory and descriptors, and has it die with its parent. The
-/// kernel resets both at a change of ids, and on entering a user namespace of another owner.
+/// [`forbid_dumps`], and has the caller die with its parent. The kernel resets both at a change of
+/// ids, and on entering a user namespace of another owner.
 pub fn protect_process() -> Result<()> {
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    forbid_dumps()?;
     Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
@@ -53,9 +57,6 @@ pub fn assume(process: &Process, known: u64) -> Result<Vec<String>> {
     let user = process.user();
     thread::set_keep_capabilities(true)?;
     set_ids(user.uid(), user.gid())?;
-    // A change of ids resets this to what fs.suid_dumpable says. runc leaves it so, and a seccomp
-    // profile may therefore forbid the call.
-    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
     thread::set_keep_capabilities(false)?;
 
     let sets = CapabilitySets {

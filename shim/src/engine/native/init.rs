@@ -129,14 +129,14 @@ fn run(
         attributes::set_limits(process)?;
         Stage::CreateContainer.run_inside(subject, &[])?;
     }
-    // After the hooks, which may add the interfaces that sysctls name.
-    sysctl::apply(linux)?;
     if let Some(name) = subject.spec.hostname().as_ref().filter(|name| !name.is_empty()) {
         rustix::system::sethostname(name.as_bytes()).context("set the hostname")?;
     }
     if let Some(name) = subject.spec.domainname().as_ref().filter(|name| !name.is_empty()) {
         rustix::system::setdomainname(name.as_bytes()).context("set the domainname")?;
     }
+    // After the hooks, which may add the interfaces that sysctls name.
+    sysctl::apply(linux)?;
 
     rootfs.pivot()?;
     rootfs.make_cwd(process.cwd())?;

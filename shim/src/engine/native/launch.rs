@@ -134,13 +134,16 @@ impl Entry<'_> {
         channel: Channel,
         body: impl FnOnce(&Channel) -> anyhow::Error,
     ) -> Result<u32> {
+        use LinuxNamespaceType::{Cgroup, Pid, User};
+        let namespaces = self.namespaces;
         // Others in the user namespace can see the process from its birth, unless it has a PID
-        // namespace of its own. It must not have the host's uid 0 then. The namespace's root may not
-        // fork into the cgroup, so the stager starts there.
-        let is_seen = self.namespaces.joins(LinuxNamespaceType::User)
-            && !self.namespaces.creates(LinuxNamespaceType::Pid);
+        // namespace of its own. It must not have the host's uid 0 then.
+        let is_seen = namespaces.joins(User) && !namespaces.creates(Pid);
+        // The namespace's root may not fork into the cgroup, nor may a process from another cgroup
+        // namespace, so the stager starts there.
+        let starts_inside = is_seen || namespaces.has(User) && namespaces.joins(Cgroup);
         let (stager, stager_end) = Channel::pair()?;
-        let side = match self.doors.unified.take_if(|_| is_seen) {
+        let side = match self.doors.unified.take_if(|_| starts_inside) {
             Some(cgroup) => sys::fork_into(cgroup.as_fd()).context("fork into the cgroup")?,
             None => sys::fork()?,
         };

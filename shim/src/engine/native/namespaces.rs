@@ -120,6 +120,7 @@ impl Namespaces {
         use LinuxNamespaceType::{Cgroup, User};
         self.join(|kind| !matches!(kind, User | Cgroup))?;
         if self.has(User) {
+            self.join(|kind| kind == Cgroup)?;
             nix::unistd::setgroups(&[]).context("drop supplementary groups")?;
         }
         self.join(|kind| kind == User)?;
@@ -130,7 +131,9 @@ impl Namespaces {
     /// The half that comes once the child is in its cgroup, which becomes the root of a new cgroup
     /// namespace and pays for the others.
     pub fn enter_after_fork(&self) -> Result<()> {
-        self.join(|kind| kind == LinuxNamespaceType::Cgroup)?;
+        self.join(|kind| {
+            kind == LinuxNamespaceType::Cgroup && !self.has(LinuxNamespaceType::User)
+        })?;
         self.create(CloneFlags::CLONE_NEWCGROUP | CloneFlags::CLONE_NEWNS)
     }
 

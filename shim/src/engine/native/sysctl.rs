@@ -4,23 +4,30 @@ use std::fs::File;
 use std::io::Write;
 use std::os::fd::OwnedFd;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::Linux;
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, openat2};
 
 use super::rootfs;
 
-/// Writes through a procfs that is mounted nowhere, so that no mount can redirect a write.
+/// Writes through a procfs that is mounted nowhere, and crosses no mount that could redirect a write.
 pub fn apply(linux: &Linux) -> Result<()> {
     let Some(sysctls) = linux.sysctl().as_ref().filter(|all| !all.is_empty()) else {
         return Ok(());
     };
-    let proc = rootfs::new_filesystem("proc", false)?;
+    let proc = rootfs::new_filesystem("proc", false).or_else(|_| hosts_proc())?;
     let mut sysctls: Vec<_> = sysctls.iter().collect();
     sysctls.sort();
     sysctls.into_iter().try_for_each(|(key, value)| {
         write_sysctl(&proc, key, value).with_context(|| format!("set sysctl {key:?} to {value:?}"))
     })
+}
+
+/// For a user namespace that may not mount one, as it does not own its PID namespace.
+fn hosts_proc() -> Result<OwnedFd> {
+    let proc = rustix::fs::open("/proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    ensure!(rustix::fs::fstatfs(&proc)?.f_type == PROC_SUPER_MAGIC, "/proc is not a procfs");
+    Ok(proc)
 }
 
 fn write_sysctl(proc: &OwnedFd, key: &str, value: &str) -> Result<()> {

@@ -30,7 +30,7 @@ pub fn mount(
         let source = mount::open_source(dir.context("the host has no cgroup2")?)?;
         mount::bind(root, &source, destination, &like_new(options.flags, &options.propagation))
     };
-    if !namespaced {
+    if !namespaced && unified.is_some() {
         // A new mount from the host's cgroup namespace would show the same tree, but would also
         // reset the host's mount options, `nsdelegate` among them.
         return bind(unified.map(|hierarchy| hierarchy.mount.as_path()));

@@ -36,6 +36,7 @@ pub struct Filter {
     program: Vec<u8>,
     flags: u32,
     allows_gate: bool,
+    allows_prctl: bool,
 }
 
 impl Filter {
@@ -59,12 +60,18 @@ impl Filter {
             }
         };
         let allows_gate = profile::always_allows(profile, &["read", "write"]);
-        Ok(Self { program, flags: flags(profile), allows_gate })
+        let allows_prctl = profile::always_allows(profile, &["prctl"]);
+        Ok(Self { program, flags: flags(profile), allows_gate, allows_prctl })
     }
 
     /// Whether a process can report and wait for its start under this filter.
     pub fn allows_gate(&self) -> bool {
         self.allows_gate
+    }
+
+    /// Whether it allows every operation of prctl(2).
+    pub fn allows_prctl(&self) -> bool {
+        self.allows_prctl
     }
 
     pub fn load(&self) -> Result<()> {
