@@ -8,7 +8,7 @@ use serde::de::value::{Error, MapDeserializer, SeqDeserializer};
 use serde::de::{Deserializer, IntoDeserializer, Visitor};
 
 const PAGE: &str = include_str!("../../docs/compatibility.md");
-/// Sections for other platforms, which are refused whole.
+/// Sections for other platforms, which are ignored whole.
 const FOREIGN: [&str; 4] = ["solaris", "windows", "vm", "zos"];
 
 /// Feeds a type one of everything that it asks for, and notes the path of each field.
@@ -99,7 +99,7 @@ fn known() -> Vec<String> {
 fn documented() -> Vec<String> {
     let mut paths = Vec::new();
     for row in PAGE.lines().map(|line| line.split('|').map(str::trim).collect::<Vec<_>>()) {
-        if let ["", sections, fields, "native" | "delegated" | "refused", ..] = row[..] {
+        if let ["", sections, fields, "native" | "delegated" | "ignored", ..] = row[..] {
             let quoted = |cell: &'static str| cell.split('`').skip(1).step_by(2);
             let sections: Vec<_> = quoted(sections).map(|section| format!("{section}.")).collect();
             for section in if sections.is_empty() { vec![String::new()] } else { sections } {
@@ -111,7 +111,7 @@ fn documented() -> Vec<String> {
 }
 
 #[test]
-fn every_field_is_listed_once_as_native_delegated_or_refused() {
+fn every_field_is_listed_once_as_native_delegated_or_ignored() {
     let (known, documented) = (known(), documented());
     assert!(known.len() > 150, "only {} fields were found", known.len());
     let count = |path: &String| documented.iter().filter(|listed| *listed == path).count();

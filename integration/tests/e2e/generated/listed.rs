@@ -84,7 +84,7 @@ fn same_step(case: &Case, name: &str, berth: &Step, runc: &Step) -> Result<bool>
         (Err(_), Err(_)) => Ok(false),
         (Err(reason), Ok(_)) => bail!("{name} fails only under berth: {reason}"),
         (Ok(_), Err(reason)) => {
-            // "Calls after the seccomp filter is loaded"
+            // A profile that is too tight for runc's own init.
             let is_listed =
                 case.disallows_calls || ONLY_BERTH_RUNS.iter().any(|it| reason.contains(it));
             ensure!(is_listed, "{name} fails only under runc: {reason}");

@@ -19,8 +19,8 @@ use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 use self::case::{Case, Edit};
 use crate::{seeded, soak};
 
-/// Under `make soak`, each of the six tests draws cases for this long.
-const SOAK_TIME: Duration = Duration::from_secs(5 * 60);
+/// Under `make soak`, each of the six tests draws cases for this long, or `$BERTH_SOAK_SECONDS`.
+const SOAK_SECONDS: u64 = 5 * 60;
 const SHRINK_MILLISECONDS: u32 = 60_000;
 
 fn compare<S: Strategy<Value = Vec<Edit>>>(strategy: impl FnOnce(&Bed) -> Result<S>) -> Result<()> {
@@ -38,7 +38,8 @@ fn compare<S: Strategy<Value = Vec<Edit>>>(strategy: impl FnOnce(&Bed) -> Result
     };
     let (mut seeds, began) = (seeded(), Instant::now());
     let is_soak = std::env::var_os("BERTH_SOAK").is_some();
-    while cases.get() == 0 || is_soak && began.elapsed() < SOAK_TIME {
+    let seconds = std::env::var("BERTH_SOAK_SECONDS").map_or(Ok(SOAK_SECONDS), |it| it.parse())?;
+    while cases.get() == 0 || is_soak && began.elapsed() < Duration::from_secs(seconds) {
         let mut runner = TestRunner::new(Config {
             cases: soak(40, 40).end as u32,
             rng_seed: RngSeed::Fixed(seeds.u64(..)),
