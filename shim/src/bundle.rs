@@ -62,6 +62,9 @@ pub struct Record {
     /// The limits that the engine last gave, if they are not the spec's.
     #[serde(default)]
     pub memory: Option<MemoryLimits>,
+    /// The CFS period that the engine last gave, if it is not the spec's.
+    #[serde(default)]
+    pub period: Option<u64>,
     /// Whether the delete must leave out the poststop hooks: runc would not have begun this
     /// container, or they have run.
     #[serde(default)]

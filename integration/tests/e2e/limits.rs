@@ -98,3 +98,15 @@ fn a_container_starts_within_one_mebibyte_or_one_pid() -> Result<()> {
     assert!(bed.run_spec(BERTH, &spec).is_err());
     bed.assert_clean()
 }
+
+#[test]
+fn a_period_is_kept_while_there_is_no_quota() -> Result<()> {
+    let bed = Bed::new()?;
+    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    task.update(&json!({"cpu": {"period": 50_000}}))?;
+    task.update(&json!({"cpu": {"quota": 20_000}}))?;
+    let name = if bed.is_cgroup_v2() { "cpu.max" } else { "cpu.cfs_period_us" };
+    let text = cgroup_file(&bed, "shared", "c", name)?;
+    assert!(text.ends_with("50000"), "{text}");
+    Ok(())
+}

@@ -72,6 +72,7 @@ pub fn create(
         native_only: settings.engine == Engine::Native,
         pipes: streams.each_ref().map(|pipe| Some(rustix::fs::fstat(pipe.as_ref()?).ok()?.st_ino)),
         memory: None,
+        period: None,
         skips_poststop: engine::has_poststop(&checked),
         runtime_root: path(&options.root),
         criu_work_path: path(&options.criu_work_path),

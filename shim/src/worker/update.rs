@@ -25,14 +25,20 @@ pub fn update(mut subject: Subject, json: &str) -> Result<()> {
     warn_of_unchangeable(&subject, &created_with, &resources);
     let devices = DevicePolicy::new(created_with.devices().as_deref().unwrap_or_default())?;
 
-    let (mut quota, mut old_claim) = (subject.record.quota, None);
+    let last_period = subject.record.period.or_else(|| created_with.cpu().as_ref()?.period());
+    let (mut quota, mut period, mut old_claim) = (subject.record.quota, last_period, None);
     if let Some(cpu) = resources.cpu_mut() {
         old_claim = place(&mut subject, cpu)?;
+        period = cpu.period().filter(|&period| period > 0).or(period);
         if let Some(own) = &subject.record.reserved {
             // A quota that was lifted counts again once the CPUs or the period have outgrown it.
             quota = cpu.quota().filter(|&quota| quota != 0).or(quota);
-            let period = cpu.period().filter(|&it| it > 0).or_else(|| controls.cpu_period());
+            let period = period.or_else(|| controls.cpu_period());
             cpu.set_quota(if quota_is_redundant(quota, period, own) { Some(-1) } else { quota });
+        }
+        // systemd resets the period of a cgroup that has no quota.
+        if subject.cgroup.scope().is_some() && cpu.quota() > Some(0) {
+            cpu.set_period(period);
         }
     }
     let extras = take_extras(&mut resources);
@@ -47,8 +53,10 @@ pub fn update(mut subject: Subject, json: &str) -> Result<()> {
     }
 
     let Subject { bundle, mut record, .. } = subject;
-    if quota != record.quota || memory.is_some_and(|memory| memory != remembered) {
-        (record.quota, record.memory) = (quota, memory.or(record.memory));
+    if (quota, period) != (record.quota, last_period)
+        || memory.is_some_and(|memory| memory != remembered)
+    {
+        (record.quota, record.period, record.memory) = (quota, period, memory.or(record.memory));
         bundle.write_record(&record)?;
     }
     Ok(())

@@ -106,6 +106,12 @@ fn limits(bed: &Bed, pid: u32) -> Result<String> {
         let text = bed.read(format!("{dir}/{file}")).unwrap_or_else(|_| "absent".to_owned());
         lines.extend(text.lines().map(|line| format!("{file}: {line}")));
     }
+    // Under systemd, a period shows only beside a quota.
+    if bed.systemd
+        && lines.iter().any(|it| it.contains("quota_us: -1") || it.contains("cpu.max: max"))
+    {
+        lines.retain(|line| !line.starts_with("cpu.cfs") && !line.starts_with("cpu.max"));
+    }
     lines.sort();
     Ok(lines.join("\n"))
 }
