@@ -137,7 +137,8 @@ fn containerds_environment_reaches_neither_init_nor_the_hooks_that_init_runs() -
 #[test]
 fn poststop_hooks_run_once_and_only_when_runc_would_run_them() -> Result<()> {
     let bed = Bed::new()?;
-    let runs = |runtime, change: &dyn Fn(&mut Value)| {
+    type Change = fn(&mut Value);
+    let runs = |runtime, change: Change| {
         bed.write("/run/hooks/log", "")?;
         let mut spec = bed.spec("true")?;
         spec["hooks"]["poststop"] = hook("echo ran >>/run/hooks/log");
@@ -146,17 +147,17 @@ fn poststop_hooks_run_once_and_only_when_runc_would_run_them() -> Result<()> {
         bed.assert_clean()?;
         anyhow::Ok(bed.read("/run/hooks/log")?.lines().count())
     };
-    let changes: [(&dyn Fn(&mut Value), usize); 5] = [
-        (&|_| {}, 1),
-        (&|spec| spec["root"]["path"] = "/missing".into(), 0),
-        (&|spec| spec["process"]["cwd"] = "relative".into(), 0),
-        (&|spec| spec["process"]["args"] = json!(["missing"]), 1),
-        (&|spec| spec["linux"]["resources"]["cpu"]["quota"] = 5.into(), 1),
+    let changes: [(Change, usize); 5] = [
+        (|_| {}, 1),
+        (|spec| spec["root"]["path"] = "/missing".into(), 0),
+        (|spec| spec["process"]["cwd"] = "relative".into(), 0),
+        (|spec| spec["process"]["args"] = json!(["missing"]), 1),
+        (|spec| spec["linux"]["resources"]["cpu"]["quota"] = 5.into(), 1),
     ];
     for (index, (change, expected)) in changes.into_iter().enumerate() {
         assert_eq!([runs(BERTH, change)?, runs(RUNC, change)?], [expected; 2], "change {index}");
     }
-    assert_eq!(runs(BERTH, &|spec| spec["annotations"]["berth.cores"] = "2".into())?, 0);
+    assert_eq!(runs(BERTH, |spec| spec["annotations"]["berth.cores"] = "2".into())?, 0);
 
     // The first delete dies in the hook, and the second must not run it again.
     bed.write("/run/hooks/log", "")?;

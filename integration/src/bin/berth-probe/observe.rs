@@ -95,7 +95,12 @@ fn mount(line: &str, path_with: &str) -> Option<String> {
     // Each container has its own layers and its own cgroup.
     let filesystem = filesystem.split(",lowerdir").next()?;
     let root = if filesystem.starts_with("cgroup") { "" } else { root };
-    let filesystem = filesystem.replace("cgroup systemd", "cgroup cgroup");
+    // Nor need a cgroup mount have the same source, which is only a label.
+    let mut filesystem = Vec::from_iter(filesystem.split(' '));
+    if root.is_empty() {
+        *filesystem.get_mut(1)? = "cgroup";
+    }
+    let filesystem = filesystem.join(" ");
     path.contains(path_with)
         .then(|| format!("mount: {path} {root} {options} {peers:?} {filesystem}"))
 }

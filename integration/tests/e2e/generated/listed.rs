@@ -10,10 +10,11 @@ use super::outcome::{Outcome, Step};
 pub const HALF_APPLIED: &str = "half applied: ";
 
 /// runc's errors for the specs of "What only berth runs".
-const ONLY_BERTH_RUNS: [&str; 5] = [
+const ONLY_BERTH_RUNS: [&str; 6] = [
     "too many open files",
     "field cannot be empty",
     "defaults",
+    "conversion error",
     "mkdir /kinds/",
     "unable to set swap limit without memory limit",
 ];
@@ -108,8 +109,10 @@ fn hook_view(stage: &str, log: &str) -> String {
         state.sort_keys();
         format!("state: {}", Value::from(state))
     };
-    // "`GOMAXPROCS` of a hook without `env`"
-    let lines = log.lines().filter(|line| !line.contains("GOMAXPROCS"));
+    // "What a hook on the host inherits"
+    let is_runcs_own =
+        |line: &str| line.contains("GOMAXPROCS") || line.contains("Max locked memory");
+    let lines = log.lines().filter(|line| stage.ends_with("Container") || !is_runcs_own(line));
     let lines = lines.filter(|line| !line.starts_with("descriptors"));
     Vec::from_iter(lines.map(line)).join("\n")
 }
