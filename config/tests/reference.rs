@@ -23,9 +23,9 @@ fn load(text: &str) -> Result<(Settings, berth_config::Logs), String> {
     Settings::load_with_logs(&Source { body, ..Source::default() }).map_err(|it| it.to_string())
 }
 
-/// The keys of a table, as the complaint about an unknown one lists them.
+/// The keys of a table, as the complaint about an unknown table in it lists them.
 fn keys_of(table: &str) -> Vec<String> {
-    let complaint = load(&format!("{table}unknown = 1")).err().unwrap_or_default();
+    let complaint = load(&format!("{table}unknown.key = 1")).err().unwrap_or_default();
     let names =
         complaint.split_once("expected").unwrap_or_default().1.split('`').skip(1).step_by(2);
     let own = names.filter(|name| name.starts_with(char::is_lowercase));
