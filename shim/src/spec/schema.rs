@@ -181,9 +181,11 @@ const NAMESPACES: Shape =
 
 const DOMAINS: Shape = OneOf(&["LINUX", "LINUX32"]);
 
+const DEVICE_TYPES: [&str; 4] = ["b", "c", "u", "p"];
+
 const DEVICE: Shape = Struct(&[
     ("path", Text),
-    ("type", Required(&OneOf(&["b", "c", "u", "p"]))),
+    ("type", Required(&OneOf(&DEVICE_TYPES))),
     ("major", Number),
     ("minor", Number),
     ("fileMode", Number),
@@ -257,7 +259,7 @@ fn is_empty_profile(profile: &Value) -> bool {
 
 /// runc creates no node for such a device.
 fn has_no_path(device: &Value) -> bool {
-    device.is_object() && is_zero(&device["path"])
+    DEVICE_TYPES.iter().any(|kind| device["type"] == *kind) && is_zero(&device["path"])
 }
 
 /// Whether a value says nothing that leaving it out would not.

@@ -94,7 +94,7 @@ pub fn base(bed: &Bed) -> Result<Value> {
     let mut spec = bed.spec("")?;
     let command = |verb| json!([&["/bin/berth-probe", verb], &TARGETS[..]].concat());
     (spec["hostname"], spec["domainname"]) = ("host".into(), "domain".into());
-    spec["annotations"] = json!({"berth.exec-oom": "equal"});
+    spec["annotations"] = json!({"berth.exec-oom": "equal", "other": "text"});
     push(&mut spec["mounts"], bind(HOOK_LOGS, HOOK_LOGS, &["bind"]));
     let process = &mut spec["process"];
     process["args"] = command("observe-and-stay");

@@ -107,6 +107,8 @@ pub fn fields(bed: &Bed) -> Result<impl Strategy<Value = Vec<Edit>> + use<>> {
     let mut places = Vec::new();
     list_places(&all["spec"], "/spec", &mut places);
     list_places(&all["exec"], "/exec", &mut places);
+    // berth refuses a bad value of its own annotations.
+    places.retain(|(at, _)| !at.contains("/berth."));
     let change = (select(places), 0..6).prop_map(|((at, empty), how)| match how {
         _ if is_vital(&at) => Edit::RespellKey(at),
         0 => Edit::Remove(at),

@@ -73,7 +73,8 @@ pub fn expect_same(case: &Case, berth: Outcome, runc: Outcome) -> Result<()> {
         // "Descriptors of a hook": its three streams, and the one with which it lists them.
         let mut counts = berths.lines().filter(|line| line.starts_with("descriptors: Ok"));
         ensure!(counts.all(|line| line.ends_with("(4)")), "{stage} inherited descriptors");
-        same_lines(stage, &hook_view(stage, berths), &hook_view(stage, runcs))?;
+        let [berths, runcs] = views(&hook_view(stage, berths), &hook_view(stage, runcs));
+        same_lines(stage, &berths, &runcs)?;
     }
     same_lines("created files", &berth.created, &runc.created)
 }
@@ -81,7 +82,10 @@ pub fn expect_same(case: &Case, berth: Outcome, runc: Outcome) -> Result<()> {
 /// Returns whether the step succeeded under both.
 fn same_step(case: &Case, name: &str, berth: &Step, runc: &Step) -> Result<bool> {
     match (berth, runc) {
-        (Ok(berth), Ok(runc)) => same_lines(name, &view(berth, runc), runc).map(|()| true),
+        (Ok(berth), Ok(runc)) => {
+            let [berth, runc] = views(berth, runc);
+            same_lines(name, &berth, &runc).map(|()| true)
+        }
         (Err(_), Err(_)) => Ok(false),
         (Err(reason), Ok(_)) => bail!("{name} fails only under berth: {reason}"),
         (Ok(_), Err(reason)) => {
@@ -94,10 +98,13 @@ fn same_step(case: &Case, name: &str, berth: &Step, runc: &Step) -> Result<bool>
     }
 }
 
-/// "`HOME` of a process without `env`"
-fn view(berth: &str, runc: &str) -> String {
-    let is_kept = |line: &&str| runc.contains("env: ") || !line.starts_with(r#"env: ("HOME""#);
-    Vec::from_iter(berth.lines().filter(is_kept)).join("\n")
+/// The two views without "`HOME` of a process without `env`" and "`oom_score_adj` of an exec".
+fn views(berth: &str, runc: &str) -> [String; 2] {
+    let (has_env, dies_first) = (runc.contains("env: "), berth.contains("oom_score_adj: 1000"));
+    let is_listed = |line: &str| {
+        !has_env && line.starts_with(r#"env: ("HOME""#) || dies_first && line.contains("oom_score")
+    };
+    [berth, runc].map(|view| Vec::from_iter(view.lines().filter(|it| !is_listed(it))).join("\n"))
 }
 
 /// The state has no order of keys. "`poststart` hooks" run at another status.

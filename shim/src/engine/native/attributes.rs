@@ -82,10 +82,11 @@ pub fn raise_hard_limits(process: &Process) -> Result<()> {
 }
 
 /// Of two limits on one resource the later counts, and the earlier must not stand in its way.
-pub fn set_limits(process: &Process) -> Result<()> {
+pub fn set_limits(process: &Process, wanted: fn(PosixRlimitType) -> bool) -> Result<()> {
     let limits = process.rlimits().as_deref().unwrap_or_default();
     let is_last = |at: usize| limits[at + 1..].iter().all(|later| later.typ() != limits[at].typ());
-    (0..limits.len()).filter(|&at| is_last(at)).map(|at| &limits[at]).try_for_each(|limit| {
+    let last = (0..limits.len()).filter(|&at| is_last(at)).map(|at| &limits[at]);
+    last.filter(|limit| wanted(limit.typ())).try_for_each(|limit| {
         let (soft, hard) = (limit.soft(), limit.hard());
         setrlimit(resource(limit.typ()), Rlimit { current: Some(soft), maximum: Some(hard) })
             .with_context(|| format!("set {} to {soft}:{hard}", limit.typ()))

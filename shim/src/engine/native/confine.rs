@@ -105,7 +105,7 @@ impl<'a> Confinement<'a> {
         let process = self.process;
         let env = Program::environment(process)?;
         sys::reset_signals().context("reset signals")?;
-        attributes::set_limits(process)?;
+        attributes::set_limits(process, |_| true)?;
 
         let mut warnings = Vec::from_iter(identity::set_groups(process)?);
         let known = identity::narrow_bounding_set(process)?;

@@ -10,7 +10,7 @@ use berth_hooks::cgroup::Version;
 use berth_hooks::files::{self, FileError, unless_gone};
 use libcontainer::network::link::LinkClient;
 use libcontainer::network::wrapper::create_network_client;
-use oci_spec::runtime::{LinuxNamespaceType, Mount};
+use oci_spec::runtime::{LinuxNamespaceType, Mount, PosixRlimitType};
 
 use super::confine::{Confinement, Role};
 use super::console::Console;
@@ -125,8 +125,8 @@ fn run(
     }
     rootfs.enter_dir()?;
     if !Stage::CreateContainer.hooks(subject).is_empty() {
-        // runc has set them by now.
-        attributes::set_limits(process)?;
+        // Of the container's limits, runc passes just this one on to these hooks.
+        attributes::set_limits(process, |kind| kind == PosixRlimitType::RlimitNofile)?;
         Stage::CreateContainer.run_inside(subject, &[])?;
     }
     if let Some(name) = subject.spec.hostname().as_ref().filter(|name| !name.is_empty()) {
