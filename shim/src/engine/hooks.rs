@@ -1,5 +1,6 @@
 //! Running a spec's OCI hooks.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -108,7 +109,7 @@ impl Stage {
         }
         state["bundle"] = subject.bundle.dir().to_string_lossy().into();
         if let Some(all) = subject.spec.annotations().as_ref().filter(|all| !all.is_empty()) {
-            state["annotations"] = json!(all);
+            state["annotations"] = json!(BTreeMap::from_iter(all));
         }
         state.to_string()
     }

@@ -107,13 +107,12 @@ fn views(berth: &str, runc: &str) -> [String; 2] {
     [berth, runc].map(|view| Vec::from_iter(view.lines().filter(|it| !is_listed(it))).join("\n"))
 }
 
-/// The state has no order of keys. "`poststart` hooks" run at another status.
+/// "`poststart` hooks" run at another status.
 fn hook_view(stage: &str, log: &str) -> String {
     let line = |line: &str| {
         let state = line.strip_prefix("state: ").and_then(|json| serde_json::from_str(json).ok());
         let Some(Value::Object(mut state)) = state else { return line.to_owned() };
         state.retain(|key, _| (stage, key.as_str()) != ("poststart", "status"));
-        state.sort_keys();
         format!("state: {}", Value::from(state))
     };
     // "What a hook on the host inherits"
