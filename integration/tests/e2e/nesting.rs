@@ -1,7 +1,7 @@
 //! A service manager inside a container, and containerd inside a user namespace.
 
-use anyhow::Result;
-use berth_integration::{BERTH, Bed, Io, Options, RUNC, await_eq};
+use anyhow::{Context, Result};
+use berth_integration::{BERTH, Bed, Io, Options, RUNC, await_eq, eventually};
 use serde_json::json;
 
 use crate::{IDLE, MASK, bind, push, reserving};
@@ -37,8 +37,8 @@ fn systemd_runs_as_init_and_its_services_follow_a_reservation() -> Result<()> {
     }
     let task = bed.launch("c", &spec)?;
     await_eq(|| task.exec("/usr/bin/systemctl is-active app"), "active")?;
-    let service = bed.processes().into_iter().find(|it| it.command == "/bin/sleep 700");
-    let service = service.map_or(0, |service| service.pid);
+    let find = || bed.processes().into_iter().find(|it| it.command == "/bin/sleep 700");
+    let service = eventually(|| find().context("the service has not executed its program"))?.pid;
     let owner = bed.launch("db", &reserving(&bed, IDLE)?)?;
     assert_eq!([bed.mask(task.pid)?, bed.mask(service)?, task.exec(MASK)?], ["0"; 3]);
     owner.remove()?;

@@ -16,6 +16,8 @@ pub const HOOK_LOGS: &str = "/run/hooks";
 pub const VOLUMES: &str = "/run/volumes";
 /// The same filesystems without the flags, through which a test cleans them.
 pub const WRITABLE: &str = "/run/writable";
+/// The ids of the mounts that the host has before any container runs.
+pub const HOST_MOUNTS: &str = "/run/host-mounts";
 #[rustfmt::skip]
 pub const HOST_FLAGS: [&str; 11] = [
     "rw", "ro", "nosuid", "nodev", "noexec", "nosymfollow", "noatime", "nodiratime", "strictatime",
@@ -188,6 +190,7 @@ pub fn prepare_host(bed: &Bed) -> Result<()> {
                 *) mount -o remount,bind,$flags $at ;;
             esac
         done
+        cut -d' ' -f1 /proc/self/mountinfo >{HOST_MOUNTS}
         cd {ROOTFS}/kinds; echo text >file; mkfifo fifo; mknod device c 1 5
         ln -s dir to-dir; ln -s /kinds/file to-file; ln -s nothing to-nothing
         ln -s ../../../root to-above; ln -s loop loop"#

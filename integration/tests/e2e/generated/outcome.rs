@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use berth_integration::{Bed, Io, Status, Task, eventually};
 
-use super::case::{Case, HOOK_LOGS, STAGES, WRITABLE};
+use super::case::{Case, HOOK_LOGS, HOST_MOUNTS, STAGES, WRITABLE};
 
 #[rustfmt::skip]
 const V1_LIMITS: [&str; 11] = [
@@ -28,7 +28,7 @@ pub struct Outcome {
     pub steps: Vec<(String, Step)>,
     /// In the order of [`STAGES`].
     pub hooks: Vec<String>,
-    /// The files that appeared in the image and in the volumes.
+    /// The files that appeared in the image and in the volumes, and the mounts on the host.
     pub created: String,
 }
 
@@ -120,8 +120,13 @@ fn limits(bed: &Bed, pid: u32) -> Result<String> {
 fn take_created(bed: &Bed) -> Result<String> {
     let show = r"-printf '%P %y %m %U:%G %l\n'";
     let original = format!("{WRITABLE}/[^/]*(/(file|dir|sub))?");
+    // A mount on a shared volume propagates to the host, and outlives the container.
+    let new = r"NR == FNR { old[$1]; next } !($1 in old) && $5 ~ /^.run.(volumes|writable)/";
+    let spread = format!("awk '{new} {{ print $5 }}' {HOST_MOUNTS} /proc/self/mountinfo");
     bed.sh(&format!(
-        "find /var/lib/layers/*/upper -mindepth 1 {show} | sort; rm -rf /var/lib/layers /run/output
+        "{spread} | sort
+        while {spread} | tac | grep . >/run/spread; do xargs -rn1 umount -l </run/spread 2>&- || :; done
+        find /var/lib/layers/*/upper -mindepth 1 {show} | sort; rm -rf /var/lib/layers /run/output
         find {WRITABLE} -mindepth 1 -depth -regextype egrep ! -regex '{original}' {show} -delete | sort"
     ))
 }
