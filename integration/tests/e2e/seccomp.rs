@@ -14,8 +14,23 @@ fn disallow(spec: &mut Value, calls: &[&str]) {
 }
 
 #[test]
-fn under_the_filter_berth_makes_only_calls_that_runc_makes() -> Result<()> {
+fn a_profile_need_allow_only_the_calls_with_which_runc_changes_ids() -> Result<()> {
     let bed = Bed::new()?;
+    let mut spec = bed.spec("")?;
+    spec["process"]["args"] = json!(["berth-probe", "observe"]);
+    spec["process"]["noNewPrivileges"] = false.into();
+    spec["process"]["user"] = json!({"uid": 1000, "gid": 1000});
+    disallow(&mut spec, &["setresuid", "setresgid", "getgroups"]);
+    for runtime in [BERTH, RUNC] {
+        assert_contains(&bed.run_spec(runtime, &spec)?.ok()?, "Uid:\t1000\t1000\t1000\t1000");
+    }
+    Ok(())
+}
+
+#[test]
+fn init_and_execs_start_under_a_profile_that_kills_for_any_call_they_can_do_without() -> Result<()>
+{
+    let bed = Bed::native()?;
     #[rustfmt::skip]
     let unused = [
         "setresuid", "setresgid", "setreuid", "setregid", "getgroups", "statx", "memfd_create",
