@@ -3,6 +3,7 @@
 
 use std::fmt;
 
+use berth_config::Quoted;
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::map::Entry;
 use serde_json::{Map, Value};
@@ -13,61 +14,61 @@ use super::schema::Shape;
 /// Whatever else it holds is kept.
 pub fn parse(json: &[u8], shape: &Shape) -> serde_json::Result<Map<String, Value>> {
     let Merged(mut value) = serde_json::from_slice(json)?;
-    respell(&mut value, shape);
+    respell(&mut value, shape)?;
     match value {
         Value::Object(fields) => Ok(fields),
         _ => Err(Error::custom("the top level is not an object")),
     }
 }
 
-fn respell(value: &mut Value, shape: &Shape) {
+fn respell(value: &mut Value, shape: &Shape) -> serde_json::Result<()> {
     match (shape, value) {
         (Shape::Required(shape) | Shape::Unless(_, shape), value) => respell(value, shape),
         (Shape::Struct(known), Value::Object(fields)) => {
-            for (key, mut value) in std::mem::take(fields) {
+            std::mem::take(fields).into_iter().try_for_each(|(key, mut value)| {
                 match known.iter().find(|(name, _)| name.eq_ignore_ascii_case(&key)) {
                     Some((name, shape)) => {
-                        respell(&mut value, shape);
-                        insert(fields, (*name).to_owned(), value);
+                        respell(&mut value, shape)?;
+                        insert(fields, (*name).to_owned(), value)
                     }
                     None => insert(fields, key, value),
                 }
-            }
+            })
         }
-        (Shape::List(shape), Value::Array(items)) => fill_and_respell(items.iter_mut(), shape),
+        (Shape::List(shape), Value::Array(items)) => {
+            items.iter_mut().try_for_each(|item| fill_and_respell(item, shape))
+        }
         (Shape::Map(shape), Value::Object(entries)) => {
-            fill_and_respell(entries.values_mut(), shape)
+            entries.values_mut().try_for_each(|entry| fill_and_respell(entry, shape))
         }
-        _ => {}
+        _ => Ok(()),
     }
 }
 
 /// In a list or a map, Go reads `null` as the zero value.
-fn fill_and_respell<'a>(items: impl Iterator<Item = &'a mut Value>, shape: &Shape) {
-    for item in items {
-        if item.is_null() {
-            *item = shape.zero();
-        }
-        respell(item, shape);
+fn fill_and_respell(item: &mut Value, shape: &Shape) -> serde_json::Result<()> {
+    if item.is_null() {
+        *item = shape.zero();
     }
+    respell(item, shape)
 }
 
-fn insert(fields: &mut Map<String, Value>, key: String, value: Value) {
+fn insert<E: Error>(fields: &mut Map<String, Value>, key: String, value: Value) -> Result<(), E> {
     match fields.entry(key) {
         Entry::Vacant(slot) => drop(slot.insert(value)),
+        // Go clears some types of field for it and leaves others, and either can lift a protection.
+        Entry::Occupied(slot) if value.is_null() && !slot.get().is_null() => {
+            let key = Quoted::new(slot.key());
+            return Err(E::custom(format_args!("{key} is given a value, and then again as null")));
+        }
         Entry::Occupied(slot) => match (slot.into_mut(), value) {
             (Value::Object(first), Value::Object(second)) => {
-                second.into_iter().for_each(|(key, value)| insert(first, key, value));
+                return second.into_iter().try_for_each(|(key, value)| insert(first, key, value));
             }
-            // Go leaves a field alone for `null`, unless it is a pointer, a list or a map. Of
-            // those only lists are told apart here, which errs towards keeping a protection.
-            (
-                Value::Bool(_) | Value::Number(_) | Value::String(_) | Value::Object(_),
-                Value::Null,
-            ) => {}
             (first, second) => *first = second,
         },
     }
+    Ok(())
 }
 
 /// `Value` alone would keep only the last object of a repeated key.
@@ -113,7 +114,7 @@ impl<'de> Visitor<'de> for MergingVisitor {
     fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
         let mut fields = Map::new();
         while let Some((key, Merged(value))) = input.next_entry()? {
-            insert(&mut fields, key, value);
+            insert(&mut fields, key, value)?;
         }
         Ok(fields.into())
     }

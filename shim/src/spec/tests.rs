@@ -63,9 +63,16 @@ fn what_runc_ignores_is_left_out() {
 #[test]
 fn keys_match_in_any_case_and_repeated_objects_are_merged() {
     let json = r#"{"Linux": {"SYSCTL": {"Key": null}}, "linux": {"mountLabel": "a"},
-        "linux": {"mountlabel": null, "cgroupspath": "/b", "Other": 1}}"#;
+        "linux": {"cgroupspath": "/b", "Other": 1}}"#;
     let linux = json!({"sysctl": {"Key": ""}, "mountLabel": "a", "cgroupsPath": "/b", "Other": 1});
     assert_eq!(Value::from(parse::<Spec>(json.as_bytes()).unwrap()), json!({"linux": linux}));
+}
+
+#[test]
+fn a_value_that_a_later_null_may_or_may_not_clear_is_refused() {
+    for json in [r#"{"cwd": "/", "cwd": null}"#, r#"{"user": {"uid": 7}, "User": {"UID": null}}"#] {
+        assert!(process(json).unwrap_err().message.contains("and then again as null"));
+    }
 }
 
 #[test]

@@ -25,11 +25,11 @@ pub fn update(mut subject: Subject, json: &str) -> Result<()> {
     warn_of_unchangeable(&subject, &created_with, &resources);
     let devices = DevicePolicy::new(created_with.devices().as_deref().unwrap_or_default())?;
 
-    let last_period = subject.record.period.or_else(|| created_with.cpu().as_ref()?.period());
-    let (mut quota, mut period, mut old_claim) = (subject.record.quota, last_period, None);
+    let last_period = subject.record.period.or_else(|| period_of(&created_with));
+    let period = period_of(&resources).or(last_period);
+    let (mut quota, mut old_claim) = (subject.record.quota, None);
     if let Some(cpu) = resources.cpu_mut() {
         old_claim = place(&mut subject, cpu)?;
-        period = cpu.period().filter(|&period| period > 0).or(period);
         if let Some(own) = &subject.record.reserved {
             // A quota that was lifted counts again once the CPUs or the period have outgrown it.
             quota = cpu.quota().filter(|&quota| quota != 0).or(quota);
@@ -60,6 +60,13 @@ pub fn update(mut subject: Subject, json: &str) -> Result<()> {
         bundle.write_record(&record)?;
     }
     Ok(())
+}
+
+/// The CFS period that `resources` set. `unified` is written last.
+fn period_of(resources: &LinuxResources) -> Option<u64> {
+    let unified =
+        || resources.unified().as_ref()?.get("cpu.max")?.split_whitespace().nth(1)?.parse().ok();
+    unified().or_else(|| resources.cpu().as_ref()?.period()).filter(|&period| period > 0)
 }
 
 fn limits_of(memory: &Option<LinuxMemory>) -> MemoryLimits {
@@ -150,4 +157,18 @@ fn restore_cpus(subject: &mut Subject, old: &Claim) -> Result<()> {
 fn list(field: &str, text: &Option<String>) -> Result<CpuSet, Fault> {
     let parsed = berth_hooks::parse_cpuset(field, text.as_deref().unwrap_or_default());
     parsed.map_err(|error| Kind::InvalidArgument.because(format_args!("cpu.{field}: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_period_in_unified_overrides_the_specs() {
+        let period = |max: &str| {
+            let json = serde_json::json!({"cpu": {"period": 7}, "unified": {"cpu.max": max}});
+            period_of(&serde_json::from_value(json).unwrap())
+        };
+        assert_eq!([period("500000 1000000"), period("max")], [Some(1_000_000), Some(7)]);
+    }
 }

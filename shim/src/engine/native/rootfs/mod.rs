@@ -68,8 +68,6 @@ impl<'a> Rootfs<'a> {
     /// Mounts what the spec lists, then fills `/dev`. `ask_host` opens the source of a mount, by
     /// its index, where the root of a user namespace may not.
     pub fn populate(&mut self, ask_host: impl Fn(usize) -> Result<OwnedFd>) -> Result<()> {
-        // Device nodes get exactly their mode. Hooks get the mask back.
-        let mask = rustix::process::umask(Mode::empty());
         let mut binds_dev = false;
         for (index, mount) in mounts(self.subject).iter().enumerate() {
             let options = MountOptions::parse(mount)?;
@@ -79,6 +77,8 @@ impl<'a> Rootfs<'a> {
                 format!("mount {source:?} on {:?}", mount.destination())
             })?;
         }
+        // Device nodes get exactly their mode.
+        let mask = rustix::process::umask(Mode::empty());
         if !binds_dev {
             dev::populate(&self.root, self.linux, self.namespaces.has(LinuxNamespaceType::User))?;
         }
