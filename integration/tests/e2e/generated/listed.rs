@@ -70,9 +70,13 @@ pub fn expect_same(case: &Case, berth: Outcome, runc: Outcome) -> Result<()> {
         same_step(case, name, berths, runcs)?;
     }
     for ((stage, berths), runcs) in STAGES.iter().zip(&berth.hooks).zip(&runc.hooks) {
-        // "Descriptors of a hook": its three streams, and the one with which it lists them.
+        // "Descriptors of a hook": its three streams, and the one with which it lists them. In a
+        // delegated container it may have runc's.
         let mut counts = berths.lines().filter(|line| line.starts_with("descriptors: Ok"));
-        ensure!(counts.all(|line| line.ends_with("(4)")), "{stage} inherited descriptors");
+        ensure!(
+            counts.all(|line| line.ends_with("(4)") || runcs.contains(line)),
+            "{stage} inherited descriptors"
+        );
         let [berths, runcs] = views(&hook_view(stage, berths), &hook_view(stage, runcs));
         same_lines(stage, &berths, &runcs)?;
     }
