@@ -24,7 +24,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(4);
 pub fn delete(flags: &Flags) -> Result<DeleteResponse> {
     logger::init(flags.debug, &flags.id);
     let bundle = Bundle::new(match flags.bundle.as_str() {
-        "" => std::env::current_dir()?,
+        "" => super::bundle_dir()?,
         dir => std::path::absolute(dir)?,
     });
     // Failing would cost the exit status, and containerd would remove the bundle all the same.

@@ -5,6 +5,7 @@ mod delete;
 mod start;
 
 use std::io::{IsTerminal, Read, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
@@ -72,4 +73,11 @@ fn input() -> Result<Vec<u8>> {
 fn print(bytes: &[u8]) -> Result<()> {
     let mut stdout = std::io::stdout();
     stdout.write_all(bytes).and_then(|()| stdout.flush()).context("write standard output")
+}
+
+/// containerd runs a command in the bundle. While it clears away a create that was cancelled, it can
+/// remove the bundle of the next.
+fn bundle_dir() -> Result<PathBuf> {
+    let last_known = || std::fs::read_link("/proc/self/cwd").unwrap_or_default();
+    std::env::current_dir().with_context(|| format!("bundle {:?}", last_known()))
 }

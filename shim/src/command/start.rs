@@ -24,7 +24,7 @@ pub fn start(flags: &Flags, input: &[u8]) -> Result<()> {
     let bootstrap =
         Bootstrap::read(flags, input, std::env::var("TTRPC_ADDRESS").unwrap_or_default())?;
     let opts = &bootstrap.opts;
-    let bundle = Bundle::new(std::env::current_dir()?);
+    let bundle = Bundle::new(super::bundle_dir()?);
     // With the prefix, a group never finds a stock shim, which would start it unpinned.
     let address =
         opts.socket_address(&format!("berth/{}", group(&bundle).as_deref().unwrap_or(&opts.id)));
