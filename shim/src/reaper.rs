@@ -162,10 +162,10 @@ impl Child {
         if self.is_reaped() { Ok(()) } else { sys::kill(self.pid, signal) }
     }
 
-    /// Signals the process group that this child leads.
-    pub fn signal_group(&self, signal: rustix::process::Signal) {
+    /// Kills the process group that this child leads.
+    pub fn kill_group(&self) {
         if let Some(pid) = self.live_pid() {
-            let _ = rustix::process::kill_process_group(pid, signal);
+            let _ = rustix::process::kill_process_group(pid, rustix::process::Signal::KILL);
         }
     }
 
@@ -183,7 +183,7 @@ impl Child {
             }
         }
         found.into_iter().for_each(|pid| drop(sys::kill(pid, sys::SIGKILL)));
-        self.signal_group(rustix::process::Signal::KILL);
+        self.kill_group();
     }
 
     /// Its session, unless that is the server's. It need not lead it: under crun, its parent did.

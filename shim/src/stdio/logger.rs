@@ -138,9 +138,6 @@ impl Launcher {
     }
 
     fn kill(&self) {
-        self.child
-            .borrow()
-            .iter()
-            .for_each(|child| child.signal_group(rustix::process::Signal::KILL));
+        self.child.borrow().iter().for_each(Child::kill_group);
     }
 }

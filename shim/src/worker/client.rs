@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use berth_config::CpuSet;
 use berth_hooks::affinity;
 use rustix::event::PollFlags;
-use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::Interest;
 
 use super::{ACTION, Created, Done, Job, Order, seal};
@@ -105,9 +105,9 @@ impl Workers {
             answered = ready(&channel, Interest::READABLE) => answered?,
             fault = cancelled => {
                 // Once it has answered it may exit, and what it launched is no longer below it.
-                worker.signal_group(Signal::STOP);
+                let _ = worker.signal(libc::SIGSTOP as u32);
                 if peek(&channel, PollFlags::IN).is_ok_and(|now| now.contains(PollFlags::IN)) {
-                    worker.signal_group(Signal::CONT);
+                    let _ = worker.signal(libc::SIGCONT as u32);
                 } else {
                     worker.kill_tree();
                     worker.exit().await;
