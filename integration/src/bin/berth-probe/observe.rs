@@ -111,8 +111,8 @@ fn file(path: &Path) -> String {
         Err(error) => return format!("{path:?}: {error}"),
     };
     let owner = format!("{:o} {}:{} {:x}", meta.mode(), meta.uid(), meta.gid(), meta.rdev());
-    if let Ok(target) = path.read_link() {
-        return format!("{path:?}: {owner} -> {target:?}");
+    if meta.is_symlink() {
+        return format!("{path:?}: {owner} -> {:?}", path.read_link());
     }
     let is_empty = fs::read_dir(path).map(|mut entries| entries.next().is_none()).ok();
     let flags = statvfs(path).map(|stat| stat.f_flag.bits());
