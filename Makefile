@@ -57,12 +57,15 @@ test-guest-core:
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE) whole_cores_fill partitions_hold' \
 		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_figure a_killed_worker $(GUEST_SYSTEMD)'
 
-# The tests of faults and the fuzzers, for long and with a new seed unless BERTH_SEED gives one.
+# Long runs of the property tests, the fuzzers and the fault injection tests, with a new seed unless
+# BERTH_SEED gives one.
 soak: export BERTH_SOAK := 1
 soak: export BERTH_SEED ?= $(shell date +%s)
 soak:
-	@integration/setup.sh test
-	$(CARGO) test --locked --workspace -- --nocapture --test-threads=1 fuzz faults:: exhaustion:: endurance:: \
+	@integration/setup.sh soak
+	$(CARGO) test --locked --workspace --lib
+	integration/fuzz/run.sh
+	$(CARGO) test --locked --workspace --test e2e -- --nocapture --test-threads=1 faults:: exhaustion:: endurance:: \
 		ledger:: recovery:: reader_that_stalls generated::
 
 # The generated specs alone, on cgroup v2 with systemd.
@@ -79,9 +82,10 @@ lint:
 	@integration/setup.sh lint
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked -p berth-fuzz --features libfuzzer -- -D warnings
 	$(CARGO) check --locked --workspace
 	$(ENGINES)/cargo-deny/bin/cargo-deny --locked check --hide-inclusion-graph bans licenses sources
-	shellcheck .ci/run integration/*.sh integration/packaging/*.sh
+	shellcheck .ci/run integration/*.sh integration/*/*.sh
 
 install: build
 	install -D -t $(DESTDIR)$(PREFIX)/bin target/release/containerd-shim-berth-v2 target/release/berth-hook target/release/berth

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prepares a Debian or Ubuntu machine, and says what it installs.
 #
-# usage: setup.sh build | demo | test | guest | bench | lint
+# usage: setup.sh build | demo | test | soak | guest | bench | lint
 set -euo pipefail
 
 here=$(dirname "$0")
@@ -50,6 +50,11 @@ test)
     apt_install openssl procps strace systemd tmux
     boxes "${tested[@]}" kubernetes cni promtool
     ;;
+soak)
+    # libFuzzer is written in C++.
+    apt_install g++
+    "$0" test
+    ;;
 guest)
     apt_install e2fsprogs mmdebstrap qemu-system-x86
     boxes "${tested[@]}" guest
@@ -60,5 +65,5 @@ lint)
     apt_install shellcheck
     "$here/fetch-engines.sh" "$engines" cargo-deny
     ;;
-*) die "usage: setup.sh build | demo | test | guest | bench | lint" ;;
+*) die "usage: setup.sh build | demo | test | soak | guest | bench | lint" ;;
 esac
