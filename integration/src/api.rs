@@ -5,7 +5,7 @@ use containerd_shim_protos::events::task as event;
 use containerd_shim_protos::protobuf::Message;
 
 use crate::Bed;
-use crate::grpc::{Connection, Replies, messages};
+use crate::grpc::{Connection, ResponseStream, messages};
 
 messages! {
     Any { type_url: String = (string, tag = "1"), value: Vec<u8> = (bytes = "vec", tag = "2") }
@@ -90,8 +90,7 @@ pub type Event = String;
 /// A subscription to containerd's task events.
 pub struct Events {
     first: Option<Envelope>,
-    replies: Replies,
-    _connection: Connection,
+    stream: ResponseStream<Envelope>,
 }
 
 impl Events {
@@ -101,7 +100,6 @@ impl Events {
         let connection = bed.connect()?;
         let filters =
             Filters { filters: vec![r#"topic~="^/tasks/""#.into(), r#"topic=="/ping""#.into()] };
-        let mut replies = connection.send(&format!("{SERVICE}/Subscribe"), &filters)?;
         // containerd does not acknowledge a subscription, so events are sent until one comes back.
         let socket = bed.path(crate::bed::SOCKET);
         let (stop, stopped) = std::sync::mpsc::channel::<()>();
@@ -114,10 +112,11 @@ impl Events {
             }
             anyhow::Ok(())
         });
-        let first = replies.next::<Envelope>()?;
+        let mut stream = connection.stream(&format!("{SERVICE}/Subscribe"), &filters)?;
+        let first = stream.next()?;
         drop(stop);
         pinger.join().map_err(|_| anyhow::anyhow!("the pinger panicked"))??;
-        Ok(Self { first: Some(first), replies, _connection: connection })
+        Ok(Self { first: Some(first), stream })
     }
 
     /// The events up to and including the first that starts with `last`.
@@ -133,7 +132,7 @@ impl Events {
         };
         while !events.last().is_some_and(is_last) {
             let Envelope { topic, event } =
-                self.first.take().map_or_else(|| self.replies.next(), Ok)?;
+                self.first.take().map_or_else(|| self.stream.next(), Ok)?;
             let Some(topic) = topic.strip_prefix("/tasks/") else { continue };
             let bytes = event.unwrap_or_default().value;
             let event = match topic {

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use prost::Message;
 
-use crate::grpc::{Connection, messages};
+use crate::grpc::{Connection, Proto, messages};
 use crate::{Bed, IMAGE, Ran, eventually};
 
 /// The pod uses the box's network, so that no CNI plugin is needed.
@@ -223,7 +222,7 @@ fn shell(script: &str) -> Vec<String> {
     ["sh", "-c", script].map(str::to_owned).into()
 }
 
-fn call<A: Message + Default>(bed: &Bed, method: &str, request: &impl Message) -> Result<A> {
+fn call<A: Proto>(bed: &Bed, method: &str, request: &impl Proto) -> Result<A> {
     let connection: Connection = bed.connect()?;
     connection.call(&format!("runtime.v1.RuntimeService/{method}"), request)
 }

@@ -1,18 +1,31 @@
-//! Just enough of a blocking gRPC client for containerd's API and CRI.
+//! A blocking wrapper around tonic's client, for containerd's API and CRI.
+//!
+//! It runs on one HTTP/2 connection, not on tonic's `Channel`, which would reconnect by itself and
+//! enforce deadlines in the client. The tests of restarts and cancellation need a connection that
+//! ends with containerd, and deadlines that containerd enforces.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
+use std::error::Error;
 use std::path::Path;
-use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bytes::{Buf, BufMut, Bytes, BytesMut};
 use containerd_shim_protos::protobuf::Enum;
+use hyper::client::conn::http2::{self, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
+use tokio::net::UnixStream;
 use tokio::runtime::Runtime;
+use tonic::body::Body;
+use tonic::client::{Grpc, GrpcService};
+use tonic::{Request, Streaming};
+use tonic_prost::ProstCodec;
 pub use ttrpc::Code;
 
 use crate::{NAMESPACE, patience};
+
+/// An error's message is sent as a header, and may quote a program's output.
+const MAX_HEADER_BYTES: u32 = 16 << 20;
 
 thread_local!(static DEADLINE: Cell<Option<Duration>> = const { Cell::new(None) });
 
@@ -24,28 +37,19 @@ pub fn with_deadline<T>(deadline: Duration, calls: impl FnOnce() -> T) -> T {
     result
 }
 
-/// A call that the server refused.
+/// An error that the server returned. A broken connection is not one.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Status {
-    /// What engines act on.
+    /// The status code, which container managers act on.
     pub code: Code,
-    /// What people read.
+    /// The message for people.
     pub message: String,
 }
 
 impl Status {
-    /// The status of a call that had to be refused.
+    /// The status of a call that is expected to fail.
     pub fn of<T>(result: Result<T>) -> Result<Self> {
         result.err().context("the call succeeded")?.downcast()
-    }
-
-    fn check(headers: &http::HeaderMap) -> Result<(), Self> {
-        let text =
-            |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        match text("grpc-status").parse().ok().and_then(Code::from_i32) {
-            None | Some(Code::OK) => Ok(()),
-            Some(code) => Err(Self { code, message: text("grpc-message").to_owned() }),
-        }
     }
 }
 
@@ -55,128 +59,111 @@ impl std::fmt::Display for Status {
     }
 }
 
-impl std::error::Error for Status {}
+impl Error for Status {}
 
-/// A connection to a gRPC server on a Unix socket.
+/// A connection to a gRPC server on a Unix socket. It makes progress only during a call, on the
+/// caller's thread.
 pub struct Connection {
-    runtime: Rc<Runtime>,
-    sender: RefCell<h2::client::SendRequest<Bytes>>,
+    sender: SendRequest<Body>,
+    runtime: Runtime,
 }
 
-/// The messages that answer one call.
-pub struct Replies {
-    runtime: Rc<Runtime>,
-    response: Option<h2::client::ResponseFuture>,
-    body: Option<h2::RecvStream>,
-    buffer: BytesMut,
+/// The responses of a server-streaming call, with the connection that carries them.
+pub struct ResponseStream<R> {
+    responses: Streaming<R>,
+    connection: Connection,
 }
 
 impl Connection {
     pub fn open(socket: &Path) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let sender = runtime.block_on(async {
-            let (sender, connection) =
-                h2::client::handshake(tokio::net::UnixStream::connect(socket).await?).await?;
+            let stream = TokioIo::new(UnixStream::connect(socket).await?);
+            let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+                .max_header_list_size(MAX_HEADER_BYTES)
+                .handshake(stream)
+                .await?;
             tokio::spawn(connection);
             anyhow::Ok(sender)
         })?;
-        Ok(Self { runtime: Rc::new(runtime), sender: RefCell::new(sender) })
+        Ok(Self { sender, runtime })
     }
 
-    /// Calls `package.Service/Method`. A refusal is a [`Status`].
-    pub fn call<Q: Message, A: Message + Default>(&self, method: &str, request: &Q) -> Result<A> {
-        self.send(method, request)?.next()
+    /// Calls `package.Service/Method`. An error from the server is a [`Status`].
+    pub fn call<Q: Proto, R: Proto>(&self, method: &str, message: &Q) -> Result<R> {
+        self.unary(method, request(message)?)
     }
 
-    /// Makes a call without waiting for its answers.
-    pub fn send(&self, method: &str, request: &impl Message) -> Result<Replies> {
-        self.send_with(http::Request::builder(), method, request)
-    }
-
-    /// As [`call`](Self::call), and keeps the content that the call writes from being collected.
-    pub fn call_leased<A: Message + Default>(
+    /// Like [`call`](Self::call), under a containerd lease, which protects the content that the
+    /// call writes from garbage collection.
+    pub fn call_leased<R: Proto>(
         &self,
         lease: &str,
         method: &str,
-        request: &impl Message,
-    ) -> Result<A> {
-        let head = http::Request::builder().header("containerd-lease", lease);
-        self.send_with(head, method, request)?.next()
+        message: &impl Proto,
+    ) -> Result<R> {
+        let mut request = request(message)?;
+        request.metadata_mut().insert("containerd-lease", lease.parse()?);
+        self.unary(method, request)
     }
 
-    fn send_with(
+    /// Makes a server-streaming call. It returns when the server has sent its headers, which
+    /// containerd does only with the first response.
+    pub fn stream<R: Proto>(self, method: &str, message: &impl Proto) -> Result<ResponseStream<R>> {
+        let (request, path) = (request(message)?, format!("/{method}").parse()?);
+        let responses =
+            self.wait(self.client().server_streaming(request, path, ProstCodec::default()))?;
+        Ok(ResponseStream { responses: responses.into_inner(), connection: self })
+    }
+
+    fn unary<R: Proto>(&self, method: &str, request: Request<impl Proto>) -> Result<R> {
+        let path = format!("/{method}").parse()?;
+        Ok(self.wait(self.client().unary(request, path, ProstCodec::default()))?.into_inner())
+    }
+
+    fn client(
         &self,
-        head: http::request::Builder,
-        method: &str,
-        request: &impl Message,
-    ) -> Result<Replies> {
-        let mut head = head.method("POST").uri(format!("http://localhost/{method}"));
-        if let Some(deadline) = DEADLINE.get() {
-            // It may have eight digits.
-            let timeout = match deadline.as_secs() {
-                0..100 => format!("{}u", deadline.as_micros().max(1)),
-                seconds => format!("{seconds}S"),
-            };
-            head = head.header("grpc-timeout", timeout);
-        }
-        let head = head
-            .header("content-type", "application/grpc")
-            .header("te", "trailers")
-            .header("containerd-namespace", NAMESPACE)
-            .body(())?;
-        let mut frame = BytesMut::new();
-        frame.put_u8(0);
-        frame.put_u32(request.encoded_len().try_into()?);
-        request.encode(&mut frame)?;
-        let sender = self.sender.borrow().clone();
-        let response = self.runtime.block_on(async {
-            let (response, mut body) = sender.ready().await?.send_request(head, false)?;
-            body.send_data(frame.freeze(), true)?;
-            // Lets the connection write it.
-            tokio::task::yield_now().await;
-            anyhow::Ok(response)
-        })?;
-        Ok(Replies {
-            runtime: Rc::clone(&self.runtime),
-            response: Some(response),
-            body: None,
-            buffer: BytesMut::new(),
+    ) -> Grpc<impl GrpcService<Body, ResponseBody = hyper::body::Incoming, Error = hyper::Error>>
+    {
+        let mut sender = self.sender.clone();
+        let service = tower::service_fn(move |request| sender.send_request(request));
+        Grpc::with_origin(service, hyper::Uri::from_static("http://localhost"))
+            .max_decoding_message_size(usize::MAX)
+    }
+
+    fn wait<T>(&self, call: impl Future<Output = tonic::Result<T>>) -> Result<T> {
+        let result = self.runtime.block_on(async { tokio::time::timeout(patience(), call).await });
+        result.context("the call timed out")?.map_err(|status| {
+            // tonic also reports transport errors as statuses. Only those have a source.
+            match Code::from_i32(status.code().into()).filter(|_| status.source().is_none()) {
+                Some(code) => Status { code, message: status.message().to_owned() }.into(),
+                None => anyhow::Error::new(status),
+            }
         })
     }
 }
 
-impl Replies {
-    pub fn next<A: Message + Default>(&mut self) -> Result<A> {
-        let runtime = Rc::clone(&self.runtime);
-        let bytes =
-            runtime.block_on(async { tokio::time::timeout(patience(), self.next_bytes()).await });
-        Ok(A::decode(bytes.context("the call hangs")??)?)
-    }
-
-    async fn next_bytes(&mut self) -> Result<Bytes> {
-        if let Some(response) = self.response.take() {
-            let response = response.await?;
-            Status::check(response.headers())?;
-            self.body = Some(response.into_body());
-        }
-        let body = self.body.as_mut().context("the call has failed")?;
-        loop {
-            let length = self.buffer.get(1..5).map(|mut length| length.get_u32() as usize);
-            if let Some(length) = length.filter(|length| self.buffer.len() >= 5 + length) {
-                self.buffer.advance(5);
-                return Ok(self.buffer.split_to(length).freeze());
-            }
-            let Some(chunk) = body.data().await.transpose()? else {
-                Status::check(&body.trailers().await?.unwrap_or_default())?;
-                anyhow::bail!("the answers have ended");
-            };
-            body.flow_control().release_capacity(chunk.len())?;
-            self.buffer.extend(chunk);
-        }
+impl<R> ResponseStream<R> {
+    pub fn next(&mut self) -> Result<R> {
+        self.connection.wait(self.responses.message())?.context("the stream has ended")
     }
 }
 
-/// Declares protobuf messages by the few fields that the tests use.
+fn request<Q: Proto>(message: &Q) -> Result<Request<Q>> {
+    let mut request = Request::new(message.clone());
+    request.metadata_mut().insert("containerd-namespace", NAMESPACE.parse()?);
+    if let Some(deadline) = DEADLINE.get() {
+        request.set_timeout(deadline.max(Duration::from_micros(1)));
+    }
+    Ok(request)
+}
+
+/// A protobuf message that can be sent or received.
+pub trait Proto: Message + Clone + Default + 'static {}
+
+impl<T: Message + Clone + Default + 'static> Proto for T {}
+
+/// Declares protobuf messages with only the fields that the tests use.
 macro_rules! messages {
     ($($name:ident { $($(#[$about:meta])* $field:ident: $type:ty = ($($how:tt)*)),* $(,)? })*) => {$(
         #[allow(missing_docs, reason = "the protocol names them")]

@@ -12,7 +12,7 @@ use prost::Message;
 use serde_json::{Value, json};
 
 use crate::api::{self, About, Any, State};
-use crate::grpc::Connection;
+use crate::grpc::{Connection, Proto};
 use crate::{BERTH, Bed, Code, NAMESPACE, ROOTFS, Ran, Status, patience, with_deadline};
 
 const SIGKILL: u32 = 9;
@@ -399,13 +399,13 @@ impl Process<'_> {
         About { id: self.id.clone(), exec_id: self.exec_id.clone(), third, fourth }
     }
 
-    fn call<A: Message + Default>(&self, method: &str, request: &impl Message) -> Result<A> {
+    fn call<A: Proto>(&self, method: &str, request: &impl Proto) -> Result<A> {
         self.connection
             .borrow()
             .call(&format!("containerd.services.tasks.v1.Tasks/{method}"), request)
     }
 
-    fn container_call(&self, method: &str, request: &impl Message) -> Result<()> {
+    fn container_call(&self, method: &str, request: &impl Proto) -> Result<()> {
         self.connection
             .borrow()
             .call(&format!("containerd.services.containers.v1.Containers/{method}"), request)
