@@ -26,6 +26,7 @@ shim=${BERTH_SHIM:-$(built containerd-shim-berth-v2 build --release)}
 cp "$shim" "$(dirname "$shim")"/{berth,berth-hook} "$payload/shim"
 cp "$(built e2e test --no-run --workspace --test e2e)" "$payload/e2e"
 cp "$(built berth-probe build --workspace --bin berth-probe)" "$payload"
+cp -r config/examples "$payload/examples"
 for engine in "$engines"/*; do
     case ${engine##*/} in
     conda | guest | keys-* | kubernetes | cni | promtool | cargo-deny | youki) ;;
@@ -40,7 +41,7 @@ cat >"$payload/run" <<'END'
 exec >/dev/ttyS1 2>&1
 stty -F /dev/ttyS1 -onlcr
 export BERTH_ENGINES=/payload/engines BERTH_SHIM=/payload/shim/containerd-shim-berth-v2
-export BERTH_GUEST=1 BERTH_PATIENCE=180 RUST_BACKTRACE=0
+export BERTH_EXAMPLES=/payload/examples BERTH_GUEST=1 BERTH_PATIENCE=180 RUST_BACKTRACE=0
 modprobe -a overlay fuse
 echo '127.0.0.1 localhost' >/etc/hosts
 touch /etc/resolv.conf /etc/hostname

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::grpc::Connection;
 use crate::sandbox::{Daemon, Ran, Resident};
-use crate::{Sandbox, eventually, image, tools};
+use crate::{Sandbox, eventually, image, read_example, tools};
 
 /// berth's runtime type.
 pub const BERTH: &str = "io.containerd.berth.v2";
@@ -122,7 +122,7 @@ impl Bed {
             }
         }
         image::unpack(&sandbox)?;
-        sandbox.write("/run/containerd.toml", configuration(&options, &shim))?;
+        sandbox.write("/run/containerd.toml", configuration(&options, &shim)?)?;
 
         let settings = format!("BERTH_CONFIG={SETTINGS}");
         let launch =
@@ -306,16 +306,16 @@ impl Drop for Bed {
 
 /// Version 2 of the format, which every tested containerd reads. CRI has berth under two handlers:
 /// `berth` and `berth-by-path`, from the two examples that are shipped.
-fn configuration(options: &Options<'_>, shim: &Path) -> String {
+fn configuration(options: &Options<'_>, shim: &Path) -> Result<String> {
     let level = if options.debug { "debug" } else { "warn" };
     let cri = if options.cri { "" } else { r#", "io.containerd.grpc.v1.cri""# };
     let (image, systemd) = (image::IMAGE, options.systemd);
-    let by_type = include_str!("../../config/examples/containerd-v2.toml");
-    let by_path = include_str!("../../config/examples/containerd-v3.toml")
+    let by_type = read_example("containerd-v2.toml")?;
+    let by_path = read_example("containerd-v3.toml")?
         .replace("io.containerd.cri.v1.runtime", "io.containerd.grpc.v1.cri")
         .replace("runtimes.berth]", "runtimes.berth-by-path]")
         .replace("/usr/bin/containerd-shim-berth-v2", &shim.to_string_lossy());
-    format!(
+    Ok(format!(
         r#"version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri", "io.containerd.snapshotter.v1.aufs"{cri}]
 [debug]
@@ -329,5 +329,5 @@ cni.bin_dir = "/run/cni/bin"
 runtime_type = "{RUNC}"
 options.SystemdCgroup = {systemd}
 {by_type}{by_path}"#
-    )
+    ))
 }

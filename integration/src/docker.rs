@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::bed::SOCKET;
-use crate::{BERTH, Bed, Daemon, Options, Ran, eventually, image};
+use crate::{BERTH, Bed, Daemon, Options, Ran, eventually, image, read_example};
 
 /// Every Docker that berth is tested with, and the containerd that ships with it.
 pub const DOCKERS: [(&str, &str); 2] =
@@ -48,8 +48,7 @@ impl Docker {
             "exec-opts": [format!("native.cgroupdriver={}", if bed.systemd { "systemd" } else { "cgroupfs" })],
             "runtimes": {"berth-alias": {"runtimeType": BERTH, "options": {"ConfigPath": "/run/alias.toml"}}},
         });
-        let example: Value =
-            serde_json::from_str(include_str!("../../config/examples/daemon.json"))?;
+        let example: Value = serde_json::from_str(&read_example("daemon.json")?)?;
         configuration["runtimes"]["berth"] = example["runtimes"]["berth"].clone();
         bed.write("/run/docker.json", configuration.to_string())?;
         image::archive(&bed)?;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::bed::SOCKET;
-use crate::{Bed, Daemon, IMAGE, Options, Ran, eventually, tools};
+use crate::{Bed, Daemon, IMAGE, Options, Ran, eventually, read_example, tools};
 
 const NODE: &str = "node";
 const NODE_IP: &str = "10.88.0.1";
@@ -58,7 +58,7 @@ impl Kubernetes {
         let cluster = Self { bed, kubelet: RefCell::default(), _control_plane: [etcd, api] };
         cluster.settle("apiserver", || cluster.kubectl("get namespace default", &[])?.ok())?;
 
-        let class = include_str!("../../config/examples/runtimeclass.yaml");
+        let class = read_example("runtimeclass.yaml")?;
         cluster.create(&format!("{class}---\n{}", class.replace("berth", "berth-by-path")))?;
         cluster.restart_kubelet()?;
         let ready = r#"{.status.conditions[?(@.type=="Ready")].status}"#;

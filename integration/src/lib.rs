@@ -29,5 +29,5 @@ pub use nomad::Nomad;
 pub use podman::Podman;
 pub use sandbox::{Daemon, Footprint, Ran, Resident, Sandbox};
 pub use task::{Io, Process, Task};
-pub use tools::{is_guest, require_guest, shim_binary};
+pub use tools::{is_guest, read_example, require_guest, shim_binary, workspace_dir};
 pub use wait::{await_eq, eventually, patience};

@@ -2,10 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use crate::{Daemon, Docker, IMAGE, Ran, eventually};
+use crate::{Daemon, Docker, IMAGE, Ran, eventually, read_example};
 
-/// The example that is shipped, which every test therefore exercises.
-const PLUGIN: &str = include_str!("../../config/examples/nomad.hcl");
 /// It is its own server, and asks nobody outside for anything.
 const AGENT: &str = r#"
 data_dir = "/var/lib/nomad"
@@ -53,7 +51,7 @@ impl<'a> Nomad<'a> {
     pub fn start(docker: &'a Docker) -> Result<Self> {
         docker.docker("tag", &[IMAGE, Self::IMAGE])?.ok()?;
         docker.write("/run/nomad/agent.hcl", AGENT)?;
-        docker.write("/run/nomad/plugin.hcl", PLUGIN)?;
+        docker.write("/run/nomad/plugin.hcl", read_example("nomad.hcl")?)?;
         let mut nomad = Self { docker, agent: None };
         nomad.restart().map(|_| nomad)
     }

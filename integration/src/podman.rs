@@ -2,13 +2,9 @@
 
 use anyhow::Result;
 
-use crate::{Bed, Ran, SETTINGS, image};
+use crate::{Bed, Ran, SETTINGS, image, read_example};
 
-const HOOKS: [(&str, &str); 3] = [
-    ("precreate", include_str!("../../config/examples/hooks.d/berth-precreate.json")),
-    ("create-runtime", include_str!("../../config/examples/hooks.d/berth-create-runtime.json")),
-    ("poststop", include_str!("../../config/examples/hooks.d/berth-poststop.json")),
-];
+const HOOK_STAGES: [&str; 3] = ["precreate", "create-runtime", "poststop"];
 
 /// Podman with the busybox image and the hook files as they are shipped.
 pub struct Podman<'a>(&'a Bed);
@@ -41,7 +37,8 @@ END"#
         ))?;
         let policy = r#"{"default": [{"type": "insecureAcceptAnything"}]}"#;
         bed.write("/run/tmp/.config/containers/policy.json", policy)?;
-        for (stage, file) in HOOKS {
+        for stage in HOOK_STAGES {
+            let file = read_example(&format!("hooks.d/berth-{stage}.json"))?;
             bed.write(format!("/run/hooks.d/{stage}.json"), file)?;
         }
         image::archive(bed)?;

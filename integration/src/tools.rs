@@ -11,10 +11,18 @@ const SHIM: &str = "containerd-shim-berth-v2";
 /// The directory of an engine's programs, as `fetch-engines.sh` names it.
 pub fn engine_dir(name: &str) -> Result<PathBuf> {
     let engines = std::env::var_os("BERTH_ENGINES")
-        .map_or_else(|| workspace().join("target/engines"), PathBuf::from);
+        .map_or_else(|| workspace_dir().join("target/engines"), PathBuf::from);
     let dir = engines.join(name).join("bin");
     ensure!(dir.is_dir(), "{name} has not been fetched; `make test` and `make demo` do that");
     Ok(dir)
+}
+
+/// Reads a shipped example from `config/examples`, or from `$BERTH_EXAMPLES`, which `guest.sh` sets.
+pub fn read_example(name: &str) -> Result<String> {
+    let dir = std::env::var_os("BERTH_EXAMPLES")
+        .map_or_else(|| workspace_dir().join("config/examples"), PathBuf::from);
+    let path = dir.join(name);
+    std::fs::read_to_string(&path).with_context(|| format!("read the example {path:?}"))
 }
 
 /// Whether this is the emulated machine of `guest.sh`, which is slow and may be changed at will.
@@ -62,7 +70,8 @@ fn build() -> Result<PathBuf> {
             cargo.env_remove(name);
         }
     }
-    let output = cargo.current_dir(workspace()).stderr(std::process::Stdio::inherit()).output()?;
+    let output =
+        cargo.current_dir(workspace_dir()).stderr(std::process::Stdio::inherit()).output()?;
     ensure!(output.status.success(), "the release build failed");
     let messages =
         serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
@@ -71,6 +80,7 @@ fn build() -> Result<PathBuf> {
     programs.find(|path| path.ends_with(SHIM)).context("cargo built no shim")
 }
 
-fn workspace() -> &'static Path {
+/// The root of the checkout that this crate was built from. The guest does not have it.
+pub fn workspace_dir() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
 }

@@ -1,7 +1,7 @@
 //! A runtime class under a real kubelet and API server.
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{IMAGE, Kubernetes, await_eq, eventually};
+use berth_integration::{IMAGE, Kubernetes, await_eq, eventually, read_example};
 use serde_json::{Value, json};
 
 use crate::{GLUTTON, IDLE, MASK, MIB, assert_contains};
@@ -59,10 +59,9 @@ fn pods_live_their_whole_lives_without_a_cpu_manager() -> Result<()> {
     assert_contains(&events.ok()?, "the nearest valid key is berth.cores");
     delete_all(cluster)?;
 
-    cluster
-        .write("/run/installer.yaml", include_str!("../../../config/examples/installer.yaml"))?;
+    cluster.write("/run/installer.yaml", read_example("installer.yaml")?)?;
     cluster.kubectl("create --validate=strict -f /run/installer.yaml", &[])?.ok()?;
-    let example = include_str!("../../../config/examples/pod.yaml")
+    let example = read_example("pod.yaml")?
         .replace("image: busybox", &format!("image: {IMAGE}\n      imagePullPolicy: Never"))
         .replace("\nspec:", "\nspec:\n  nodeName: node");
     cluster.create(&example)?;

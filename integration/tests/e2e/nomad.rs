@@ -1,7 +1,7 @@
 //! Nomad's tasks, through its Docker driver.
 
 use anyhow::{Result, ensure};
-use berth_integration::{BERTH, DOCKERS, Docker, Nomad, await_eq, eventually};
+use berth_integration::{BERTH, DOCKERS, Docker, Nomad, await_eq, eventually, read_example};
 
 use crate::{IDLE, MASK, count_of, rounds};
 
@@ -68,7 +68,7 @@ fn a_tasks_core_is_adopted_and_shared_tasks_are_off_it_from_the_start() -> Resul
     await_eq(|| Ok(docker.ledger("reserved").len()), 0)?;
     await_eq(|| docker.mask(early.parse()?), "0-1")?;
 
-    let example = include_str!("../../../config/examples/job.nomad.hcl");
+    let example = read_example("job.nomad.hcl")?;
     let db = nomad.run_job("db", &example.replace("busybox", Nomad::IMAGE))?;
     assert!(["on CPU 0", "on CPU 1"].contains(&first_line(&nomad, &db)?.as_str()));
     // The example asks for berth_exec_oom = "equal".

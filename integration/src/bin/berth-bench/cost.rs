@@ -8,7 +8,7 @@ use crate::chart;
 use crate::measure::{
     OURS, Rig, Samples, Stack, WITH_CRUN, WITH_RUNC, WITH_YOUKI, in_turn, medians,
 };
-use crate::page::{DOCS, Table, figure, ratio};
+use crate::page::{Table, docs_dir, figure, ratio};
 
 const STACKS: [Stack; 4] = [WITH_RUNC, WITH_CRUN, WITH_YOUKI, OURS];
 const ROUNDS: usize = 100;
@@ -60,7 +60,7 @@ pub fn run() -> Result<String> {
         ("Memory per container", &pss),
     ];
     let chart = chart::draw(names, &drawn.map(|(name, samples)| (name, medians(samples))));
-    std::fs::write(format!("{DOCS}/benchmarks.svg"), chart)?;
+    std::fs::write(docs_dir().join("benchmarks.svg"), chart)?;
     Ok(table.0)
 }
 

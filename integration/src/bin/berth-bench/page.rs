@@ -1,18 +1,21 @@
 //! The benchmark's page in the manual. Its prose is kept, and what stands between markers replaced.
 
 use std::fs;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-pub const DOCS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs");
+pub fn docs_dir() -> PathBuf {
+    berth_integration::workspace_dir().join("docs")
+}
 
 pub fn replace(part: &str, text: &str) -> Result<()> {
-    let (path, marker) = (format!("{DOCS}/benchmarks.md"), format!("<!-- {part} -->\n"));
+    let (path, marker) = (docs_dir().join("benchmarks.md"), format!("<!-- {part} -->\n"));
     let page = fs::read_to_string(&path)?;
     let pieces = page
         .split_once(&marker)
         .and_then(|(before, rest)| Some((before, rest.split_once("<!-- end -->")?.1)));
-    let (before, after) = pieces.with_context(|| format!("{path} has no place for {part}"))?;
+    let (before, after) = pieces.with_context(|| format!("{path:?} has no marker for {part}"))?;
     Ok(fs::write(path, format!("{before}{marker}{text}\n<!-- end -->{after}"))?)
 }
 
