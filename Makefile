@@ -29,7 +29,7 @@ test:
 	$(CARGO) test --locked --workspace
 
 DELEGATE_TESTS = --skip berth_hook::
-# The guest has only cgroup v2, so these also run on the host, with a systemd in their box.
+# The guest has only cgroup v2, so these also run on the host, with a systemd in their sandbox.
 SYSTEMD_TESTS := a_reload_of_systemd device_rules_under_systemd
 test-delegate test-delegate-core:
 	@integration/setup.sh test
@@ -37,7 +37,7 @@ test-delegate test-delegate-core:
 	[ -e /sys/fs/cgroup/cgroup.controllers ] || $(CARGO) test --locked --workspace --test e2e -- --ignored crun_ $(SYSTEMD_TESTS)
 	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e -- --ignored $(SYSTEMD_TESTS)
 
-# Where the engines differ most.
+# The tests in which the native and the delegated engine differ most.
 test-delegate-core: DELEGATE_TESTS = --skip berth_hook:: adoption:: bad_input:: execs:: hooks:: limits:: \
 	pool:: protocol:: statistics:: terminal:: spec_reading:: seccomp:: runtime_options:: docker_parity::
 
@@ -48,14 +48,14 @@ test-guest:
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_SKIPS)' 'BERTH_TEST_DRIVER=systemd $(GUEST_SKIPS)'
 	BERTH_GUEST_KERNEL=isolcpus=6-7 integration/guest.sh 'BERTH_TEST_DRIVER=systemd isolcpus'
 
-# What only the guest can show, and what differs most there. Names are matched in part.
+# The tests that need the guest, and those that differ most there. Each is part of a test's name.
 GUEST_CORE := an_exec_follows_init io_huge_page limits_reach an_oom_kill_is_announced \
 	a_device_that neighbours_leave init_and_exec_share
 GUEST_SYSTEMD := generated::updates generated::everything a_snapshot_in_a_file
 test-guest-core:
 	@integration/setup.sh guest
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE) whole_cores_fill partitions_hold' \
-		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_figure a_killed_worker $(GUEST_SYSTEMD)'
+		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_statistic a_killed_worker $(GUEST_SYSTEMD)'
 
 # Long runs of the property tests, the fuzzers and the fault injection tests, with a new seed unless
 # BERTH_SEED gives one.

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Fetches the engines that the tests drive and unpacks each into its own folder.
+# Fetches the container managers, OCI runtimes and tools that the tests use, each into its own
+# directory.
 # Nothing is installed on the system: packages come through a private apt state.
 #
-# usage: fetch-engines.sh DIR ENGINE...
+# usage: fetch-engines.sh DIR NAME...
 #   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28
 #   runc-1.1 runc-1.4 crun youki podman nomad kubernetes cni promtool busybox guest cargo-deny
 set -euo pipefail
@@ -13,12 +14,12 @@ die() {
     exit 1
 }
 
-[ $# -ge 2 ] || die "usage: fetch-engines.sh DIR ENGINE..."
+[ $# -ge 2 ] || die "usage: fetch-engines.sh DIR NAME..."
 mkdir -p "$1"
 dir=$(realpath "$1")
 shift
 
-# $DEBIAN_MIRROR, else this machine's own, else (on Ubuntu) debootstrap's default.
+# $DEBIAN_MIRROR, else this host's own, else (on Ubuntu) debootstrap's default.
 mirror() {
     [ -z "${DEBIAN_MIRROR:-}" ] || { echo "$DEBIAN_MIRROR" && return; }
     [ -n "$(apt-get indextargets)" ] || apt-get -qq update >&2 || true
@@ -67,7 +68,7 @@ open_suite() {
     touch "$state/updated-$$"
 }
 
-# unpack SUITE NAME PACKAGE...: the folder appears only when it is complete.
+# unpack SUITE NAME PACKAGE...: the directory appears only when it is complete.
 unpack() {
     local suite=$1 name=$2 work deb
     shift 2
@@ -120,27 +121,27 @@ guest() {
 }
 
 trap 'rm -rf "$dir/apt"' EXIT
-for engine in "$@"; do
-    [ -e "$dir/$engine" ] && continue
-    echo "Fetching $engine into $dir/$engine"
-    case $engine in
-    containerd-1.6) unpack bookworm "$engine" containerd ;;
-    containerd-1.7) unpack trixie "$engine" containerd ;;
-    containerd-2.1) unpack forky "$engine" containerd ;;
-    docker-26) unpack trixie "$engine" docker.io docker-cli tini ;;
-    docker-28) unpack forky "$engine" docker.io docker-cli tini-static ;;
-    busybox) unpack bookworm "$engine" busybox-static ;;
-    runc-1.1) unpack bookworm "$engine" runc ;;
-    runc-1.4) conda "$engine" 'runc=1.4' ;;
-    crun) conda "$engine" 'crun=1.27' ;;
-    podman) conda "$engine" 'podman=5.8' ;;
-    nomad) conda "$engine" 'nomad=1.11' ;;
-    kubernetes) conda "$engine" kubernetes-{node,server,client}=1.34 etcd ;;
-    cni) unpack bookworm "$engine" containernetworking-plugins ;;
-    promtool) unpack trixie "$engine" promtool ;;
-    cargo-deny) conda "$engine" 'cargo-deny=0.19' ;;
-    youki) crate "$engine" youki@0.7.0 --features v1,v2,systemd,seccomp ;;
+for program in "$@"; do
+    [ -e "$dir/$program" ] && continue
+    echo "Fetching $program into $dir/$program"
+    case $program in
+    containerd-1.6) unpack bookworm "$program" containerd ;;
+    containerd-1.7) unpack trixie "$program" containerd ;;
+    containerd-2.1) unpack forky "$program" containerd ;;
+    docker-26) unpack trixie "$program" docker.io docker-cli tini ;;
+    docker-28) unpack forky "$program" docker.io docker-cli tini-static ;;
+    busybox) unpack bookworm "$program" busybox-static ;;
+    runc-1.1) unpack bookworm "$program" runc ;;
+    runc-1.4) conda "$program" 'runc=1.4' ;;
+    crun) conda "$program" 'crun=1.27' ;;
+    podman) conda "$program" 'podman=5.8' ;;
+    nomad) conda "$program" 'nomad=1.11' ;;
+    kubernetes) conda "$program" kubernetes-{node,server,client}=1.34 etcd ;;
+    cni) unpack bookworm "$program" containernetworking-plugins ;;
+    promtool) unpack trixie "$program" promtool ;;
+    cargo-deny) conda "$program" 'cargo-deny=0.19' ;;
+    youki) crate "$program" youki@0.7.0 --features v1,v2,systemd,seccomp ;;
     guest) guest ;;
-    *) die "unknown engine $engine" ;;
+    *) die "unknown program $program" ;;
     esac
 done

@@ -27,12 +27,12 @@ cp "$shim" "$(dirname "$shim")"/{berth,berth-hook} "$payload/shim"
 cp "$(built e2e test --no-run --workspace --test e2e)" "$payload/e2e"
 cp "$(built berth-probe build --workspace --bin berth-probe)" "$payload"
 cp -r config/examples "$payload/examples"
-for engine in "$engines"/*; do
-    case ${engine##*/} in
+for program in "$engines"/*; do
+    case ${program##*/} in
     conda | guest | keys-* | kubernetes | cni | promtool | cargo-deny | youki) ;;
-    # conda-forge builds it without what cgroup v2 and systemd take.
+    # conda-forge builds it without the support that cgroup v2 and systemd need.
     crun) mkdir -p "$payload/engines/crun/bin" && ln -s /usr/bin/crun "$payload/engines/crun/bin" ;;
-    *) cp -al "$engine/." "$payload/engines/${engine##*/}" ;;
+    *) cp -al "$program/." "$payload/engines/${program##*/}" ;;
     esac
 done
 
@@ -75,9 +75,9 @@ boot() {
         -serial "file:$work/console" -serial stdio </dev/null | tee "$work/output"
 }
 
-# A guest that dies before its first test has said nothing about berth, and gets another boot. So
-# does one whose kernel trips over a breakpoint in code that it has patched: QEMU's threads can run
-# a stale copy. Leaving the BPF security module out, above, spares most of that patching.
+# The boot is retried if the guest dies before its first test, or if its kernel hits a stale
+# breakpoint in code that it has patched, which happens when a QEMU thread runs an outdated
+# translation. Leaving the BPF security module out of `lsm=`, above, avoids most of that patching.
 for _ in 1 2 3; do
     boot || true
     if grep -q '^guest: ' "$work/output" && ! grep -q 'Oops: int3' "$work/console"; then break; fi

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Prepares a Debian or Ubuntu machine, and says what it installs.
+# Prepares a Debian or Ubuntu host, and says what it installs.
 #
 # usage: setup.sh build | demo | test | soak | guest | bench | lint
 set -euo pipefail
@@ -35,7 +35,7 @@ build() {
     apt_install gcc libc6-dev libseccomp-dev pkg-config
 }
 
-boxes() {
+for_sandboxes() {
     need_root "containers, namespaces and cgroups need it."
     build
     apt_install debian-archive-keyring iproute2 mount util-linux
@@ -45,10 +45,10 @@ boxes() {
 tested=(runc-1.4 crun podman nomad containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox)
 case ${1:-} in
 build) build ;;
-demo) boxes containerd-1.6 runc-1.1 busybox ;;
+demo) for_sandboxes containerd-1.6 runc-1.1 busybox ;;
 test)
     apt_install openssl procps strace systemd tmux
-    boxes "${tested[@]}" kubernetes cni promtool
+    for_sandboxes "${tested[@]}" kubernetes cni promtool
     ;;
 soak)
     # libFuzzer is written in C++.
@@ -57,9 +57,9 @@ soak)
     ;;
 guest)
     apt_install e2fsprogs mmdebstrap qemu-system-x86
-    boxes "${tested[@]}" guest
+    for_sandboxes "${tested[@]}" guest
     ;;
-bench) boxes runc-1.4 crun youki containerd-2.1 busybox ;;
+bench) for_sandboxes runc-1.4 crun youki containerd-2.1 busybox ;;
 lint)
     build
     apt_install shellcheck

@@ -6,7 +6,7 @@ bin=${BERTH_BIN_DIR:-/usr/local/bin}
 config=${CONTAINERD_CONFIG:-/etc/containerd/config.toml}
 restart=${CONTAINERD_RESTART:-systemctl restart containerd}
 node=/proc/1/root
-# Outlasts this container, so that a restart that failed is tried again.
+# This marker outlives the container, so that a failed restart is tried again.
 pending=$node/run/berth-installer.restart
 
 on_node() {
@@ -19,7 +19,7 @@ if [ -e "$node/opt/berth/install-node.sh" ]; then
 fi
 mkdir -p "$node$bin"
 for program in /opt/berth/bin/*; do
-    # Renaming leaves running shims their old file.
+    # After a rename, running shims keep their old file.
     cp "$program" "$node$bin/.berth-new"
     mv -f "$node$bin/.berth-new" "$node$bin/${program##*/}"
 done

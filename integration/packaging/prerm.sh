@@ -1,5 +1,6 @@
 #!/bin/sh
-# The package's prerm. An engine whose file still names berth cannot start those containers.
+# The package's prerm. It warns of each container manager whose configuration still names berth,
+# since that manager could no longer start those containers.
 set -e
 
 if [ "$1" = remove ] && [ -z "${DPKG_ROOT:-}" ]; then

@@ -4,7 +4,7 @@ use anyhow::Result;
 use containerd_shim_protos::events::task as event;
 use containerd_shim_protos::protobuf::Message;
 
-use crate::Bed;
+use crate::TestEnv;
 use crate::grpc::{Connection, ResponseStream, messages};
 
 messages! {
@@ -32,7 +32,7 @@ messages! {
         options: Option<Any> = (message, optional, tag = "9"),
     }
     CheckpointTask { id: String = (string, tag = "1"), options: Option<Any> = (message, optional, tag = "3") }
-    Checkpointed { descriptors: Vec<Vec<u8>> = (bytes = "vec", repeated, tag = "1") }
+    CheckpointResponse { descriptors: Vec<Vec<u8>> = (bytes = "vec", repeated, tag = "1") }
     RuncOptions {
         no_pivot_root: bool = (bool, tag = "1"),
         no_new_keyring: bool = (bool, tag = "2"),
@@ -41,7 +41,7 @@ messages! {
         root: String = (string, tag = "7"),
         systemd_cgroup: bool = (bool, tag = "9"),
     }
-    Created { pid: u32 = (uint32, tag = "2") }
+    CreateResponse { pid: u32 = (uint32, tag = "2") }
     Exec {
         id: String = (string, tag = "1"),
         stdin: String = (string, tag = "2"),
@@ -51,22 +51,22 @@ messages! {
         spec: Option<Any> = (message, optional, tag = "6"),
         exec_id: String = (string, tag = "7"),
     }
-    // Most requests: the two ids, then up to two numbers or flags.
-    About {
+    // The layout that most task requests share: the two ids, then up to two numbers or flags.
+    ProcessRequest {
         id: String = (string, tag = "1"),
         exec_id: String = (string, tag = "2"),
         third: u32 = (uint32, tag = "3"),
         fourth: u32 = (uint32, tag = "4"),
     }
     Number { value: u32 = (uint32, tag = "1") }
-    Deleted { status: u32 = (uint32, tag = "3") }
+    DeleteResponse { status: u32 = (uint32, tag = "3") }
     State {
         pid: u32 = (uint32, tag = "3"),
         /// 1 created, 2 running, 3 stopped, 4 paused.
         status: i32 = (int32, tag = "4"),
         exit_status: u32 = (uint32, tag = "9"),
     }
-    Got { process: Option<State> = (message, optional, tag = "1") }
+    GetResponse { process: Option<State> = (message, optional, tag = "1") }
     Pids { processes: Vec<Number> = (message, repeated, tag = "1") }
     Update { id: String = (string, tag = "1"), resources: Option<Any> = (message, optional, tag = "2") }
     Filters { filters: Vec<String> = (string, repeated, tag = "1") }
@@ -84,7 +84,7 @@ impl Any {
     }
 }
 
-/// A task event in short: its topic without `/tasks/`, and for an exit the process and status.
+/// A task event's topic without `/tasks/`. For an exit, the process id and exit status follow.
 pub type Event = String;
 
 /// A subscription to containerd's task events.
@@ -94,14 +94,15 @@ pub struct Events {
 }
 
 impl Events {
-    /// Returns once the subscription is in force.
-    pub fn subscribe(bed: &Bed) -> Result<Self> {
+    /// Returns once the subscription is active.
+    pub fn subscribe(env: &TestEnv) -> Result<Self> {
         const SERVICE: &str = "containerd.services.events.v1.Events";
-        let connection = bed.connect()?;
+        let connection = env.connect()?;
         let filters =
             Filters { filters: vec![r#"topic~="^/tasks/""#.into(), r#"topic=="/ping""#.into()] };
-        // containerd does not acknowledge a subscription, so events are sent until one comes back.
-        let socket = bed.path(crate::bed::SOCKET);
+        // containerd's `Subscribe` (plugins/services/events) sends no acknowledgement, so this
+        // publishes events until one comes back.
+        let socket = env.path(crate::test_env::SOCKET);
         let (stop, stopped) = std::sync::mpsc::channel::<()>();
         let pinger = std::thread::spawn(move || {
             let connection = Connection::open(&socket)?;
@@ -124,7 +125,8 @@ impl Events {
         Ok(self.until_of("", last)?.into_iter().map(|(_, event)| event).collect())
     }
 
-    /// The same with each event's container, and ending only with one of `container` if that is named.
+    /// Like [`until`](Self::until), but also returns each event's container id. Unless `container`
+    /// is empty, only an event of that container ends the list.
     pub fn until_of(&mut self, container: &str, last: &str) -> Result<Vec<(String, Event)>> {
         let mut events = Vec::new();
         let is_last = |(id, event): &(String, Event)| {
@@ -142,7 +144,7 @@ impl Events {
                 }
                 topic => topic.to_owned(),
             };
-            // Every task event begins with the container's id, which is all that this one has.
+            // Field 1 of every task event is the container id, and `TaskOOM` has no other field.
             events.push((event::TaskOOM::parse_from_bytes(&bytes)?.container_id, event));
         }
         Ok(events)

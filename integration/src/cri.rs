@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use anyhow::Result;
 
 use crate::grpc::{Connection, Proto, messages};
-use crate::{Bed, IMAGE, Ran, eventually};
+use crate::{CommandOutput, IMAGE, TestEnv, eventually};
 
-/// The pod uses the box's network, so that no CNI plugin is needed.
+/// Values of CRI's `NamespaceMode`. Pods share the network of the test's sandbox, so that no CNI
+/// plugin is needed.
 const NODE: i32 = 2;
 const CONTAINER: i32 = 1;
 
@@ -54,42 +55,42 @@ messages! {
         command: Vec<String> = (string, repeated, tag = "2"),
         timeout: i64 = (int64, tag = "3"),
     }
-    Synced {
+    ExecSyncResponse {
         stdout: String = (string, tag = "1"),
         stderr: String = (string, tag = "2"),
         status: i32 = (int32, tag = "3"),
     }
     Status { state: i32 = (int32, tag = "3"), exit_code: i32 = (int32, tag = "7") }
-    Inspected { status: Option<Status> = (message, optional, tag = "1") }
+    ContainerStatusResponse { status: Option<Status> = (message, optional, tag = "1") }
 }
 
-/// A running pod whose cgroup parent is `/kubepods/NAME`, or that slice.
+/// A running pod whose cgroup parent is `/kubepods/NAME`, or the equivalent systemd slice.
 pub struct Pod<'a> {
-    bed: &'a Bed,
-    /// The sandbox's id.
+    env: &'a TestEnv,
+    /// The id of its CRI pod sandbox.
     pub id: String,
     config: PodConfig,
 }
 
 /// A started container of a pod.
 pub struct PodContainer<'a> {
-    bed: &'a Bed,
+    env: &'a TestEnv,
     /// Its id.
     pub id: String,
     log: String,
 }
 
 impl<'a> Pod<'a> {
-    /// Runs a pod with the handler `berth` or `runc`. The bed must serve CRI, and have the image in
+    /// Runs a pod with the handler `berth` or `runc`. `env` must serve CRI, and have the image in
     /// the namespace `k8s.io`.
     pub fn run(
-        bed: &'a Bed,
+        env: &'a TestEnv,
         handler: &str,
         name: &str,
         annotations: &[(&str, &str)],
     ) -> Result<Self> {
         let security = Some(PodSecurity { namespaces: Some(namespaces()) });
-        let cgroup_parent = if bed.systemd {
+        let cgroup_parent = if env.systemd {
             format!("kubepods-{name}.slice")
         } else {
             format!("/kubepods/{name}")
@@ -109,18 +110,18 @@ impl<'a> Pod<'a> {
         };
         // CRI learns of an imported image a moment later, and would try to pull it until then.
         eventually(|| {
-            let request = Wrapped { inner: Some(Name { name: IMAGE.into() }) };
-            let found: Wrapped =
-                bed.connect()?.call("runtime.v1.ImageService/ImageStatus", &request)?;
+            let request = ImageStatus { inner: Some(Name { name: IMAGE.into() }) };
+            let found: ImageStatus =
+                env.connect()?.call("runtime.v1.ImageService/ImageStatus", &request)?;
             anyhow::ensure!(found.inner.is_some(), "CRI does not have the image");
             Ok(())
         })?;
         let pod: Name = call(
-            bed,
+            env,
             "RunPodSandbox",
             &RunPod { config: Some(config.clone()), handler: handler.into() },
         )?;
-        Ok(Self { bed, id: pod.name, config })
+        Ok(Self { env, id: pod.name, config })
     }
 
     /// Starts a container that requests `cpus` CPUs and runs a script.
@@ -136,16 +137,16 @@ impl<'a> Pod<'a> {
                 security: Some(Security { namespaces: Some(namespaces()) }),
             }),
         };
-        std::fs::create_dir_all(self.bed.path(&self.config.log_directory))?;
+        std::fs::create_dir_all(self.env.path(&self.config.log_directory))?;
         let create = Create {
             pod: self.id.clone(),
             config: Some(config),
             pod_config: Some(self.config.clone()),
         };
-        let container: Name = call(self.bed, "CreateContainer", &create)?;
-        call::<()>(self.bed, "StartContainer", &container)?;
+        let container: Name = call(self.env, "CreateContainer", &create)?;
+        call::<()>(self.env, "StartContainer", &container)?;
         Ok(PodContainer {
-            bed: self.bed,
+            env: self.env,
             id: container.name,
             log: format!("{}/{name}.log", self.config.log_directory),
         })
@@ -154,45 +155,49 @@ impl<'a> Pod<'a> {
     /// Stops and removes it, with its containers.
     pub fn remove(self) -> Result<()> {
         let id = Name { name: self.id };
-        call::<()>(self.bed, "StopPodSandbox", &id)?;
-        call(self.bed, "RemovePodSandbox", &id)
+        call::<()>(self.env, "StopPodSandbox", &id)?;
+        call(self.env, "RemovePodSandbox", &id)
     }
 }
 
 impl PodContainer<'_> {
     /// Runs a script as an exec probe does. It is an error if that takes longer than `seconds`.
-    pub fn probe(&self, script: &str, seconds: i64) -> Result<Ran> {
-        let synced: Synced = call(
-            self.bed,
+    pub fn probe(&self, script: &str, seconds: i64) -> Result<CommandOutput> {
+        let response: ExecSyncResponse = call(
+            self.env,
             "ExecSync",
             &ExecSync { id: self.id.clone(), command: shell(script), timeout: seconds },
         )?;
-        Ok(Ran { status: synced.status as u32, stdout: synced.stdout, stderr: synced.stderr })
+        Ok(CommandOutput {
+            status: response.status as u32,
+            stdout: response.stdout,
+            stderr: response.stderr,
+        })
     }
 
     /// Waits until CRI says that it has exited, and returns its code.
     pub fn wait(&self) -> Result<i32> {
         const EXITED: i32 = 2;
         eventually(|| {
-            let inspected: Inspected =
-                call(self.bed, "ContainerStatus", &Name { name: self.id.clone() })?;
-            let status = inspected.status.unwrap_or_default();
+            let response: ContainerStatusResponse =
+                call(self.env, "ContainerStatus", &Name { name: self.id.clone() })?;
+            let status = response.status.unwrap_or_default();
             anyhow::ensure!(status.state == EXITED, "the container is in state {}", status.state);
             Ok(status.exit_code)
         })
     }
 
-    /// Its init's pid in the box.
+    /// Its init's pid in the sandbox.
     pub fn pid(&self) -> Result<u32> {
         let file =
             format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{}/init.pid", self.id);
-        Ok(self.bed.read(file)?.parse()?)
+        Ok(self.env.read(file)?.parse()?)
     }
 
     /// The lines of its log, without CRI's prefixes.
     pub fn log(&self) -> Result<Vec<String>> {
         Ok(self
-            .bed
+            .env
             .read(&self.log)?
             .lines()
             .filter_map(|line| Some(line.splitn(4, ' ').nth(3)?.to_owned()))
@@ -200,7 +205,7 @@ impl PodContainer<'_> {
     }
 }
 
-impl Bed {
+impl TestEnv {
     /// The cgroup driver that containerd 2 tells kubelet to use.
     pub fn cgroup_driver(&self) -> Result<&'static str> {
         let config: RuntimeConfig = eventually(|| call(self, "RuntimeConfig", &()))?;
@@ -209,7 +214,7 @@ impl Bed {
 }
 
 messages! {
-    Wrapped { inner: Option<Name> = (message, optional, tag = "1") }
+    ImageStatus { inner: Option<Name> = (message, optional, tag = "1") }
     LinuxConfig { driver: i32 = (int32, tag = "1") }
     RuntimeConfig { linux: Option<LinuxConfig> = (message, optional, tag = "1") }
 }
@@ -222,7 +227,7 @@ fn shell(script: &str) -> Vec<String> {
     ["sh", "-c", script].map(str::to_owned).into()
 }
 
-fn call<A: Proto>(bed: &Bed, method: &str, request: &impl Proto) -> Result<A> {
-    let connection: Connection = bed.connect()?;
+fn call<A: Proto>(env: &TestEnv, method: &str, request: &impl Proto) -> Result<A> {
+    let connection: Connection = env.connect()?;
     connection.call(&format!("runtime.v1.RuntimeService/{method}"), request)
 }

@@ -1,4 +1,4 @@
-//! dockerd on top of a bed's containerd.
+//! dockerd on top of a test environment's containerd.
 
 use std::cell::RefCell;
 use std::ops::Deref;
@@ -6,38 +6,39 @@ use std::ops::Deref;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::bed::SOCKET;
-use crate::{BERTH, Bed, Daemon, Options, Ran, eventually, image, read_example};
+use crate::test_env::SOCKET;
+use crate::{BERTH, CommandOutput, Daemon, Options, TestEnv, eventually, image, read_example};
 
 /// Every Docker that berth is tested with, and the containerd that ships with it.
 pub const DOCKERS: [(&str, &str); 2] =
     [("docker-26", "containerd-1.7"), ("docker-28", "containerd-2.1")];
 
-/// A bed with dockerd and the busybox image. Its runtimes are `runc`, berth's full type, and the
-/// aliases `berth`, as in the example that is shipped, and `berth-alias`, whose options name the settings file `/run/alias.toml`.
+/// A test environment with dockerd and the busybox image. Its runtimes are `runc`, berth's runtime
+/// type, the alias `berth` from the shipped example, and the alias `berth-alias`, whose options
+/// name the settings file `/run/alias.toml`.
 pub struct Docker {
-    bed: Bed,
+    env: TestEnv,
     daemon: RefCell<Option<Daemon>>,
 }
 
 impl Deref for Docker {
-    type Target = Bed;
+    type Target = TestEnv;
 
-    fn deref(&self) -> &Bed {
-        &self.bed
+    fn deref(&self) -> &TestEnv {
+        &self.env
     }
 }
 
 impl Docker {
     /// Starts one of [`DOCKERS`].
     pub fn start(versions: (&str, &str)) -> Result<Self> {
-        Self::beside(versions, &[])
+        Self::with_programs(versions, &[])
     }
 
-    /// The same, with further engines on `PATH`.
-    pub fn beside((docker, containerd): (&str, &str), engines: &[&str]) -> Result<Self> {
-        let engines = &[&[docker, "runc-1.4"], engines].concat();
-        let bed = Bed::with(Options { containerd, engines, ..Options::default() })?;
+    /// Like [`start`](Self::start), with further programs on `PATH`.
+    pub fn with_programs((docker, containerd): (&str, &str), programs: &[&str]) -> Result<Self> {
+        let programs = &[&[docker, "runc-1.4"], programs].concat();
+        let env = TestEnv::with(Options { containerd, programs, ..Options::default() })?;
         let mut configuration = json!({
             "containerd": SOCKET,
             "bridge": "none",
@@ -45,29 +46,29 @@ impl Docker {
             "iptables": false,
             "ip6tables": false,
             "userland-proxy": false,
-            "exec-opts": [format!("native.cgroupdriver={}", if bed.systemd { "systemd" } else { "cgroupfs" })],
+            "exec-opts": [format!("native.cgroupdriver={}", if env.systemd { "systemd" } else { "cgroupfs" })],
             "runtimes": {"berth-alias": {"runtimeType": BERTH, "options": {"ConfigPath": "/run/alias.toml"}}},
         });
         let example: Value = serde_json::from_str(&read_example("daemon.json")?)?;
         configuration["runtimes"]["berth"] = example["runtimes"]["berth"].clone();
-        bed.write("/run/docker.json", configuration.to_string())?;
-        image::archive(&bed)?;
-        let docker = Self { bed, daemon: RefCell::default() };
+        env.write("/run/docker.json", configuration.to_string())?;
+        image::archive(&env)?;
+        let docker = Self { env, daemon: RefCell::default() };
         docker.start_dockerd()?;
         docker.docker("load -i", &[image::ARCHIVE])?.ok()?;
         Ok(docker)
     }
 
-    /// Starts dockerd, and returns when it serves.
+    /// Starts dockerd, and waits until it answers.
     pub fn start_dockerd(&self) -> Result<()> {
         let daemon =
-            self.bed.daemon("dockerd", &["dockerd", "--config-file", "/run/docker.json"])?;
+            self.env.daemon("dockerd", &["dockerd", "--config-file", "/run/docker.json"])?;
         self.daemon.replace(Some(daemon));
         eventually(|| self.docker("ps", &[])?.ok().map(drop))
             .with_context(|| self.read("/var/log/dockerd.log").unwrap_or_default())
     }
 
-    /// Ends dockerd with a signal, by name. Its containers run on.
+    /// Stops dockerd with the named signal. Its containers keep running.
     pub fn stop_dockerd(&self, signal: &str) -> Result<()> {
         self.stop(self.daemon.take().context("dockerd is not running")?, signal)
     }
@@ -82,7 +83,7 @@ impl Docker {
         self.stop_dockerd("TERM").and_then(|()| self.start_dockerd())
     }
 
-    /// What a Go template gives for a container.
+    /// Runs `docker inspect` on a container with a Go template.
     pub fn inspect(&self, name: &str, template: &str) -> Result<String> {
         self.docker("inspect -f", &[template, name])?.ok()
     }
@@ -93,7 +94,7 @@ impl Docker {
     }
 
     /// Runs `docker` with `words`, split at spaces, followed by `rest` as it is.
-    pub fn docker(&self, words: &str, rest: &[&str]) -> Result<Ran> {
+    pub fn docker(&self, words: &str, rest: &[&str]) -> Result<CommandOutput> {
         self.run(&[&["docker"], &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
     }
 }

@@ -22,7 +22,7 @@ use tonic::{Request, Streaming};
 use tonic_prost::ProstCodec;
 pub use ttrpc::Code;
 
-use crate::{NAMESPACE, patience};
+use crate::{NAMESPACE, default_timeout};
 
 /// An error's message is sent as a header, and may quote a program's output.
 const MAX_HEADER_BYTES: u32 = 16 << 20;
@@ -132,7 +132,8 @@ impl Connection {
     }
 
     fn wait<T>(&self, call: impl Future<Output = tonic::Result<T>>) -> Result<T> {
-        let result = self.runtime.block_on(async { tokio::time::timeout(patience(), call).await });
+        let result =
+            self.runtime.block_on(async { tokio::time::timeout(default_timeout(), call).await });
         result.context("the call timed out")?.map_err(|status| {
             // tonic also reports transport errors as statuses. Only those have a source.
             match Code::from_i32(status.code().into()).filter(|_| status.source().is_none()) {

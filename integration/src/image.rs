@@ -3,17 +3,17 @@
 use anyhow::Result;
 use serde_json::json;
 
-use crate::{Sandbox, tools};
+use crate::{Sandbox, paths};
 
-/// The image's name in every engine.
+/// The image's name in every container manager.
 pub const IMAGE: &str = "berth.test/busybox:latest";
-/// The unpacked root, in the box.
+/// The unpacked root, in the sandbox.
 pub const ROOTFS: &str = "/var/lib/busybox";
 /// The image as `docker save` would write it.
 pub const ARCHIVE: &str = "/var/lib/busybox.tar";
 
 pub fn unpack(sandbox: &Sandbox) -> Result<()> {
-    let busybox = tools::engine_dir("busybox")?.join("busybox");
+    let busybox = paths::program_dir("busybox")?.join("busybox");
     sandbox.write(
         format!("{ROOTFS}/etc/passwd"),
         "root:x:0:0::/root:/bin/sh\napp:x:1000:1000::/home/app:/bin/sh\n",
@@ -22,7 +22,7 @@ pub fn unpack(sandbox: &Sandbox) -> Result<()> {
     let script = r#"cd "$1"; mkdir -p bin dev proc root run sys; mkdir -m 1777 tmp; shift
         cp "$@" bin; chroot . /bin/busybox --install /bin"#;
     let programs =
-        [Some(busybox), tools::probe_binary()].map(|path| Some(path?.to_str()?.to_owned()));
+        [Some(busybox), paths::probe_binary()].map(|path| Some(path?.to_str()?.to_owned()));
     let programs: Vec<&str> = programs.iter().flatten().map(String::as_str).collect();
     sandbox.run(&[&["sh", "-ec", script, "sh", ROOTFS], &programs[..]].concat())?.ok().map(drop)
 }

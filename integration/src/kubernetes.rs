@@ -1,4 +1,5 @@
-//! A cluster of one node on top of a bed's containerd: etcd, the API server and kubelet.
+//! A cluster of one node on top of a test environment's containerd: etcd, the API server and
+//! kubelet.
 //!
 //! There is no scheduler and no controller, so a pod is bound to the node as it is created.
 
@@ -8,13 +9,14 @@ use std::ops::Deref;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::bed::SOCKET;
-use crate::{Bed, Daemon, IMAGE, Options, Ran, eventually, read_example, tools};
+use crate::test_env::SOCKET;
+use crate::{CommandOutput, Daemon, IMAGE, Options, TestEnv, eventually, paths, read_example};
 
 const NODE: &str = "node";
 const NODE_IP: &str = "10.88.0.1";
 const KUBECONFIG: &str = "/run/kube/config";
-/// kubelet would set these, and must find them so without the host's being changed.
+/// kubelet sets these unless they already have these values. Bind mounts make it see them, so the
+/// host's stay unchanged.
 const SYSCTLS: [(&str, u32); 6] = [
     ("vm/overcommit_memory", 1),
     ("vm/panic_on_oom", 0),
@@ -30,33 +32,36 @@ const API_SERVER: &str = "kube-apiserver --etcd-servers http://127.0.0.1:2379 \
     --service-account-issuer test --service-cluster-ip-range 10.96.0.0/24 \
     --disable-admission-plugins ServiceAccount --kubelet-preferred-address-types InternalIP";
 
-/// A bed whose node is ready. Its runtime classes are `berth` and `berth-by-path`.
+/// A test environment whose Kubernetes node is ready. Its runtime classes are `berth` and
+/// `berth-by-path`.
 pub struct Kubernetes {
-    bed: Bed,
+    env: TestEnv,
     kubelet: RefCell<Option<Daemon>>,
     _control_plane: [Daemon; 2],
 }
 
 impl Deref for Kubernetes {
-    type Target = Bed;
+    type Target = TestEnv;
 
-    fn deref(&self) -> &Bed {
-        &self.bed
+    fn deref(&self) -> &TestEnv {
+        &self.env
     }
 }
 
 impl Kubernetes {
     /// Starts one with a policy for kubelet's CPU manager: `none` or `static`.
     pub fn start(cpu_policy: &str) -> Result<Self> {
-        let engines = &["runc-1.4", "kubernetes"];
-        let bed = Bed::with(Options { engines, cri: true, ..Options::default() })?;
-        bed.import_image("k8s.io")?;
-        provide_network(&bed)?;
-        configure(&bed, cpu_policy)?;
-        let etcd = bed.daemon("etcd", &["etcd", "--data-dir", "/var/lib/etcd"])?;
-        let api = bed.daemon("apiserver", &Vec::from_iter(API_SERVER.split_whitespace()))?;
-        let cluster = Self { bed, kubelet: RefCell::default(), _control_plane: [etcd, api] };
-        cluster.settle("apiserver", || cluster.kubectl("get namespace default", &[])?.ok())?;
+        let programs = &["runc-1.4", "kubernetes"];
+        let env = TestEnv::with(Options { programs, cri: true, ..Options::default() })?;
+        env.import_image("k8s.io")?;
+        provide_network(&env)?;
+        configure(&env, cpu_policy)?;
+        let etcd = env.daemon("etcd", &["etcd", "--data-dir", "/var/lib/etcd"])?;
+        let api = env.daemon("apiserver", &Vec::from_iter(API_SERVER.split_whitespace()))?;
+        let cluster = Self { env, kubelet: RefCell::default(), _control_plane: [etcd, api] };
+        cluster.eventually_or_log("apiserver", || {
+            cluster.kubectl("get namespace default", &[])?.ok()
+        })?;
 
         let class = read_example("runtimeclass.yaml")?;
         cluster.create(&format!("{class}---\n{}", class.replace("berth", "berth-by-path")))?;
@@ -66,7 +71,7 @@ impl Kubernetes {
         Ok(cluster)
     }
 
-    /// Kills kubelet if it runs, starts it, and returns when it serves.
+    /// Kills kubelet if it runs, starts it, and waits until it answers.
     pub fn restart_kubelet(&self) -> Result<()> {
         self.kubelet.take().map_or(Ok(()), |kubelet| self.stop(kubelet, "KILL"))?;
         let command = format!(
@@ -75,11 +80,11 @@ impl Kubernetes {
         );
         let kubelet = self.daemon("kubelet", &Vec::from_iter(command.split_whitespace()))?;
         self.kubelet.replace(Some(kubelet));
-        self.settle("kubelet", || self.ask_kubelet("pods")).map(drop)
+        self.eventually_or_log("kubelet", || self.ask_kubelet("pods")).map(drop)
     }
 
     /// Runs `kubectl` with `words`, split at spaces, followed by `rest` as it is.
-    pub fn kubectl(&self, words: &str, rest: &[&str]) -> Result<Ran> {
+    pub fn kubectl(&self, words: &str, rest: &[&str]) -> Result<CommandOutput> {
         let kubectl = ["kubectl", "--kubeconfig", KUBECONFIG];
         self.run(&[&kubectl, &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
     }
@@ -104,19 +109,19 @@ impl Kubernetes {
         self.create(&pod.to_string())
     }
 
-    /// What a JSONPath template gives for an object such as `pod/db`.
+    /// Evaluates a JSONPath template on an object such as `pod/db`.
     pub fn field(&self, object: &str, template: &str) -> Result<String> {
         self.kubectl("get", &[object, "-o", &format!("jsonpath={template}")])?.ok()
     }
 
-    /// Waits until that is `expected`.
+    /// Waits until [`field`](Self::field) returns `expected`.
     pub fn await_field(&self, object: &str, template: &str, expected: &str) -> Result<()> {
-        let holds = || {
+        let matches = || {
             let found = self.field(object, template)?;
             ensure!(found == expected, "{template} of {object} is {found:?}, not {expected:?}");
             Ok(())
         };
-        self.settle("kubelet", holds)
+        self.eventually_or_log("kubelet", matches)
             .with_context(|| self.field(object, "{.status}").unwrap_or_default())
     }
 
@@ -126,45 +131,45 @@ impl Kubernetes {
         Ok(serde_json::from_str(&answer.ok()?)?)
     }
 
-    /// [`eventually`], with the end of a daemon's log if it never comes to pass.
-    fn settle<T>(&self, daemon: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    /// Like [`eventually`], but adds the end of a daemon's log to the error.
+    fn eventually_or_log<T>(&self, daemon: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let log = || self.sh(&format!("tail -n 15 /var/log/{daemon}.log")).unwrap_or_default();
         eventually(attempt).with_context(log)
     }
 }
 
-fn provide_network(bed: &Bed) -> Result<()> {
-    let plugins = tools::engine_dir("cni")?.with_file_name("usr/lib/cni");
+fn provide_network(env: &TestEnv) -> Result<()> {
+    let plugins = paths::program_dir("cni")?.with_file_name("usr/lib/cni");
     let link = "cni0";
-    bed.sh(&format!(
+    env.sh(&format!(
         "mkdir -p /run/cni; ln -s {plugins:?} /run/cni/bin
         ip link add {link} type bridge; ip address add {NODE_IP}/24 dev {link}; ip link set {link} up"
     ))?;
     let ipam = json!({"type": "host-local", "subnet": "10.88.0.0/24"});
     let bridge = json!({"type": "bridge", "bridge": link, "ipam": ipam});
     let network = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]});
-    bed.write("/run/cni/conf/pods.conflist", network.to_string())
+    env.write("/run/cni/conf/pods.conflist", network.to_string())
 }
 
-fn configure(bed: &Bed, cpu_policy: &str) -> Result<()> {
+fn configure(env: &TestEnv, cpu_policy: &str) -> Result<()> {
     let cluster = json!({"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": true});
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "clusters": [{"name": "box", "cluster": cluster}],
-        "users": [{"name": "box", "user": {"token": "test"}}],
-        "contexts": [{"name": "box", "context": {"cluster": "box", "user": "box"}}],
-        "current-context": "box",
+        "clusters": [{"name": "test", "cluster": cluster}],
+        "users": [{"name": "test", "user": {"token": "test"}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "current-context": "test",
     });
-    bed.write(KUBECONFIG, kubeconfig.to_string())?;
-    bed.write("/run/kube/tokens", "test,test,test,system:masters\n")?;
+    env.write(KUBECONFIG, kubeconfig.to_string())?;
+    env.write("/run/kube/tokens", "test,test,test,system:masters\n")?;
     let kubelet = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": format!("unix://{SOCKET}"),
         "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},
-        "cgroupDriver": if bed.systemd { "systemd" } else { "cgroupfs" },
+        "cgroupDriver": if env.systemd { "systemd" } else { "cgroupfs" },
         "cpuManagerPolicy": cpu_policy,
         "reservedSystemCPUs": if cpu_policy == "static" { "0" } else { "" },
         "crashLoopBackOff": {"maxContainerRestartPeriod": "1s"},
@@ -177,7 +182,7 @@ fn configure(bed: &Bed, cpu_policy: &str) -> Result<()> {
         "resolvConf": "",
         "volumePluginDir": "/run/kube/plugins",
     });
-    bed.write("/run/kube/kubelet.json", kubelet.to_string())?;
+    env.write("/run/kube/kubelet.json", kubelet.to_string())?;
     let mut script =
         "openssl ecparam -name prime256v1 -genkey -noout -out /run/kube/key".to_owned();
     for (at, (name, value)) in SYSCTLS.iter().enumerate() {
@@ -185,5 +190,5 @@ fn configure(bed: &Bed, cpu_policy: &str) -> Result<()> {
             "; echo {value} >/run/kube/{at}; mount --bind /run/kube/{at} /proc/sys/{name}"
         );
     }
-    bed.sh(&script).map(drop)
+    env.sh(&script).map(drop)
 }

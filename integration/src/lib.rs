@@ -1,33 +1,36 @@
-//! berth's test bed: real engines in a box that leaves the host as it was.
+//! berth's test environment: real container managers in a sandbox that leaves the host unchanged.
 //!
-//! A [`Bed`] is a [`Sandbox`] with containerd in it. Tests reach it through `ctr`, through
-//! containerd's API as a [`Task`], through CRI as a [`Pod`], or through [`Docker`],
-//! [`Kubernetes`] and [`Nomad`].
+//! A [`TestEnv`] is a [`Sandbox`] with containerd in it. Tests reach it through `ctr`, through
+//! containerd's API as a [`Task`], through CRI as a [`Pod`], or through [`Docker`], [`Kubernetes`]
+//! and [`Nomad`].
 
 mod api;
-mod bed;
 mod cri;
 mod docker;
 mod grpc;
 mod image;
 mod kubernetes;
 mod nomad;
+mod paths;
 mod podman;
 mod sandbox;
 mod task;
-mod tools;
+mod test_env;
 mod wait;
 
 pub use api::{Event, Events, Mount, RuncOptions, State};
-pub use bed::{BERTH, Bed, CONTAINERDS, NAMESPACE, Options, RUNC, SETTINGS};
 pub use cri::{Pod, PodContainer};
 pub use docker::{DOCKERS, Docker};
 pub use grpc::{Code, Status, with_deadline};
 pub use image::{IMAGE, ROOTFS};
 pub use kubernetes::Kubernetes;
 pub use nomad::Nomad;
+pub use paths::{is_guest, read_example, require_guest, shim_binary, workspace_dir};
 pub use podman::Podman;
-pub use sandbox::{Daemon, Footprint, Ran, Resident, Sandbox};
+pub use sandbox::{CommandOutput, Daemon, ProcessInfo, ResourceUsage, Sandbox};
 pub use task::{Io, Process, Task};
-pub use tools::{is_guest, read_example, require_guest, shim_binary, workspace_dir};
-pub use wait::{await_eq, eventually, patience};
+pub use test_env::{BERTH, CONTAINERDS, NAMESPACE, Options, RUNC, SETTINGS, TestEnv};
+pub use wait::{await_eq, default_timeout, eventually};
+
+/// The name under which `berth-bench/allocator.rs` imports [`TestEnv`].
+pub type Bed = TestEnv;

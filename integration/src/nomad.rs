@@ -1,10 +1,10 @@
-//! A Nomad agent on top of a bed's Docker.
+//! A Nomad agent on top of a test environment's Docker.
 
 use anyhow::{Context, Result};
 
-use crate::{Daemon, Docker, IMAGE, Ran, eventually, read_example};
+use crate::{CommandOutput, Daemon, Docker, IMAGE, eventually, read_example};
 
-/// It is its own server, and asks nobody outside for anything.
+/// A single agent that is both server and client, and contacts no outside service.
 const AGENT: &str = r#"
 data_dir = "/var/lib/nomad"
 bind_addr = "127.0.0.1"
@@ -47,7 +47,8 @@ impl<'a> Nomad<'a> {
     /// The busybox image, by a tag that Nomad does not try to pull.
     pub const IMAGE: &'static str = "berth.test/busybox:1";
 
-    /// Returns when it can run tasks. The bed must have the engine `nomad`.
+    /// Starts an agent, and waits until it can run tasks. `nomad` must be among the environment's
+    /// programs.
     pub fn start(docker: &'a Docker) -> Result<Self> {
         docker.docker("tag", &[IMAGE, Self::IMAGE])?.ok()?;
         docker.write("/run/nomad/agent.hcl", AGENT)?;
@@ -73,7 +74,7 @@ impl<'a> Nomad<'a> {
     }
 
     /// Runs `nomad` with `words`, split at spaces, followed by `rest` as it is.
-    pub fn run(&self, words: &str, rest: &[&str]) -> Result<Ran> {
+    pub fn run(&self, words: &str, rest: &[&str]) -> Result<CommandOutput> {
         self.docker
             .run(&[&["nomad"], &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
     }

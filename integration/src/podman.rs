@@ -1,19 +1,19 @@
-//! Podman with berth's hooks, beside a bed's containerd.
+//! Podman with berth's hooks, beside a test environment's containerd.
 
 use anyhow::Result;
 
-use crate::{Bed, Ran, SETTINGS, image, read_example};
+use crate::{CommandOutput, SETTINGS, TestEnv, image, read_example};
 
 const HOOK_STAGES: [&str; 3] = ["precreate", "create-runtime", "poststop"];
 
 /// Podman with the busybox image and the hook files as they are shipped.
-pub struct Podman<'a>(&'a Bed);
+pub struct Podman<'a>(&'a TestEnv);
 
 impl<'a> Podman<'a> {
-    /// The bed must have the engine `podman` and the runtime, by name.
-    pub fn install(bed: &'a Bed, runtime: &str) -> Result<Self> {
-        let manager = if bed.systemd { "systemd" } else { "cgroupfs" };
-        bed.sh(&format!(
+    /// Configures Podman for an OCI runtime. Both must be among the environment's programs.
+    pub fn install(env: &'a TestEnv, runtime: &str) -> Result<Self> {
+        let manager = if env.systemd { "systemd" } else { "cgroupfs" };
+        env.sh(&format!(
             r#"for dir in /usr/local/bin /dev/shm /var/cache; do mount -t tmpfs tmpfs $dir; done
             printf '#!/bin/sh\nBERTH_CONFIG={SETTINGS} exec %s "$@"' "$(command -v berth-hook)" >/usr/local/bin/berth-hook
             chmod +x /usr/local/bin/berth-hook
@@ -36,25 +36,26 @@ network_config_dir = "/run/networks"
 END"#
         ))?;
         let policy = r#"{"default": [{"type": "insecureAcceptAnything"}]}"#;
-        bed.write("/run/tmp/.config/containers/policy.json", policy)?;
+        env.write("/run/tmp/.config/containers/policy.json", policy)?;
         for stage in HOOK_STAGES {
             let file = read_example(&format!("hooks.d/berth-{stage}.json"))?;
-            bed.write(format!("/run/hooks.d/{stage}.json"), file)?;
+            env.write(format!("/run/hooks.d/{stage}.json"), file)?;
         }
-        image::archive(bed)?;
-        let podman = Self(bed);
+        image::archive(env)?;
+        let podman = Self(env);
         podman.run("load -i", &[image::ARCHIVE])?.ok()?;
         Ok(podman)
     }
 
     /// Runs `podman` with `words`, split at spaces, followed by `rest` as it is.
-    pub fn run(&self, words: &str, rest: &[&str]) -> Result<Ran> {
+    pub fn run(&self, words: &str, rest: &[&str]) -> Result<CommandOutput> {
         let podman = ["env", "CONTAINERS_CONF=/run/containers.conf", "podman"];
         self.0.run(&[&podman, &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
     }
 
-    /// [`run`](Self::run) from a cgroup of its own, as a service is. Needs cgroup v2.
-    pub fn run_as_unit(&self, words: &str, rest: &[&str]) -> Result<Ran> {
+    /// Like [`run`](Self::run), but from a cgroup of its own, as in a systemd service. Needs cgroup
+    /// v2.
+    pub fn run_as_unit(&self, words: &str, rest: &[&str]) -> Result<CommandOutput> {
         let enter = "mkdir /sys/fs/cgroup/unit; echo 0 >/sys/fs/cgroup/unit/cgroup.procs";
         let script =
             format!(r#"{enter}; CONTAINERS_CONF=/run/containers.conf exec podman {words} "$@""#);

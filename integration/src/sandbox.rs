@@ -1,4 +1,4 @@
-//! The box that `box.sh` makes, and running things in it.
+//! The sandbox that `sandbox.sh` creates, and running commands in it.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -10,26 +10,26 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, pidfd_send_signal};
 
-use crate::{eventually, patience};
+use crate::{default_timeout, eventually};
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 
-/// CPUs are not private to a box, so there is one at a time.
+/// Sandboxes share the host's CPUs, so a process runs only one at a time.
 static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
-/// A running box. Dropping it ends everything in it.
+/// A running sandbox. Dropping it kills every process in it.
 pub struct Sandbox {
-    keeper: Child,
-    /// The host's pid of its first process.
-    first: u32,
+    script: Child,
+    /// The pid of its init process, as the host sees it.
+    init_pid: u32,
     name: String,
     path: OsString,
-    _turn: MutexGuard<'static, ()>,
+    _lock: MutexGuard<'static, ()>,
 }
 
-/// What a command did.
+/// The exit status and output of a command.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Ran {
+pub struct CommandOutput {
     /// Its exit code.
     pub status: u32,
     /// Its standard output.
@@ -38,33 +38,34 @@ pub struct Ran {
     pub stderr: String,
 }
 
-/// A long-running program in the box.
+/// A long-running program in the sandbox.
 pub struct Daemon {
-    /// Its pid in the box.
+    /// Its pid in the sandbox.
     pub pid: u32,
     launcher: Child,
 }
 
-/// A process in the box.
+/// A process in the sandbox.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Resident {
-    /// Its pid in the box.
+pub struct ProcessInfo {
+    /// Its pid in the sandbox.
     pub pid: u32,
     /// Its arguments, joined by spaces.
     pub command: String,
 }
 
-impl Resident {
+impl ProcessInfo {
     /// The file name in its first argument.
     pub fn program(&self) -> &str {
         self.command.split(' ').next().and_then(|path| path.rsplit('/').next()).unwrap_or_default()
     }
 }
 
-/// What a process costs while it is idle.
+/// The memory, threads and descriptors that a process uses.
 #[derive(Debug, Clone, Copy)]
-pub struct Footprint {
-    /// Its memory, with each shared page divided among its users.
+pub struct ResourceUsage {
+    /// Its proportional set size (PSS): each shared page is divided among the processes that map
+    /// it.
     pub pss_kib: u64,
     /// Its threads.
     pub threads: u64,
@@ -72,8 +73,8 @@ pub struct Footprint {
     pub descriptors: u64,
 }
 
-impl Ran {
-    /// The trimmed output of a command that had to succeed.
+impl CommandOutput {
+    /// Returns the trimmed standard output, or an error unless the exit status is 0.
     pub fn ok(self) -> Result<String> {
         ensure!(self.status == 0, "{self:#?}");
         Ok(self.stdout.trim().to_owned())
@@ -81,26 +82,28 @@ impl Ran {
 }
 
 impl Sandbox {
-    /// Starts a box on `cpus`, whose commands find programs in `dirs` first. With `systemd`, that
-    /// is its first process.
+    /// Starts a sandbox on `cpus`, with `dirs` at the front of `PATH`. If `systemd` is set, its
+    /// init is systemd.
     pub fn start(cpus: &str, dirs: &[PathBuf], systemd: bool) -> Result<Self> {
-        ensure!(rustix::process::geteuid().is_root(), "the test bed needs root");
-        let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-        let name = format!("berth-box-{}", std::process::id());
+        ensure!(rustix::process::geteuid().is_root(), "the test environment needs root");
+        let lock = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let name = format!("berth-sandbox-{}", std::process::id());
         let system = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from);
         let path = std::env::join_paths(dirs.iter().chain(&system))?;
-        let mut keeper = Command::new("bash")
-            .args(["-c", include_str!("../box.sh"), "box.sh", &name, cpus])
+        let mut script = Command::new("bash")
+            .args(["-c", include_str!("../sandbox.sh"), "sandbox.sh", &name, cpus])
             .args(systemd.then_some("systemd"))
             .env("PATH", &path)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
         let mut line = String::new();
-        BufReader::new(keeper.stdout.take().context("no pipe")?).read_line(&mut line)?;
-        let mut sandbox = Self { keeper, first: 0, name, path, _turn: turn };
-        sandbox.first =
-            line.trim().parse().with_context(|| format!("the box did not start on CPUs {cpus}"))?;
+        BufReader::new(script.stdout.take().context("no pipe")?).read_line(&mut line)?;
+        let mut sandbox = Self { script, init_pid: 0, name, path, _lock: lock };
+        sandbox.init_pid = line
+            .trim()
+            .parse()
+            .with_context(|| format!("the sandbox did not start on CPUs {cpus}"))?;
         if systemd {
             eventually(|| {
                 sandbox.sh("test -S /run/systemd/private && systemctl is-active default.target")
@@ -109,7 +112,7 @@ impl Sandbox {
         Ok(sandbox)
     }
 
-    /// Has the box's systemd start a D-Bus daemon. crun cannot do with systemd's private socket.
+    /// Starts a D-Bus daemon under the sandbox's systemd. crun cannot use systemd's private socket.
     pub fn start_system_bus(&self) -> Result<()> {
         let daemon = "/usr/bin/dbus-daemon --system --address=systemd: --nofork --nopidfile";
         for (kind, section) in [
@@ -123,60 +126,61 @@ impl Sandbox {
         eventually(|| self.sh("busctl status org.freedesktop.systemd1")).map(drop)
     }
 
-    /// The host's way to an absolute path in the box.
+    /// The path through which the host reaches an absolute path in the sandbox.
     pub fn path(&self, inside: impl AsRef<Path>) -> PathBuf {
-        format!("/proc/{}/root{}", self.first, inside.as_ref().display()).into()
+        format!("/proc/{}/root{}", self.init_pid, inside.as_ref().display()).into()
     }
 
-    /// Reads a file in the box.
+    /// Reads a file in the sandbox.
     pub fn read(&self, inside: impl AsRef<Path>) -> Result<String> {
         let bytes =
             fs::read(self.path(&inside)).with_context(|| format!("read {:?}", inside.as_ref()))?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// Writes a file in the box, and creates its directory.
+    /// Writes a file in the sandbox, and creates its directory.
     pub fn write(&self, inside: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
         let path = self.path(&inside);
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         fs::write(path, content).with_context(|| format!("write {:?}", inside.as_ref()))
     }
 
-    /// The names in a directory of the box; none if it does not exist.
+    /// The names in a directory of the sandbox; none if it does not exist.
     pub fn list(&self, inside: impl AsRef<Path>) -> Vec<String> {
         let entries = fs::read_dir(self.path(inside)).into_iter().flatten().flatten();
         entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
     }
 
-    /// A command that runs in the box's namespaces and cgroup, with none of our environment.
+    /// A command that runs in the sandbox's namespaces and cgroup, with none of our environment.
     pub fn command<S: AsRef<OsStr>>(&self, arguments: impl IntoIterator<Item = S>) -> Command {
-        let join = r#"for door in $1/$2/daemons/cgroup.procs $1/*/$2/tasks $1/unified/$2/cgroup.procs; do
-            [ ! -e "$door" ] || echo 0 >"$door"
+        let join = r#"for file in $1/$2/daemons/cgroup.procs $1/*/$2/tasks $1/unified/$2/cgroup.procs; do
+            [ ! -e "$file" ] || echo 0 >"$file"
         done; shift 2; exec nsenter "$@""#;
         let mut command = Command::new("/bin/sh");
         command.args(["-ec", join, "sh", CGROUPS, &self.name]);
         command
-            .args(["-t", &self.first.to_string(), "-m", "-p", "-n", "-i", "-u", "-C", "--"])
+            .args(["-t", &self.init_pid.to_string(), "-m", "-p", "-n", "-i", "-u", "-C", "--"])
             .args(arguments);
         command
             .env_clear()
             .env("PATH", &self.path)
             .env("HOME", "/run/tmp")
             .env("TMPDIR", "/run/tmp");
-        // Tells the engines not to load AppArmor profiles into the host's kernel.
-        command.env("container", "berth-box").stdin(Stdio::null());
+        // Keeps containerd and Docker from loading AppArmor profiles into the host's kernel. See
+        // `hostSupports` in containerd's pkg/apparmor.
+        command.env("container", "berth-sandbox").stdin(Stdio::null());
         command
     }
 
-    /// Runs a command to its end.
-    pub fn run(&self, arguments: &[&str]) -> Result<Ran> {
-        let limit = (patience() * 2).as_secs().to_string();
+    /// Runs a command and waits for it to exit.
+    pub fn run(&self, arguments: &[&str]) -> Result<CommandOutput> {
+        let limit = (default_timeout() * 2).as_secs().to_string();
         let output =
             self.command([&["timeout", "-s", "KILL", &limit], arguments].concat()).output()?;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let status =
             output.status.code().with_context(|| format!("{arguments:?} hung or was killed"))?;
-        Ok(Ran {
+        Ok(CommandOutput {
             status: status as u32,
             stdout: text(&output.stdout),
             stderr: text(&output.stderr),
@@ -205,31 +209,32 @@ impl Sandbox {
         })
     }
 
-    /// Sends a signal, by name, to a process in the box.
+    /// Sends a signal, by name, to a process in the sandbox.
     pub fn kill(&self, signal: &str, pid: u32) -> Result<()> {
         self.sh(&format!("kill -{signal} {pid}")).map(drop)
     }
 
-    /// Sends SIGKILL without the delay of starting a program for it. Returns whether it was there.
+    /// Sends SIGKILL directly, without the delay of running `kill`. Returns whether the process
+    /// existed.
     pub fn kill_now(&self, pid: u32) -> bool {
         let process = fs::File::open(self.path(format!("/proc/{pid}")));
         process.is_ok_and(|process| pidfd_send_signal(process, Signal::KILL).is_ok())
     }
 
-    /// Ends a daemon with a signal, and returns when it has gone.
+    /// Stops a daemon with the named signal, and waits until it has exited.
     pub fn stop(&self, mut daemon: Daemon, signal: &str) -> Result<()> {
         // It may have been killed already.
         self.kill(signal, daemon.pid)
             .or_else(|error| self.status(daemon.pid, "State").err().map(drop).ok_or(error))?;
-        eventually(|| daemon.launcher.try_wait()?.map(drop).context("the daemon still runs"))
+        eventually(|| daemon.launcher.try_wait()?.map(drop).context("the daemon is still running"))
     }
 
-    /// Every process in the box, zombies included.
-    pub fn processes(&self) -> Vec<Resident> {
+    /// Every process in the sandbox, zombies included.
+    pub fn processes(&self) -> Vec<ProcessInfo> {
         let describe = |name: String| {
             let pid = name.parse().ok()?;
             let command = self.read(format!("/proc/{pid}/cmdline")).ok()?;
-            Some(Resident { pid, command: command.replace('\0', " ").trim().to_owned() })
+            Some(ProcessInfo { pid, command: command.replace('\0', " ").trim().to_owned() })
         };
         self.list("/proc").into_iter().filter_map(describe).collect()
     }
@@ -241,11 +246,11 @@ impl Sandbox {
         Ok(value.with_context(|| format!("process {pid} has no {field}"))?.trim().to_owned())
     }
 
-    /// Measures a process.
-    pub fn footprint(&self, pid: u32) -> Result<Footprint> {
+    /// Measures a process's resource usage.
+    pub fn resource_usage(&self, pid: u32) -> Result<ResourceUsage> {
         let memory = self.read(format!("/proc/{pid}/smaps_rollup"))?;
         let pss = memory.lines().find_map(|line| line.strip_prefix("Pss:")?.strip_suffix("kB"));
-        Ok(Footprint {
+        Ok(ResourceUsage {
             pss_kib: pss.context("the kernel gives no PSS")?.trim().parse()?,
             threads: self.status(pid, "Threads")?.parse()?,
             descriptors: self.list(format!("/proc/{pid}/fd")).len() as u64,
@@ -257,12 +262,13 @@ impl Sandbox {
         self.list(format!("/proc/{pid}/fd")).len()
     }
 
-    /// The CPUs that the kernel lets a process run on.
+    /// A process's CPU affinity mask, as a list.
     pub fn mask(&self, pid: u32) -> Result<String> {
         self.status(pid, "Cpus_allowed_list")
     }
 
-    /// Lets partitions in the box take `cpus` from the host, as the top of a hierarchy does.
+    /// Lets cpuset partitions in the sandbox take `cpus` from the host. See `cpuset.cpus.exclusive`
+    /// in the kernel's Documentation/admin-guide/cgroup-v2.rst.
     pub fn allow_partitions(&self, cpus: &str) -> Result<()> {
         Ok(fs::write(format!("{CGROUPS}/{}/cpuset.cpus.exclusive", self.name), cpus)?)
     }
@@ -277,7 +283,7 @@ impl Sandbox {
         format!("{CGROUPS}/{}{cgroup}", if self.is_cgroup_v2() { "" } else { controller })
     }
 
-    /// The distinct cgroups of a process, over all hierarchies, as the box sees them.
+    /// The distinct cgroups of a process, over all hierarchies, as the sandbox sees them.
     pub fn cgroups(&self, pid: u32) -> Result<Vec<String>> {
         let text = self.run(&["cat", &format!("/proc/{pid}/cgroup")])?.ok()?;
         let mut paths: Vec<_> =
@@ -290,7 +296,7 @@ impl Sandbox {
 
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        drop(self.keeper.stdin.take());
-        let _ = self.keeper.wait();
+        drop(self.script.stdin.take());
+        let _ = self.script.wait();
     }
 }

@@ -11,13 +11,15 @@ use anyhow::{Context, Result};
 use prost::Message;
 use serde_json::{Value, json};
 
-use crate::api::{self, About, Any, State};
+use crate::api::{self, Any, ProcessRequest, State};
 use crate::grpc::{Connection, Proto};
-use crate::{BERTH, Bed, Code, NAMESPACE, ROOTFS, Ran, Status, patience, with_deadline};
+use crate::{
+    BERTH, Code, CommandOutput, NAMESPACE, ROOTFS, Status, TestEnv, default_timeout, with_deadline,
+};
 
 const SIGKILL: u32 = 9;
 
-/// A process's streams, as containerd's API names them.
+/// A process's streams, as containerd's API names them, and the other options of a create.
 #[derive(Debug, Clone, Default)]
 #[allow(missing_docs, reason = "the protocol names them")]
 pub struct Io {
@@ -25,15 +27,16 @@ pub struct Io {
     pub stdout: String,
     pub stderr: String,
     pub terminal: bool,
-    /// Not a stream: what [`Task::checkpoint`] returned, to create the task from.
+    /// A descriptor from [`Task::checkpoint`], to restore the task from.
     pub checkpoint: Option<Vec<u8>>,
-    /// Nor these: the runtime's options, and the snapshot if not an overlay of the busybox root.
+    /// The runtime's options.
     pub options: api::RuncOptions,
+    /// The root filesystem. By default, an overlay on the busybox root.
     pub snapshot: Option<api::Mount>,
 }
 
 impl Io {
-    /// Both outputs to a new file, which [`Process::output`] reads.
+    /// Sends stdout and stderr to a new file, which [`Process::output`] reads.
     pub fn to_file() -> Self {
         let uri = format!("file:///run/output/{}", unique("log"));
         Self { stdout: uri.clone(), stderr: uri, ..Self::default() }
@@ -42,7 +45,7 @@ impl Io {
 
 /// Init or an exec.
 pub struct Process<'a> {
-    bed: &'a Bed,
+    env: &'a TestEnv,
     connection: Rc<RefCell<Connection>>,
     /// The container's id.
     pub id: String,
@@ -51,10 +54,10 @@ pub struct Process<'a> {
     io: Io,
 }
 
-/// A container with a task. As a [`Process`], it is init.
+/// A container with a task. It dereferences to its init [`Process`].
 pub struct Task<'a> {
     init: Process<'a>,
-    /// Init's pid in the box.
+    /// Init's pid in the sandbox.
     pub pid: u32,
     /// How long containerd took to create the task.
     pub created_in: Duration,
@@ -69,7 +72,7 @@ impl<'a> Deref for Task<'a> {
     }
 }
 
-impl Bed {
+impl TestEnv {
     /// The spec that `ctr run --seccomp` would send for `sh -c script`.
     pub fn spec(&self, script: &str) -> Result<Value> {
         static DEFAULT: Mutex<Option<Value>> = Mutex::new(None);
@@ -105,8 +108,8 @@ impl Bed {
         Ok(task)
     }
 
-    /// Removes whatever containerd has of a container, as an engine does that has lost track of it.
-    /// Returns the status of its task, if it had one.
+    /// Force-removes a container in whatever state it is, as a container manager does after losing
+    /// track of it. Returns the exit status of its task, if it had one.
     pub fn purge(&self, id: &str) -> Result<Option<u32>> {
         let is_gone = |error: &anyhow::Error| {
             error.downcast_ref().is_some_and(|it: &Status| it.code == Code::NOT_FOUND)
@@ -114,8 +117,9 @@ impl Bed {
         crate::eventually(|| {
             let connection = Rc::new(RefCell::new(self.connect()?));
             let (id, exec_id, io) = (id.to_owned(), String::new(), Io::default());
-            let init = Process { bed: self, connection, id, exec_id, io };
-            // containerd finds a task only through its container, which can be deleted before it.
+            let init = Process { env: self, connection, id, exec_id, io };
+            // containerd's `getTask` finds a task only through its container record, which may
+            // already be deleted. So this creates the record again.
             let runtime = Some(api::Runtime { name: BERTH.to_owned() });
             let container = Some(api::Container {
                 id: init.id.clone(),
@@ -124,11 +128,11 @@ impl Bed {
             });
             let _ = init.container_call("Create", &api::CreateContainer { container });
             let _ = init.kill(SIGKILL);
-            let status = match init.call::<api::Deleted>("Delete", &init.about(0, 0)) {
+            let status = match init.call::<api::DeleteResponse>("Delete", &init.request(0, 0)) {
                 Err(error) if is_gone(&error) => None,
                 deleted => Some(deleted?.status),
             };
-            match init.container_call("Delete", &init.about(0, 0)) {
+            match init.container_call("Delete", &init.request(0, 0)) {
                 Err(error) if !is_gone(&error) => Err(error),
                 _ => Ok(status),
             }
@@ -142,7 +146,7 @@ impl Bed {
     }
 
     /// Runs a spec from create to delete.
-    pub fn run_spec(&self, runtime: &str, spec: &Value) -> Result<Ran> {
+    pub fn run_spec(&self, runtime: &str, spec: &Value) -> Result<CommandOutput> {
         self.create_with(runtime, &unique("run"), spec, Io::to_file())?.run()
     }
 
@@ -173,7 +177,7 @@ impl Bed {
 
         let connection = Rc::new(RefCell::new(self.connect()?));
         let init = Process {
-            bed: self,
+            env: self,
             connection,
             id: id.to_owned(),
             exec_id: String::new(),
@@ -182,7 +186,7 @@ impl Bed {
         let runtime = Some(api::Runtime { name: runtime.to_owned() });
         let container =
             Some(api::Container { id: id.to_owned(), runtime, spec: Any::oci("Spec", &spec) });
-        with_deadline(patience(), || {
+        with_deadline(default_timeout(), || {
             init.container_call("Create", &api::CreateContainer { container })
         })?;
         let Io { stdin, stdout, stderr, terminal, checkpoint, options, snapshot } = io;
@@ -197,7 +201,7 @@ impl Bed {
             value: options.encode_to_vec(),
         });
         let began = Instant::now();
-        match init.call::<api::Created>(
+        match init.call::<api::CreateResponse>(
             "Create",
             &api::CreateTask {
                 id: id.to_owned(),
@@ -212,7 +216,7 @@ impl Bed {
         ) {
             Ok(created) => Ok(Task { init, pid: created.pid, created_in: began.elapsed(), spec }),
             Err(error) => {
-                let _ = init.container_call("Delete", &init.about(0, 0));
+                let _ = init.container_call("Delete", &init.request(0, 0));
                 Err(error)
             }
         }
@@ -246,11 +250,11 @@ impl<'a> Task<'a> {
                 exec_id: exec_id.clone(),
             },
         )?;
-        Ok(Process { bed: self.bed, connection: Rc::clone(&self.connection), id, exec_id, io })
+        Ok(Process { env: self.env, connection: Rc::clone(&self.connection), id, exec_id, io })
     }
 
     /// Runs an OCI process in the container, from exec to delete.
-    pub fn exec_process(&self, process: &Value) -> Result<Ran> {
+    pub fn exec_process(&self, process: &Value) -> Result<CommandOutput> {
         self.add_exec(&unique("exec"), process, Io::to_file())?.run()
     }
 
@@ -261,17 +265,17 @@ impl<'a> Task<'a> {
 
     /// Freezes it.
     pub fn pause(&self) -> Result<()> {
-        self.call("Pause", &self.about(0, 0))
+        self.call("Pause", &self.request(0, 0))
     }
 
     /// Thaws it.
     pub fn resume(&self) -> Result<()> {
-        self.call("Resume", &self.about(0, 0))
+        self.call("Resume", &self.request(0, 0))
     }
 
     /// Signals every process.
     pub fn kill_all(&self, signal: u32) -> Result<()> {
-        self.call("Kill", &self.about(signal, 1))
+        self.call("Kill", &self.request(signal, 1))
     }
 
     /// Sends OCI resources.
@@ -284,7 +288,7 @@ impl<'a> Task<'a> {
 
     /// The pids that the shim lists.
     pub fn pids(&self) -> Result<Vec<u32>> {
-        let listed: api::Pids = self.call("ListPids", &self.about(0, 0))?;
+        let listed: api::Pids = self.call("ListPids", &self.request(0, 0))?;
         Ok(listed.processes.iter().map(|process| process.value).collect())
     }
 
@@ -298,23 +302,24 @@ impl<'a> Task<'a> {
 
     /// Writes a checkpoint to containerd's content store, and returns its descriptor.
     pub fn checkpoint(&self) -> Result<Vec<u8>> {
-        // Nothing else refers to a checkpoint until it is restored.
-        let lease = About { id: unique("lease"), ..About::default() };
+        // Without a containerd lease, the checkpoint could be garbage-collected before it is
+        // restored.
+        let lease = ProcessRequest { id: unique("lease"), ..ProcessRequest::default() };
         let connection = self.connection.borrow();
         connection.call::<_, ()>("containerd.services.leases.v1.Leases/Create", &lease)?;
         let method = "containerd.services.tasks.v1.Tasks/Checkpoint";
-        let written: api::Checkpointed =
-            connection.call_leased(&lease.id, method, &self.about(0, 0))?;
+        let written: api::CheckpointResponse =
+            connection.call_leased(&lease.id, method, &self.request(0, 0))?;
         written.descriptors.into_iter().next().context("no checkpoint was written")
     }
 
-    /// Writes a checkpoint, with which the task ends.
+    /// Writes a checkpoint, and has the task exit.
     pub fn checkpoint_and_exit(&self) -> Result<()> {
         // Field 1 of the options is `exit`.
         let options =
             Any { type_url: "containerd.runc.v1.CheckpointOptions".into(), value: vec![8, 1] };
         let request = api::CheckpointTask { id: self.id.clone(), options: Some(options) };
-        self.call::<api::Checkpointed>("Checkpoint", &request).map(drop)
+        self.call::<api::CheckpointResponse>("Checkpoint", &request).map(drop)
     }
 
     /// Kills and deletes it.
@@ -326,61 +331,61 @@ impl<'a> Task<'a> {
 }
 
 impl Process<'_> {
-    /// Returns its pid in the box.
+    /// Returns its pid in the sandbox.
     pub fn start(&self) -> Result<u32> {
-        Ok(self.call::<api::Number>("Start", &self.about(0, 0))?.value)
+        Ok(self.call::<api::Number>("Start", &self.request(0, 0))?.value)
     }
 
     /// Returns its exit status.
     pub fn wait(&self) -> Result<u32> {
-        Ok(self.call::<api::Number>("Wait", &self.about(0, 0))?.value)
+        Ok(self.call::<api::Number>("Wait", &self.request(0, 0))?.value)
     }
 
     /// Returns its exit status. For init, deletes the container as well.
     pub fn delete(&self) -> Result<u32> {
         let method = if self.exec_id.is_empty() { "Delete" } else { "DeleteProcess" };
-        let deleted: api::Deleted = self.call(method, &self.about(0, 0))?;
+        let deleted: api::DeleteResponse = self.call(method, &self.request(0, 0))?;
         if self.exec_id.is_empty() {
-            self.container_call("Delete", &self.about(0, 0))?;
+            self.container_call("Delete", &self.request(0, 0))?;
         }
         Ok(deleted.status)
     }
 
     /// Starts it, waits for it and deletes it. Both of its outputs are in `stdout`.
-    pub fn run(&self) -> Result<Ran> {
+    pub fn run(&self) -> Result<CommandOutput> {
         self.start().inspect_err(|_| drop(self.delete()))?;
         let status = self.wait()?;
         self.delete()?;
-        Ok(Ran { status, stdout: self.output()?, stderr: String::new() })
+        Ok(CommandOutput { status, stdout: self.output()?, stderr: String::new() })
     }
 
     /// Sends a signal.
     pub fn kill(&self, signal: u32) -> Result<()> {
-        self.call("Kill", &self.about(signal, 0))
+        self.call("Kill", &self.request(signal, 0))
     }
 
     /// Resizes its terminal.
     pub fn resize(&self, rows: u32, columns: u32) -> Result<()> {
-        self.call("ResizePty", &self.about(columns, rows))
+        self.call("ResizePty", &self.request(columns, rows))
     }
 
-    /// Lets its input end.
+    /// Closes the shim's write end of its standard input.
     pub fn close_stdin(&self) -> Result<()> {
-        self.call("CloseIO", &self.about(1, 0))
+        self.call("CloseIO", &self.request(1, 0))
     }
 
-    /// What the shim says of it.
+    /// Its state, as the shim reports it.
     pub fn state(&self) -> Result<State> {
-        self.call::<api::Got>("Get", &self.about(0, 0))?.process.context("no process")
+        self.call::<api::GetResponse>("Get", &self.request(0, 0))?.process.context("no process")
     }
 
     /// What it has written so far, if its output goes to a file.
     pub fn output(&self) -> Result<String> {
-        self.bed
+        self.env
             .read(self.io.stdout.strip_prefix("file://").context("the output is not in a file")?)
     }
 
-    /// Waits until its output holds `text`.
+    /// Waits until its output contains `text`.
     pub fn await_output(&self, text: &str) -> Result<()> {
         crate::eventually(|| {
             let output = self.output()?;
@@ -391,12 +396,12 @@ impl Process<'_> {
 
     /// Connects again after containerd has been restarted.
     pub fn reconnect(&self) -> Result<()> {
-        self.connection.replace(self.bed.connect()?);
+        self.connection.replace(self.env.connect()?);
         Ok(())
     }
 
-    fn about(&self, third: u32, fourth: u32) -> About {
-        About { id: self.id.clone(), exec_id: self.exec_id.clone(), third, fourth }
+    fn request(&self, third: u32, fourth: u32) -> ProcessRequest {
+        ProcessRequest { id: self.id.clone(), exec_id: self.exec_id.clone(), third, fourth }
     }
 
     fn call<A: Proto>(&self, method: &str, request: &impl Proto) -> Result<A> {

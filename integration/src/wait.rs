@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-/// How long anything may take before it counts as hung. `BERTH_PATIENCE` gives seconds, for
-/// emulated machines.
-pub fn patience() -> Duration {
+/// The timeout of every wait and call: 60 seconds, or `$BERTH_PATIENCE` seconds on a slow host.
+pub fn default_timeout() -> Duration {
     let seconds = std::env::var("BERTH_PATIENCE").ok().and_then(|text| text.parse().ok());
     Duration::from_secs(seconds.unwrap_or(60))
 }
@@ -24,9 +23,9 @@ pub fn await_eq<T: PartialEq<E> + Debug, E: Debug>(
     })
 }
 
-/// Retries `attempt` until it succeeds. When patience runs out, returns its last error.
+/// Retries `attempt` until it succeeds. After the timeout, returns its last error.
 pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + patience();
+    let deadline = Instant::now() + default_timeout();
     loop {
         match attempt() {
             Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use berth_integration::{BERTH, Bed, Footprint, Io, Options, RUNC, Resident, Task};
+use berth_integration::{BERTH, Io, Options, ProcessInfo, RUNC, ResourceUsage, Task, TestEnv};
 use serde_json::{Value, json};
 
 /// Each process prints its name, CPUs and cgroup with shell builtins, before doing anything else.
@@ -19,39 +19,39 @@ report() {
 report fork-1 & report fork-2 & report init; wait; echo ready; exec sleep 600"#;
 
 fn main() -> Result<()> {
-    let bed = Bed::with(Options {
+    let env = TestEnv::with(Options {
         containerd: "containerd-1.6",
-        engines: &["runc-1.1"],
+        programs: &["runc-1.1"],
         ..Options::default()
     })?;
     println!(
         "\nA private containerd runs on CPUs 0-1. \"web\" is shared; \"db\" wants a CPU to itself."
     );
 
-    let mut db = bed.spec(FORKS_AT_ONCE)?;
+    let mut db = env.spec(FORKS_AT_ONCE)?;
     db["linux"]["resources"]["cpu"]["cpus"] = "1".into();
-    show(&bed, "The stock shim and runc, with --cpuset-cpus 1", RUNC, &db)?;
+    show(&env, "The stock shim and runc, with --cpuset-cpus 1", RUNC, &db)?;
 
-    let mut db = bed.spec(FORKS_AT_ONCE)?;
+    let mut db = env.spec(FORKS_AT_ONCE)?;
     db["annotations"] = json!({"berth.cores": "1"});
-    show(&bed, "berth, with --annotation berth.cores=1", BERTH, &db)?;
+    show(&env, "berth, with --annotation berth.cores=1", BERTH, &db)?;
 
-    bed.assert_clean()?;
+    env.assert_clean()?;
     println!(
-        "\nTimes are of one run, not a benchmark. The box and everything in it is being removed."
+        "\nTimes are of one run, not a benchmark. The sandbox and everything in it is being removed."
     );
     Ok(())
 }
 
-fn show(bed: &Bed, title: &str, runtime: &str, db: &Value) -> Result<()> {
-    let web = bed.create_with(runtime, "web", &bed.spec("exec sleep 600")?, Io::to_file())?;
+fn show(env: &TestEnv, title: &str, runtime: &str, db: &Value) -> Result<()> {
+    let web = env.create_with(runtime, "web", &env.spec("exec sleep 600")?, Io::to_file())?;
     web.start()?;
-    let before = bed.mask(web.pid)?;
+    let before = env.mask(web.pid)?;
 
-    let db = bed.create_with(runtime, "db", db, Io::to_file())?;
+    let db = env.create_with(runtime, "db", db, Io::to_file())?;
     let created = db.created_in;
     // db's init exists and has run none of its code.
-    let during = bed.mask(web.pid)?;
+    let during = env.mask(web.pid)?;
     let began = Instant::now();
     db.start()?;
     let started = created + began.elapsed();
@@ -69,21 +69,21 @@ fn show(bed: &Bed, title: &str, runtime: &str, db: &Value) -> Result<()> {
             milliseconds(after)
         );
     }
-    let cgroup = bed.cgroups(web.pid)?.join(" ");
+    let cgroup = env.cgroups(web.pid)?.join(" ");
     println!("  {:<26}{before:<6}{cgroup}", "web, before db");
     println!("  {:<26}{during:<6}{cgroup}", "web, as db starts");
-    let helpers = helpers(bed)?;
+    let shim_processes = shim_processes(env)?;
     db.remove()?;
-    println!("  {:<26}{:<6}{cgroup}", "web, after db", bed.mask(web.pid)?);
+    println!("  {:<26}{:<6}{cgroup}", "web, after db", env.mask(web.pid)?);
     println!("  Create and start of db took {}. Helper processes:", milliseconds(started));
-    helpers.iter().for_each(|helper| println!("    {helper}"));
+    shim_processes.iter().for_each(|process| println!("    {process}"));
     web.remove()
 }
 
-/// Each report, with how long after the create began it reached the log.
+/// Each line that db prints, with the time from the start of the create until it reached the log.
 fn watch(db: &Task<'_>, began: Instant, created: Duration) -> Result<Vec<(String, Duration)>> {
     let mut seen = Vec::new();
-    while began.elapsed() < berth_integration::patience() {
+    while began.elapsed() < berth_integration::default_timeout() {
         let output = db.output()?;
         for line in
             output.split_inclusive('\n').skip(seen.len()).filter_map(|line| line.strip_suffix('\n'))
@@ -98,15 +98,15 @@ fn watch(db: &Task<'_>, began: Instant, created: Duration) -> Result<Vec<(String
     anyhow::bail!("db did not report; it printed {:?}", db.output()?)
 }
 
-fn helpers(bed: &Bed) -> Result<Vec<String>> {
-    let describe = |helper: Resident| {
-        let Footprint { pss_kib, threads, descriptors } = bed.footprint(helper.pid)?;
+fn shim_processes(env: &TestEnv) -> Result<Vec<String>> {
+    let describe = |process: ProcessInfo| {
+        let ResourceUsage { pss_kib, threads, descriptors } = env.resource_usage(process.pid)?;
         Ok(format!(
             "{:<26}threads {threads:<4}descriptors {descriptors:<4}PSS {pss_kib} KiB",
-            helper.program()
+            process.program()
         ))
     };
-    bed.helpers().into_iter().map(describe).collect()
+    env.shim_processes().into_iter().map(describe).collect()
 }
 
 fn milliseconds(time: Duration) -> String {

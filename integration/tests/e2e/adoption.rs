@@ -1,17 +1,17 @@
 //! CPUs that Nomad or kubelet has chosen become a reservation.
 
 use anyhow::Result;
-use berth_integration::{Bed, Status};
+use berth_integration::{Status, TestEnv};
 use serde_json::{Value, json};
 
 use crate::{IDLE, MASK, assert_contains, cgroup_file, push, reserving};
 
 /// What Nomad's docker driver sends for a task with `resources.cores`.
-fn nomad_task(bed: &Bed, cpus: &str) -> Result<Value> {
-    let mut spec = bed.spec(IDLE)?;
+fn nomad_task(env: &TestEnv, cpus: &str) -> Result<Value> {
+    let mut spec = env.spec(IDLE)?;
     push(&mut spec["process"]["env"], "NOMAD_ALLOC_ID=0f3c".into());
     push(&mut spec["process"]["env"], "NOMAD_ALLOC_DIR=/alloc".into());
-    bed.sh("mkdir -p /run/nomad/0f3c/alloc")?;
+    env.sh("mkdir -p /run/nomad/0f3c/alloc")?;
     push(&mut spec["mounts"], crate::bind("/run/nomad/0f3c/alloc", "/alloc", &["rbind"]));
     push(&mut spec["process"]["env"], format!("NOMAD_CPU_CORES={cpus}").into());
     spec["linux"]["resources"]["cpu"]["cpus"] = cpus.into();
@@ -19,11 +19,11 @@ fn nomad_task(bed: &Bed, cpus: &str) -> Result<Value> {
 }
 
 /// What CRI sends for a container with one CPU under kubelet's static policy.
-fn pods_container(bed: &Bed, id: &str, parents: &[&str]) -> Result<Value> {
-    let mut spec = bed.spec(IDLE)?;
+fn pods_container(env: &TestEnv, id: &str, parents: &[&str]) -> Result<Value> {
+    let mut spec = env.spec(IDLE)?;
     spec["annotations"] = json!({"io.kubernetes.cri.container-type": "container"});
     spec["linux"]["resources"]["cpu"] = json!({"cpus": "1", "shares": 1024});
-    spec["linux"]["cgroupsPath"] = match bed.systemd {
+    spec["linux"]["cgroupsPath"] = match env.systemd {
         true => format!("{}.slice:cri-containerd:{id}", parents.join("-")),
         false => format!("/{}/{id}", parents.join("/")),
     }
@@ -33,93 +33,93 @@ fn pods_container(bed: &Bed, id: &str, parents: &[&str]) -> Result<Value> {
 
 #[test]
 fn a_guaranteed_pods_cpu_is_adopted_and_a_burstable_pods_is_not() -> Result<()> {
-    let bed = Bed::new()?;
-    let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
+    let env = TestEnv::new()?;
+    let shared = env.launch("shared", &env.spec(IDLE)?)?;
     let burstable =
-        bed.launch("b", &pods_container(&bed, "b", &["kubepods", "burstable", "pod1"])?)?;
-    assert_eq!([bed.mask(shared.pid)?, burstable.exec("echo $BERTH_CPUS")?], ["0-1", ""]);
+        env.launch("b", &pods_container(&env, "b", &["kubepods", "burstable", "pod1"])?)?;
+    assert_eq!([env.mask(shared.pid)?, burstable.exec("echo $BERTH_CPUS")?], ["0-1", ""]);
 
-    let guaranteed = bed.create("g", &pods_container(&bed, "g", &["kubepods", "pod2"])?)?;
-    assert_eq!([bed.mask(shared.pid)?, bed.mask(guaranteed.pid)?], ["0", "1"]);
-    assert_eq!(bed.mask(burstable.pid)?, "0");
-    bed.await_log("default/b falls back to CPUs 0")?;
+    let guaranteed = env.create("g", &pods_container(&env, "g", &["kubepods", "pod2"])?)?;
+    assert_eq!([env.mask(shared.pid)?, env.mask(guaranteed.pid)?], ["0", "1"]);
+    assert_eq!(env.mask(burstable.pid)?, "0");
+    env.await_log("default/b falls back to CPUs 0")?;
     guaranteed.start()?;
     assert_eq!(guaranteed.exec("echo $BERTH_CPUS")?, "1");
     // A set that is larger than the request is kubelet's pool, and not the container's own.
     guaranteed.update(&json!({"cpu": {"cpus": "0-1", "shares": 1024}}))?;
-    assert_eq!([bed.mask(shared.pid)?, bed.mask(guaranteed.pid)?], ["0", "1"]);
-    assert_contains(&bed.cgroups(guaranteed.pid)?[0], "/kubepods");
+    assert_eq!([env.mask(shared.pid)?, env.mask(guaranteed.pid)?], ["0", "1"]);
+    assert_contains(&env.cgroups(guaranteed.pid)?[0], "/kubepods");
 
     guaranteed.remove()?;
-    assert_eq!([bed.mask(shared.pid)?, bed.mask(burstable.pid)?], ["0-1", "1"]);
+    assert_eq!([env.mask(shared.pid)?, env.mask(burstable.pid)?], ["0-1", "1"]);
     Ok(())
 }
 
 #[test]
-fn a_nomad_task_may_take_the_systems_cpu_but_not_a_reserved_one() -> Result<()> {
-    let bed = Bed::new()?;
-    bed.set_settings("max_reserved = 1")?;
-    let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
-    let refusal = Status::of(bed.create("task", &nomad_task(&bed, "1")?))?.message;
+fn a_nomad_task_may_take_a_system_cpu_but_not_a_reserved_one() -> Result<()> {
+    let env = TestEnv::new()?;
+    env.set_settings("max_reserved = 1")?;
+    let owner = env.launch("owner", &reserving(&env, IDLE)?)?;
+    let refusal = Status::of(env.create("task", &nomad_task(&env, "1")?))?.message;
     assert_contains(&refusal, "default/owner holds 1");
     owner.remove()?;
 
-    let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
-    let task = bed.launch("task", &nomad_task(&bed, "0")?)?;
-    assert_eq!(bed.cgroups(task.pid)?, [bed.cgroup_of("reserved", "task")]);
-    assert_eq!([bed.mask(task.pid)?, bed.mask(shared.pid)?], ["0", "1"]);
+    let shared = env.launch("shared", &env.spec(IDLE)?)?;
+    let task = env.launch("task", &nomad_task(&env, "0")?)?;
+    assert_eq!(env.cgroups(task.pid)?, [env.cgroup_of("reserved", "task")]);
+    assert_eq!([env.mask(task.pid)?, env.mask(shared.pid)?], ["0", "1"]);
 
     // With every CPU adopted, old and new shared containers still run.
-    let other = bed.launch("other", &nomad_task(&bed, "1")?)?;
-    let late = bed.launch("late", &bed.spec(IDLE)?)?;
-    assert_eq!([bed.mask(shared.pid)?, bed.mask(late.pid)?], ["0", "0"]);
+    let other = env.launch("other", &nomad_task(&env, "1")?)?;
+    let late = env.launch("late", &env.spec(IDLE)?)?;
+    assert_eq!([env.mask(shared.pid)?, env.mask(late.pid)?], ["0", "0"]);
     other.remove()?;
-    assert_eq!([bed.mask(shared.pid)?, bed.mask(late.pid)?], ["1", "1"]);
+    assert_eq!([env.mask(shared.pid)?, env.mask(late.pid)?], ["1", "1"]);
     [task, shared, late].into_iter().try_for_each(|task| task.remove())?;
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
 fn an_update_moves_an_adopted_reservation_and_the_pool_with_it() -> Result<()> {
-    let bed = Bed::new()?;
-    let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
-    let mut spec = nomad_task(&bed, "1")?;
+    let env = TestEnv::new()?;
+    let shared = env.launch("shared", &env.spec(IDLE)?)?;
+    let mut spec = nomad_task(&env, "1")?;
     spec["linux"]["resources"]["cpu"]["quota"] = 100_000.into();
-    let task = bed.launch("task", &spec)?;
+    let task = env.launch("task", &spec)?;
     let is_limited = || {
-        let file = if bed.is_cgroup_v2() { "cpu.max" } else { "cpu.cfs_quota_us" };
-        anyhow::Ok(cgroup_file(&bed, "reserved", "task", file)?.starts_with("100000"))
+        let file = if env.is_cgroup_v2() { "cpu.max" } else { "cpu.cfs_quota_us" };
+        anyhow::Ok(cgroup_file(&env, "reserved", "task", file)?.starts_with("100000"))
     };
     let move_to = |cpus| task.update(&json!({"cpu": {"cpus": cpus}}));
     assert!(!is_limited()?);
 
     move_to("0")?;
     assert_eq!(
-        [bed.mask(task.pid)?, task.exec(&format!("{MASK}; echo $BERTH_CPUS"))?],
+        [env.mask(task.pid)?, task.exec(&format!("{MASK}; echo $BERTH_CPUS"))?],
         ["0", "0\n0"]
     );
-    assert_eq!((bed.mask(shared.pid)?, bed.shim_masks()?), ("1".into(), vec!["1".into()]));
+    assert_eq!((env.mask(shared.pid)?, env.shim_masks()?), ("1".into(), vec!["1".into()]));
     move_to("0-1")?;
     assert!(is_limited()?, "one CPU's quota limits two");
     move_to("0")?;
     assert!(!is_limited()?);
 
     shared.remove()?;
-    let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
+    let owner = env.launch("owner", &reserving(&env, IDLE)?)?;
     assert_contains(&Status::of(move_to("1"))?.message, "default/owner holds 1");
-    assert_eq!([bed.mask(task.pid)?, bed.mask(owner.pid)?], ["0", "1"]);
+    assert_eq!([env.mask(task.pid)?, env.mask(owner.pid)?], ["0", "1"]);
     Ok(())
 }
 
 #[test]
-fn an_image_with_nomads_variables_is_not_taken_for_a_nomad_task() -> Result<()> {
-    let bed = Bed::new()?;
-    let neighbour = bed.launch("web", &bed.spec(IDLE)?)?;
-    let mut spec = nomad_task(&bed, "0")?;
+fn an_image_with_nomads_variables_is_not_mistaken_for_a_nomad_task() -> Result<()> {
+    let env = TestEnv::new()?;
+    let neighbour = env.launch("web", &env.spec(IDLE)?)?;
+    let mut spec = nomad_task(&env, "0")?;
     spec["mounts"].as_array_mut().and_then(Vec::pop);
-    let task = bed.launch("c", &spec)?;
-    assert_eq!([bed.mask(task.pid)?, bed.mask(neighbour.pid)?], ["0", "0-1"]);
-    assert_eq!(bed.ledger("reserved"), [""; 0]);
-    assert_eq!(bed.cgroups(task.pid)?, [bed.cgroup_of("shared", "c")]);
+    let task = env.launch("c", &spec)?;
+    assert_eq!([env.mask(task.pid)?, env.mask(neighbour.pid)?], ["0", "0-1"]);
+    assert_eq!(env.ledger("reserved"), [""; 0]);
+    assert_eq!(env.cgroups(task.pid)?, [env.cgroup_of("shared", "c")]);
     Ok(())
 }

@@ -1,7 +1,7 @@
-//! Every refusal names its cause and leaves nothing behind.
+//! Every rejected request names its cause and leaves nothing behind.
 
 use anyhow::{Context, Result};
-use berth_integration::{BERTH, Bed, Code, IMAGE, Io, Options, Status};
+use berth_integration::{BERTH, Code, IMAGE, Io, Options, Status, TestEnv};
 use serde_json::{Value, json};
 
 use crate::{IDLE, annotated, assert_contains, reserving};
@@ -14,23 +14,24 @@ pub fn set(spec: &mut Value, path: &str, value: Value) {
     }) = value;
 }
 
-/// containerd 2 would refuse some of these specs before berth saw them.
-fn unchecking_bed() -> Result<Bed> {
-    Bed::with(Options { containerd: "containerd-1.7", engine: "native", ..Options::default() })
+/// containerd 2 parses the spec in `validateRuntimeFeatures`, and would reject some of these before
+/// berth saw them.
+fn env_without_spec_validation() -> Result<TestEnv> {
+    TestEnv::with(Options { containerd: "containerd-1.7", engine: "native", ..Options::default() })
 }
 
 #[track_caller]
-fn assert_refused(bed: &Bed, spec: &Value, reason: &str) -> Result<Code> {
+fn assert_refused(env: &TestEnv, spec: &Value, reason: &str) -> Result<Code> {
     let status =
-        Status::of(bed.create("c", spec)).with_context(|| format!("expected {reason:?}"))?;
+        Status::of(env.create("c", spec)).with_context(|| format!("expected {reason:?}"))?;
     assert_contains(&status.message, reason);
-    bed.assert_clean().with_context(|| format!("after {reason:?}"))?;
+    env.assert_clean().with_context(|| format!("after {reason:?}"))?;
     Ok(status.code)
 }
 
 #[test]
 fn bad_annotations() -> Result<()> {
-    let bed = Bed::new()?;
+    let env = TestEnv::new()?;
     for (key, value, reason, code) in [
         ("berth.cpus", "1", "nearest valid key is berth.cpuset", Code::INVALID_ARGUMENT),
         ("berth.cores", "many", r#""berth.cores" = "many""#, Code::INVALID_ARGUMENT),
@@ -41,37 +42,37 @@ fn bad_annotations() -> Result<()> {
         ("berth.cpuset", "0", "not free (free: 1; system: 0)", Code::RESOURCE_EXHAUSTED),
         ("berth.cpuset", "7000", "offline or outside", Code::RESOURCE_EXHAUSTED),
     ] {
-        assert_eq!(assert_refused(&bed, &annotated(&bed, IDLE, &[(key, value)])?, reason)?, code);
+        assert_eq!(assert_refused(&env, &annotated(&env, IDLE, &[(key, value)])?, reason)?, code);
     }
     Ok(())
 }
 
 #[test]
 fn bad_settings() -> Result<()> {
-    let bed = Bed::new()?;
-    let spec = reserving(&bed, IDLE)?;
+    let env = TestEnv::new()?;
+    let spec = reserving(&env, IDLE)?;
     for (settings, reason) in [
         ("[cores]\nsytem = '0'", r#"settings "/run/berth.toml": line 2"#),
         ("[cores]\nmax_reserved = 0", "cores.max_reserved is 0"),
         ("state_dir = '/proc/nowhere'", "/proc/nowhere"),
         ("engine = 'walkc'", r#"the OCI runtime "walkc" is not installed"#),
     ] {
-        bed.write("/run/berth.toml", settings)?;
-        assert_refused(&bed, &spec, reason)?;
+        env.write("/run/berth.toml", settings)?;
+        assert_refused(&env, &spec, reason)?;
     }
-    bed.import_image("default")?;
-    let ran = bed.ctr(
+    env.import_image("default")?;
+    let result = env.ctr(
         &format!("run --rm --runtime {BERTH} --runtime-config-path /missing.toml {IMAGE} c true"),
         &[],
     )?;
-    assert_contains(&ran.stderr, r#"read settings "/missing.toml": no such file or directory"#);
-    bed.assert_clean()
+    assert_contains(&result.stderr, r#"read settings "/missing.toml": no such file or directory"#);
+    env.assert_clean()
 }
 
 #[test]
 fn bad_specs_at_every_stage_of_a_create() -> Result<()> {
-    let bed = unchecking_bed()?;
-    let valid = reserving(&bed, IDLE)?;
+    let env = env_without_spec_validation()?;
+    let valid = reserving(&env, IDLE)?;
     for (path, value, reason) in [
         ("process", Value::Null, "no process"),
         ("process.args", json!([]), "names no command"),
@@ -118,14 +119,14 @@ fn bad_specs_at_every_stage_of_a_create() -> Result<()> {
     ] {
         let mut spec = valid.clone();
         set(&mut spec, path, value);
-        assert_refused(&bed, &spec, reason)?;
+        assert_refused(&env, &spec, reason)?;
     }
     Ok(())
 }
 
 #[test]
 fn what_the_native_engine_lacks_is_refused_by_name_if_it_may_not_delegate() -> Result<()> {
-    let bed = unchecking_bed()?;
+    let env = env_without_spec_validation()?;
     let map = json!([{"containerID": 0, "hostID": 1, "size": 1}]);
     let on_v1 = [
         ("linux.resources.unified", json!({"memory.high": "1"}), "unified on cgroup v1"),
@@ -144,18 +145,18 @@ fn what_the_native_engine_lacks_is_refused_by_name_if_it_may_not_delegate() -> R
         ("mounts.1.options", json!(["tmpcopyup"]), "tmpcopyup"),
     ]
     .into_iter()
-    .chain(on_v1.into_iter().filter(|_| !bed.is_cgroup_v2()))
+    .chain(on_v1.into_iter().filter(|_| !env.is_cgroup_v2()))
     {
-        let mut spec = reserving(&bed, IDLE)?;
+        let mut spec = reserving(&env, IDLE)?;
         set(&mut spec, path, value);
-        assert_eq!(assert_refused(&bed, &spec, reason)?, Code::INVALID_ARGUMENT, "{path}");
+        assert_eq!(assert_refused(&env, &spec, reason)?, Code::INVALID_ARGUMENT, "{path}");
     }
     Ok(())
 }
 
 #[test]
 fn bad_streams() -> Result<()> {
-    let bed = Bed::new()?;
+    let env = TestEnv::new()?;
     for (stdout, reason) in [
         ("/missing/fifo", "/missing/fifo"),
         ("file:///proc/x/y", "/proc/x/y"),
@@ -163,18 +164,18 @@ fn bad_streams() -> Result<()> {
     ] {
         let io = Io { stdout: stdout.into(), ..Io::default() };
         assert_contains(
-            &Status::of(bed.create_with(BERTH, "c", &reserving(&bed, IDLE)?, io))?.message,
+            &Status::of(env.create_with(BERTH, "c", &reserving(&env, IDLE)?, io))?.message,
             reason,
         );
-        bed.assert_clean()?;
+        env.assert_clean()?;
     }
     Ok(())
 }
 
 #[test]
-fn a_bad_exec_fails_alone() -> Result<()> {
-    let bed = Bed::native()?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+fn a_bad_exec_fails_without_affecting_the_container() -> Result<()> {
+    let env = TestEnv::native()?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
     for (path, value, reason) in [
         ("args", json!(["missing"]), "executable file not found"),
         ("cwd", json!("/missing"), "no such file or directory"),
@@ -188,5 +189,5 @@ fn a_bad_exec_fails_alone() -> Result<()> {
     }
     assert_eq!(task.pids()?, [task.pid]);
     task.remove()?;
-    bed.assert_clean()
+    env.assert_clean()
 }

@@ -4,7 +4,7 @@ use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berth_integration::{Bed, Events, Io, Options, Status, await_eq, with_deadline};
+use berth_integration::{Events, Io, Options, Status, TestEnv, await_eq, with_deadline};
 use serde_json::json;
 
 use crate::{IDLE, assert_contains, cgroup_file, limited, push, reserving};
@@ -12,13 +12,13 @@ use crate::{IDLE, assert_contains, cgroup_file, limited, push, reserving};
 #[test]
 #[ignore = "needs systemd"]
 fn a_reload_of_systemd_changes_no_limit_and_no_cpuset() -> Result<()> {
-    let bed = Bed::with(Options { systemd: true, ..Options::default() })?;
-    let mut spec = bed.spec(IDLE)?;
+    let env = TestEnv::with(Options { systemd: true, ..Options::default() })?;
+    let mut spec = env.spec(IDLE)?;
     let resources = &mut spec["linux"]["resources"];
     resources["memory"] = json!({"limit": 32 << 20, "swap": 32 << 20});
     resources["cpu"] = json!({"shares": 512, "quota": 33_000, "period": 100_000});
     resources["pids"] = json!({"limit": 20});
-    let (files, expected) = if bed.is_cgroup_v2() {
+    let (files, expected) = if env.is_cgroup_v2() {
         resources["unified"] = json!({"memory.high": "30M", "memory.oom.group": "1"});
         let files = "cpuset.cpus cpu.weight cpu.max memory.max memory.swap.max memory.high memory.oom.group pids.max";
         (files, "0 59 50000 100000 33554432 0 31457280 1 30")
@@ -26,19 +26,19 @@ fn a_reload_of_systemd_changes_no_limit_and_no_cpuset() -> Result<()> {
         let files = "cpuset.cpus cpu.shares cpu.cfs_quota_us memory.limit_in_bytes memory.memsw.limit_in_bytes pids.max";
         (files, "0 512 50000 33554432 33554432 30")
     };
-    let task = bed.launch("c", &spec)?;
+    let task = env.launch("c", &spec)?;
     task.update(&json!({"cpu": {"quota": 50_000}, "pids": {"limit": 30}}))?;
-    let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
+    let owner = env.launch("owner", &reserving(&env, IDLE)?)?;
     let limits = || {
-        let read = |file| cgroup_file(&bed, "shared", "c", file);
+        let read = |file| cgroup_file(&env, "shared", "c", file);
         files.split(' ').map(read).collect::<Result<Vec<_>>>().map(|values| values.join(" "))
     };
     assert_eq!(limits()?, expected);
 
     // Setting a property makes systemd write the unit's files before it answers.
-    bed.sh("systemctl daemon-reload; for id in c owner; do systemctl set-property --runtime test-default--$id.scope IPAccounting=no; done")?;
+    env.sh("systemctl daemon-reload; for id in c owner; do systemctl set-property --runtime test-default--$id.scope IPAccounting=no; done")?;
     assert_eq!(limits()?, expected);
-    assert_eq!(bed.mask(owner.pid)?, "1");
+    assert_eq!(env.mask(owner.pid)?, "1");
     assert_eq!(
         task.exec(
             "mknod /dev/kmsg c 1 11; (: >/dev/kmsg) 2>&- || echo denied >/dev/stdout; : >/dev/null"
@@ -46,52 +46,52 @@ fn a_reload_of_systemd_changes_no_limit_and_no_cpuset() -> Result<()> {
         "denied"
     );
     owner.remove()?;
-    assert_eq!(bed.mask(task.pid)?, "0-1");
+    assert_eq!(env.mask(task.pid)?, "0-1");
     task.remove()?;
-    assert_eq!(bed.sh("systemctl list-units --all --no-legend 'test-*'")?, "");
-    bed.assert_clean()
+    assert_eq!(env.sh("systemctl list-units --all --no-legend 'test-*'")?, "");
+    env.assert_clean()
 }
 
 #[test]
 #[ignore = "needs systemd"]
 fn device_rules_under_systemd_hold_throughout_and_after_updates() -> Result<()> {
-    let bed = Bed::with(Options { systemd: true, ..Options::default() })?;
+    let env = TestEnv::with(Options { systemd: true, ..Options::default() })?;
     let script = "for n in 229 237; do mknod /dev/$n c 10 $n; done; echo ready; while :; do true </dev/229 || echo lost; done";
-    let mut spec = bed.spec(script)?;
+    let mut spec = env.spec(script)?;
     spec["linux"]["resources"]["pids"] = json!({"limit": 20});
-    // systemd has no way to say this.
+    // systemd's `DeviceAllow=` cannot express this rule (systemd.resource-control(5)).
     let rule = json!({"allow": true, "type": "c", "minor": 229, "access": "r"});
     push(&mut spec["linux"]["resources"]["devices"], rule);
-    let task = bed.launch("c", &spec)?;
+    let task = env.launch("c", &spec)?;
     task.await_output("ready")?;
     (21..41).try_for_each(|limit| task.update(&json!({"pids": {"limit": limit}})))?;
     assert_contains(&task.exec("(true </dev/237) 2>&1 || true")?, "not permitted");
     assert_eq!(task.output()?, "ready\n");
 
     // A worker dies while it has the container frozen and waits for systemd.
-    if !bed.is_cgroup_v2() {
-        let state = || cgroup_file(&bed, "shared", "c", "freezer.state");
-        bed.sh("mv /run/systemd/private /run/systemd/real")?;
-        let _silent = UnixListener::bind(bed.path("/run/systemd/private"))?;
+    if !env.is_cgroup_v2() {
+        let state = || cgroup_file(&env, "shared", "c", "freezer.state");
+        env.sh("mv /run/systemd/private /run/systemd/real")?;
+        let _silent = UnixListener::bind(env.path("/run/systemd/private"))?;
         let update = || task.update(&json!({"pids": {"limit": 50}}));
         assert!(with_deadline(Duration::from_millis(500), update).is_err());
         await_eq(state, "FROZEN")?;
-        let worker = bed.helpers().into_iter().find(|it| it.command.ends_with(" worker"));
-        bed.kill("KILL", worker.context("no worker")?.pid)?;
+        let worker = env.shim_processes().into_iter().find(|it| it.command.ends_with(" worker"));
+        env.kill("KILL", worker.context("no worker")?.pid)?;
         await_eq(state, "THAWED")?;
-        bed.sh("mv /run/systemd/real /run/systemd/private")?;
+        env.sh("mv /run/systemd/real /run/systemd/private")?;
     }
-    task.remove().and_then(|()| bed.assert_clean())
+    task.remove().and_then(|()| env.assert_clean())
 }
 
 #[test]
 #[ignore = "needs the guest: cgroup v2 and systemd"]
-fn systemd_is_not_left_to_undo_an_update() -> Result<()> {
-    let bed = Bed::with(Options { systemd: true, ..Options::default() })?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+fn an_update_is_never_reverted_by_systemd() -> Result<()> {
+    let env = TestEnv::with(Options { systemd: true, ..Options::default() })?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
     [1, 0].iter().try_for_each(|idle| task.update(&json!({"cpu": {"idle": idle}})))?;
     task.update(&json!({"pids": {"limit": 30}, "unified": {"memory.oom.group": "0"}}))?;
-    assert_eq!(cgroup_file(&bed, "shared", "c", "cpu.idle")?, "0");
+    assert_eq!(cgroup_file(&env, "shared", "c", "cpu.idle")?, "0");
     let refused = Status::of(task.update(&json!({"unified": {"memory.oom.group": "1"}})))?;
     assert_contains(&refused.message, "memory.oom.group under systemd");
     Ok(())
@@ -99,47 +99,47 @@ fn systemd_is_not_left_to_undo_an_update() -> Result<()> {
 
 #[test]
 fn a_scope_without_systemd_is_refused() -> Result<()> {
-    let bed = Bed::with(Options { systemd: false, engine: "native", ..Options::default() })?;
-    let mut spec = reserving(&bed, IDLE)?;
+    let env = TestEnv::with(Options { systemd: false, engine: "native", ..Options::default() })?;
+    let mut spec = reserving(&env, IDLE)?;
     spec["linux"]["cgroupsPath"] = "system.slice:test:c".into();
-    assert_contains(&Status::of(bed.create("c", &spec))?.message, "for the systemd driver");
-    bed.assert_clean()
+    assert_contains(&Status::of(env.create("c", &spec))?.message, "for the systemd driver");
+    env.assert_clean()
 }
 
 #[test]
 #[ignore = "needs the guest: cgroup v2"]
 fn an_exec_follows_init_into_its_child_cgroup_and_all_of_it_is_removed() -> Result<()> {
-    let bed = Bed::new()?;
+    let env = TestEnv::new()?;
     let script = "cd /sys/fs/cgroup; mkdir -p init other/deep; echo 0 >init/cgroup.procs; echo +memory >cgroup.subtree_control; echo ready";
-    let mut spec = bed.spec(&format!("{script}; {IDLE}"))?;
+    let mut spec = env.spec(&format!("{script}; {IDLE}"))?;
     push(
         &mut spec["mounts"],
         json!({"type": "cgroup", "source": "cgroup", "destination": "/sys/fs/cgroup", "options": ["rw"]}),
     );
     push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup"}));
-    let task = bed.launch("c", &spec)?;
+    let task = env.launch("c", &spec)?;
     task.await_output("ready")?;
     assert_eq!(task.exec("cat /proc/self/cgroup")?, "0::/init");
     task.remove()?;
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
 #[ignore = "needs the guest: cgroup v2"]
 fn io_huge_page_and_unified_limits_reach_the_kernel() -> Result<()> {
-    let bed = Bed::new()?;
-    let disk = bed.read("/sys/block/vda/dev")?.trim().to_owned();
+    let env = TestEnv::new()?;
+    let disk = env.read("/sys/block/vda/dev")?.trim().to_owned();
     let major: u32 = disk.trim_end_matches(":0").parse()?;
-    let mut spec = bed.spec(IDLE)?;
+    let mut spec = env.spec(IDLE)?;
     let resources = &mut spec["linux"]["resources"];
     resources["blockIO"] = json!({"weight": 500, "throttleReadBpsDevice": [{"major": major, "minor": 0, "rate": 1 << 20}]});
     resources["hugepageLimits"] = json!([{"pageSize": "2MB", "limit": 4 << 20}]);
     resources["memory"] = json!({"reservation": 8 << 20});
     resources["cpu"] = json!({"mems": "1", "quota": 50_000, "burst": 1000});
     resources["unified"] = json!({"cgroup.max.depth": "3"});
-    let task = bed.launch("c", &spec)?;
-    let dir = bed.cgroup_dir("", &bed.cgroup_of("shared", "c"));
-    let files = bed.sh(&format!("cd {dir}; cat io.weight io.max hugetlb.2MB.max memory.low cpuset.mems cpu.max.burst cgroup.max.depth"))?;
+    let task = env.launch("c", &spec)?;
+    let dir = env.cgroup_dir("", &env.cgroup_of("shared", "c"));
+    let files = env.sh(&format!("cd {dir}; cat io.weight io.max hugetlb.2MB.max memory.low cpuset.mems cpu.max.burst cgroup.max.depth"))?;
     assert_eq!(
         files,
         format!(
@@ -155,17 +155,18 @@ fn io_huge_page_and_unified_limits_reach_the_kernel() -> Result<()> {
 
 #[test]
 fn thirty_idle_containers_take_no_inotify_instance_and_an_oom_kill_is_still_seen() -> Result<()> {
-    let bed = Bed::new()?;
-    let spec = limited(&bed, IDLE, 16)?;
+    let env = TestEnv::new()?;
+    let spec = limited(&env, IDLE, 16)?;
     let tasks =
-        (0..30).map(|index| bed.launch(&format!("c{index}"), &spec)).collect::<Result<Vec<_>>>()?;
-    let shims: Vec<_> = bed.shims().iter().map(|shim| format!("/proc/{}/fd/*", shim.pid)).collect();
-    let held = bed.run(&["sh", "-c", &format!("readlink {}", shims.join(" "))])?.stdout;
+        (0..30).map(|index| env.launch(&format!("c{index}"), &spec)).collect::<Result<Vec<_>>>()?;
+    let shims: Vec<_> = env.shims().iter().map(|shim| format!("/proc/{}/fd/*", shim.pid)).collect();
+    let held = env.run(&["sh", "-c", &format!("readlink {}", shims.join(" "))])?.stdout;
     assert!(shims.len() == 30 && held.contains("eventpoll") && !held.contains("inotify"), "{held}");
 
-    let mut events = Events::subscribe(&bed)?;
-    let glutton = tasks[17].process("dd if=/dev/zero of=/dev/null bs=64M count=1; exec sleep 600");
-    tasks[17].add_exec("e", &glutton, Io::default())?.start()?;
+    let mut events = Events::subscribe(&env)?;
+    let memory_hog =
+        tasks[17].process("dd if=/dev/zero of=/dev/null bs=64M count=1; exec sleep 600");
+    tasks[17].add_exec("e", &memory_hog, Io::default())?.start()?;
     assert!(events.until("oom")?.iter().all(|event| !event.starts_with("exit c")));
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The binary and its socket, addressed directly, for what no containerd here would send.
+//! Calls the shim's binary and socket directly, with requests that no tested containerd sends.
 
 use std::io::Write;
 use std::os::fd::IntoRawFd;
@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{Bed, Code, eventually};
+use berth_integration::{Code, TestEnv, eventually};
 use containerd_shim_protos::api::{
     ConnectRequest, ConnectResponse, DeleteRequest, DeleteResponse, ShutdownRequest,
 };
@@ -18,15 +18,15 @@ use crate::assert_contains;
 
 const TASK: &str = "containerd.task.v2.Task";
 
-/// Runs the shim in the bundle `/run/tmp/ID`, and returns its output or its complaint.
-fn shim(bed: &Bed, id: &str, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
+/// Runs the shim in the bundle `/run/tmp/ID`. Returns its stdout, or its stderr as the error.
+fn shim(env: &TestEnv, id: &str, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
     let dir = format!("/run/tmp/{id}");
-    bed.write(
+    env.write(
         format!("{dir}/config.json"),
         r#"{"annotations": {"io.kubernetes.cri.sandbox-id": "pod"}}"#,
     )?;
     let mut command =
-        bed.command([&["env", "-C", &dir, "containerd-shim-berth-v2"], arguments].concat());
+        env.command([&["env", "-C", &dir, "containerd-shim-berth-v2"], arguments].concat());
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let _ = child.stdin.take().context("no pipe")?.write_all(input);
@@ -40,7 +40,7 @@ fn shim(bed: &Bed, id: &str, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>
 }
 
 /// `start` as containerd 2.3 and later run it.
-fn start(bed: &Bed, id: &str, flags: &[&str]) -> Result<BootstrapResult> {
+fn start(env: &TestEnv, id: &str, flags: &[&str]) -> Result<BootstrapResult> {
     let params = BootstrapParams {
         instance_id: id.into(),
         namespace: "default".into(),
@@ -49,12 +49,12 @@ fn start(bed: &Bed, id: &str, flags: &[&str]) -> Result<BootstrapResult> {
         socket_dir: Some("/run/s".into()),
         ..Default::default()
     };
-    let answer = shim(bed, id, &[flags, &["start"]].concat(), &params.write_to_bytes()?)?;
+    let answer = shim(env, id, &[flags, &["start"]].concat(), &params.write_to_bytes()?)?;
     Ok(BootstrapResult::parse_from_bytes(&answer)?)
 }
 
-fn connect(bed: &Bed, address: &str) -> Result<ttrpc::Client> {
-    let socket = UnixStream::connect(bed.path(address.trim_start_matches("unix://")))?;
+fn connect(env: &TestEnv, address: &str) -> Result<ttrpc::Client> {
+    let socket = UnixStream::connect(env.path(address.trim_start_matches("unix://")))?;
     Ok(ttrpc::Client::new(socket.into_raw_fd())?)
 }
 
@@ -82,11 +82,11 @@ fn shut_down(client: &ttrpc::Client, id: &str) -> Result<()> {
     Ok(())
 }
 
-fn await_no_server(bed: &Bed) -> Result<()> {
+fn await_no_server(env: &TestEnv) -> Result<()> {
     eventually(|| {
         ensure!(
-            bed.shims().is_empty() && bed.sh("find /run/s ! -type d")?.is_empty(),
-            "the server stays"
+            env.shims().is_empty() && env.sh("find /run/s ! -type d")?.is_empty(),
+            "the server is still running"
         );
         Ok(())
     })
@@ -94,60 +94,60 @@ fn await_no_server(bed: &Bed) -> Result<()> {
 
 #[test]
 fn version_and_info_describe_the_runtime() -> Result<()> {
-    let bed = Bed::new()?;
-    let version = String::from_utf8(shim(&bed, "c", &["-v"], b"")?)?;
+    let env = TestEnv::new()?;
+    let version = String::from_utf8(shim(&env, "c", &["-v"], b"")?)?;
     assert_eq!(version, format!("containerd-shim-berth-v2 {}\n", env!("CARGO_PKG_VERSION")));
-    let info = RuntimeInfo::parse_from_bytes(&shim(&bed, "c", &["-info"], b"")?)?;
+    let info = RuntimeInfo::parse_from_bytes(&shim(&env, "c", &["-info"], b"")?)?;
     assert_eq!(info.name, berth_integration::BERTH);
     let decoded =
-        bed.ctr("plugins inspect-runtime --runtime", &[berth_integration::BERTH])?.ok()?;
+        env.ctr("plugins inspect-runtime --runtime", &[berth_integration::BERTH])?.ok()?;
     assert_contains(&decoded, r#""rro""#);
     Ok(())
 }
 
 #[test]
-fn bootstrap_parameters_are_answered_in_kind_with_or_without_flags() -> Result<()> {
-    let bed = Bed::new()?;
+fn bootstrap_parameters_get_a_bootstrap_result_with_or_without_flags() -> Result<()> {
+    let env = TestEnv::new()?;
     for flags in [&["-namespace", "default", "-id", "c"][..], &[]] {
-        let result = start(&bed, "c", flags)?;
+        let result = start(&env, "c", flags)?;
         assert_eq!((result.version, &*result.protocol), (2, "ttrpc"));
         assert!(result.address.starts_with("unix:///run/s/"), "{}", result.address);
-        assert_eq!(bed.read("/run/tmp/c/address")?, result.address);
+        assert_eq!(env.read("/run/tmp/c/address")?, result.address);
 
-        let client = connect(&bed, &result.address)?;
+        let client = connect(&env, &result.address)?;
         let answer = call(&client, TASK, "Connect", ConnectRequest::new().write_to_bytes()?)
             .ok()
             .context("Connect")?;
-        assert_eq!(ConnectResponse::parse_from_bytes(&answer)?.shim_pid, bed.shims()[0].pid);
+        assert_eq!(ConnectResponse::parse_from_bytes(&answer)?.shim_pid, env.shims()[0].pid);
         shut_down(&client, "c")?;
-        await_no_server(&bed)?;
+        await_no_server(&env)?;
     }
-    let mismatch = start(&bed, "c", &["-id", "other"]).err().context("start succeeded")?;
+    let mismatch = start(&env, "c", &["-id", "other"]).err().context("start succeeded")?;
     assert_contains(&mismatch.to_string(), r#"-id is "other""#);
     Ok(())
 }
 
 #[test]
 fn a_pods_server_stays_for_a_container_between_its_start_and_its_create() -> Result<()> {
-    let bed = Bed::new()?;
-    let address = start(&bed, "first", &[])?.address;
-    assert_eq!(start(&bed, "second", &[])?.address, address);
-    assert_eq!(bed.shims().len(), 1);
-    shut_down(&connect(&bed, &address)?, "first")?;
-    let deleted = DeleteResponse::parse_from_bytes(&shim(&bed, "first", &["delete"], b"")?)?;
+    let env = TestEnv::new()?;
+    let address = start(&env, "first", &[])?.address;
+    assert_eq!(start(&env, "second", &[])?.address, address);
+    assert_eq!(env.shims().len(), 1);
+    shut_down(&connect(&env, &address)?, "first")?;
+    let deleted = DeleteResponse::parse_from_bytes(&shim(&env, "first", &["delete"], b"")?)?;
     assert_eq!(deleted.exit_status, 137);
-    shut_down(&connect(&bed, &address)?, "second")?;
-    await_no_server(&bed)
+    shut_down(&connect(&env, &address)?, "second")?;
+    await_no_server(&env)
 }
 
 #[test]
 fn what_is_unknown_or_broken_gets_a_status_and_the_server_carries_on() -> Result<()> {
-    let bed = Bed::new()?;
-    let address = start(&bed, "c", &[])?.address;
-    let mut rude = UnixStream::connect(bed.path(address.trim_start_matches("unix://")))?;
-    rude.write_all(&[0xff; 64])?;
+    let env = TestEnv::new()?;
+    let address = start(&env, "c", &[])?.address;
+    let mut garbage_client = UnixStream::connect(env.path(address.trim_start_matches("unix://")))?;
+    garbage_client.write_all(&[0xff; 64])?;
 
-    let client = connect(&bed, &address)?;
+    let client = connect(&env, &address)?;
     let code = |service, method, payload: &[u8]| {
         call(&client, service, method, payload.to_vec()).err().flatten()
     };
@@ -172,17 +172,18 @@ fn what_is_unknown_or_broken_gets_a_status_and_the_server_carries_on() -> Result
         assert_eq!(code(TASK, method, b"\x0a\x01x"), Some(Code::NOT_FOUND), "{method}");
     }
     shut_down(&client, "c")?;
-    await_no_server(&bed)
+    await_no_server(&env)
 }
 
-/// As when containerd's client dies during `Delete`: containerd stays connected, and says no more.
+/// This happens when containerd's client dies during `Delete`: containerd stays connected, and
+/// never calls `Shutdown`.
 #[test]
-fn a_server_that_is_emptied_and_never_shut_down_leaves() -> Result<()> {
-    let bed = Bed::new()?;
-    let task = bed.launch("c", &bed.spec("exit 3")?)?;
+fn an_empty_server_exits_without_a_shutdown_call() -> Result<()> {
+    let env = TestEnv::new()?;
+    let task = env.launch("c", &env.spec("exit 3")?)?;
     assert_eq!(task.wait()?, 3);
-    let address = bed.read(format!("{}/address", bed.bundle("c")))?;
+    let address = env.read(format!("{}/address", env.bundle("c")))?;
     let request = DeleteRequest { id: "c".into(), ..Default::default() }.write_to_bytes()?;
-    ensure!(call(&connect(&bed, &address)?, TASK, "Delete", request).is_ok(), "Delete failed");
-    bed.assert_clean()
+    ensure!(call(&connect(&env, &address)?, TASK, "Delete", request).is_ok(), "Delete failed");
+    env.assert_clean()
 }

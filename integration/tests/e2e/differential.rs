@@ -3,7 +3,7 @@
 //! Whatever is left out of the comparison is listed in `docs/compatibility.md`.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Io, RUNC};
+use berth_integration::{BERTH, Io, RUNC, TestEnv};
 use serde_json::{Value, json};
 
 use crate::{IDLE, bind, drop_namespace, push, with_user_namespace};
@@ -45,17 +45,17 @@ pub fn assert_same(berth: &str, runc: &str, case: &str) {
 }
 
 /// Compares init's view and an exec's, for ctr's spec as `change` leaves it.
-fn compare(bed: &Bed, case: &str, change: impl Fn(&mut Value)) -> Result<()> {
-    let mut spec = bed.spec(&format!("{OBSERVE}; echo done; {IDLE}"))?;
+fn compare(env: &TestEnv, case: &str, change: impl Fn(&mut Value)) -> Result<()> {
+    let mut spec = env.spec(&format!("{OBSERVE}; echo done; {IDLE}"))?;
     change(&mut spec);
     let view = |runtime| {
-        let task = bed.create_with(runtime, "c", &spec, Io::to_file())?;
+        let task = env.create_with(runtime, "c", &spec, Io::to_file())?;
         task.start()?;
         task.await_output("done")?;
         let exec = task.add_exec("e", &task.process(IDLE), Io::default())?.start()?;
         let mut namespaces = String::new();
         for kind in ["cgroup", "ipc", "mnt", "net", "pid", "time", "user", "uts"] {
-            let of = |pid: u32| std::fs::read_link(bed.path(format!("/proc/{pid}/ns/{kind}")));
+            let of = |pid: u32| std::fs::read_link(env.path(format!("/proc/{pid}/ns/{kind}")));
             namespaces += &format!(
                 "{kind}: host's {}, init's {}\n",
                 of(task.pid)? == of(1)?,
@@ -83,20 +83,20 @@ fn with_cgroups(spec: &mut Value, access: &str) {
 
 #[test]
 fn identities() -> Result<()> {
-    let bed = Bed::native()?;
-    compare(&bed, "default", |_| {})?;
-    compare(&bed, "with new privileges", |spec| spec["process"]["noNewPrivileges"] = false.into())?;
-    compare(&bed, "a user with groups and an ambient capability", |spec| {
+    let env = TestEnv::native()?;
+    compare(&env, "default", |_| {})?;
+    compare(&env, "with new privileges", |spec| spec["process"]["noNewPrivileges"] = false.into())?;
+    compare(&env, "a user with groups and an ambient capability", |spec| {
         spec["process"]["user"] =
             json!({"uid": 1000, "gid": 1000, "additionalGids": [7, 9], "umask": 0o27});
         for set in ["inheritable", "ambient"] {
             spec["process"]["capabilities"][set] = json!(["CAP_NET_RAW"]);
         }
     })?;
-    compare(&bed, "only a bounding set", |spec| {
+    compare(&env, "only a bounding set", |spec| {
         spec["process"]["capabilities"] = json!({"bounding": ["CAP_KILL", "CAP_FUTURE"]})
     })?;
-    compare(&bed, "no seccomp, a missing cwd, 32 bits", |spec| {
+    compare(&env, "no seccomp, a missing cwd, 32 bits", |spec| {
         spec["linux"]["seccomp"] = Value::Null;
         spec["linux"]["personality"] = json!({"domain": "LINUX32"});
         spec["process"]["cwd"] = "/new/dir".into();
@@ -105,17 +105,17 @@ fn identities() -> Result<()> {
 
 #[test]
 fn namespaces() -> Result<()> {
-    let bed = Bed::native()?;
-    compare(&bed, "the host's PID and network", |spec| {
+    let env = TestEnv::native()?;
+    compare(&env, "the host's PID and network", |spec| {
         drop_namespace(spec, "pid");
         drop_namespace(spec, "network");
     })?;
-    compare(&bed, "a user namespace", with_user_namespace)?;
-    compare(&bed, "a user namespace with writable cgroups", |spec| {
+    compare(&env, "a user namespace", with_user_namespace)?;
+    compare(&env, "a user namespace with writable cgroups", |spec| {
         with_user_namespace(spec);
         with_cgroups(spec, "rw");
     })?;
-    compare(&bed, "cgroup and time, names and sysctls", |spec| {
+    compare(&env, "cgroup and time, names and sysctls", |spec| {
         with_cgroups(spec, "ro");
         push(&mut spec["linux"]["namespaces"], json!({"type": "time"}));
         spec["linux"]["timeOffsets"] = json!({"monotonic": {"secs": 7, "nanosecs": 9}});
@@ -123,8 +123,8 @@ fn namespaces() -> Result<()> {
         spec["linux"]["resources"]["pids"] = json!({"limit": 99});
         (spec["hostname"], spec["domainname"]) = ("host".into(), "domain".into());
     })?;
-    let first = bed.launch("first", &bed.spec(IDLE)?)?;
-    compare(&bed, "joined", |spec| {
+    let first = env.launch("first", &env.spec(IDLE)?)?;
+    compare(&env, "joined", |spec| {
         for (kind, file) in [("network", "net"), ("uts", "uts"), ("pid", "pid"), ("ipc", "ipc")] {
             drop_namespace(spec, kind);
             push(
@@ -137,10 +137,10 @@ fn namespaces() -> Result<()> {
 
 #[test]
 fn mounts() -> Result<()> {
-    let bed = Bed::native()?;
-    bed.sh("mkdir -p /run/volume/sub; mount -t tmpfs -o noexec tmpfs /run/volume/sub; touch /run/volume/file")?;
+    let env = TestEnv::native()?;
+    env.sh("mkdir -p /run/volume/sub; mount -t tmpfs -o noexec tmpfs /run/volume/sub; touch /run/volume/file")?;
     for propagation in ["", "rshared"] {
-        compare(&bed, &format!("a read-only root, propagation {propagation:?}"), |spec| {
+        compare(&env, &format!("a read-only root, propagation {propagation:?}"), |spec| {
             spec["root"]["readonly"] = true.into();
             spec["linux"]["rootfsPropagation"] = propagation.into();
             with_cgroups(spec, "rw");
@@ -156,5 +156,5 @@ fn mounts() -> Result<()> {
             }
         })?;
     }
-    bed.assert_clean()
+    env.assert_clean()
 }

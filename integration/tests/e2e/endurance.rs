@@ -1,32 +1,34 @@
-//! Much work in one shim.
+//! Long-running and concurrent load on one shim.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anyhow::{Result, anyhow};
-use berth_integration::{BERTH, Bed, Io, await_eq};
+use berth_integration::{BERTH, Io, TestEnv, await_eq};
 
-use crate::{GROUP, IDLE, annotated, soak};
+use crate::{GROUP, IDLE, annotated, soak_iterations};
 
-/// What the allocator may keep beyond what the first rounds have made it take: two buffers of output.
+/// How much the shim's memory may grow after the warm-up: two output buffers.
 const SLACK_KIB: u64 = 128;
 
 #[test]
-fn memory_and_descriptors_stay_flat_over_execs_and_lives() -> Result<()> {
-    let bed = Bed::native()?;
-    let host = bed.launch("host", &annotated(&bed, IDLE, &[GROUP])?)?;
-    let (shim, guest) =
-        (bed.shims()[0].pid, annotated(&bed, "echo lived", &[GROUP, ("berth.cores", "1")])?);
-    let work = |lives: usize| {
-        for _ in 0..lives {
-            assert_eq!(bed.run_spec(BERTH, &guest)?.ok()?, "lived");
-            (0..5)
-                .try_for_each(|_| host.exec("echo ran").map(|output| assert_eq!(output, "ran")))?;
+fn memory_and_descriptors_stay_flat_over_many_execs_and_containers() -> Result<()> {
+    let env = TestEnv::native()?;
+    let long_lived = env.launch("host", &annotated(&env, IDLE, &[GROUP])?)?;
+    let (shim, short_lived) =
+        (env.shims()[0].pid, annotated(&env, "echo lived", &[GROUP, ("berth.cores", "1")])?);
+    let work = |containers: usize| {
+        for _ in 0..containers {
+            assert_eq!(env.run_spec(BERTH, &short_lived)?.ok()?, "lived");
+            (0..5).try_for_each(|_| {
+                long_lived.exec("echo ran").map(|output| assert_eq!(output, "ran"))
+            })?;
         }
-        await_eq(|| bed.status(shim, "Threads"), "1")?;
-        let memory: u64 = bed.status(shim, "RssAnon")?.trim_end_matches(" kB").parse()?;
-        anyhow::Ok((memory, bed.descriptors(shim)))
+        await_eq(|| env.status(shim, "Threads"), "1")?;
+        let memory: u64 = env.status(shim, "RssAnon")?.trim_end_matches(" kB").parse()?;
+        anyhow::Ok((memory, env.descriptors(shim)))
     };
-    let (before, after) = (work(soak(30, 100).len())?, work(soak(100, 2000).len())?);
+    let (before, after) =
+        (work(soak_iterations(30, 100).len())?, work(soak_iterations(100, 2000).len())?);
     println!("KiB and descriptors: {before:?}, then {after:?}");
     assert!(after.0 <= before.0 + SLACK_KIB);
     await_eq(|| Ok(work(0)?.1 <= before.1), true)
@@ -34,14 +36,14 @@ fn memory_and_descriptors_stay_flat_over_execs_and_lives() -> Result<()> {
 
 #[test]
 fn cycles_of_create_exec_and_delete_all_finish_32_at_once_with_statistics_polled() -> Result<()> {
-    let bed = Bed::new()?;
+    let env = TestEnv::new()?;
     // Half of them share a shim, as a pod's containers do.
-    let specs = [bed.spec(IDLE)?, annotated(&bed, IDLE, &[GROUP])?];
+    let specs = [env.spec(IDLE)?, annotated(&env, IDLE, &[GROUP])?];
     let (next, cycles, is_done) =
-        (AtomicUsize::new(0), soak(128, 1000).len(), AtomicBool::new(false));
+        (AtomicUsize::new(0), soak_iterations(128, 1000).len(), AtomicBool::new(false));
     let cycle = |number: usize| {
         let task =
-            bed.create_with(BERTH, &format!("c{number}"), &specs[number % 2], Io::to_file())?;
+            env.create_with(BERTH, &format!("c{number}"), &specs[number % 2], Io::to_file())?;
         task.start().and_then(|_| task.metrics())?;
         assert_eq!(task.exec("echo ran")?, "ran");
         task.remove()
@@ -50,7 +52,7 @@ fn cycles_of_create_exec_and_delete_all_finish_32_at_once_with_statistics_polled
     std::thread::scope(|scope| {
         let poller = scope.spawn(|| {
             while !is_done.load(Ordering::Relaxed) {
-                bed.poll_metrics()?;
+                env.poll_metrics()?;
                 std::thread::sleep(std::time::Duration::from_millis(20));
             }
             Ok(())
@@ -65,5 +67,5 @@ fn cycles_of_create_exec_and_delete_all_finish_32_at_once_with_statistics_polled
         is_done.store(true, Ordering::Relaxed);
         finished.and(join(poller))
     })?;
-    bed.assert_clean()
+    env.assert_clean()
 }

@@ -1,24 +1,25 @@
-//! Checks cannot hurt the application.
+//! Execs, such as health checks, cannot harm the application.
 
 use anyhow::Result;
 use berth_integration::{
-    BERTH, Bed, Events, Io, Options, Pod, RUNC, RuncOptions, await_eq, patience, with_deadline,
+    BERTH, Events, Io, Options, Pod, RUNC, RuncOptions, TestEnv, await_eq, default_timeout,
+    with_deadline,
 };
 
 use crate::{IDLE, SIGKILL, SIGTERM, await_file, count_of, limited};
 
-/// Holds some MiB, and then makes `/tmp/MARK`.
-fn hold(mebibytes: u32, mark: &str) -> String {
+/// A script that allocates some MiB, keeps them, and creates `/tmp/MARK`.
+fn allocate(mebibytes: u32, mark: &str) -> String {
     let reader = format!("head -c 1 >/dev/null; touch /tmp/{mark}; sleep 600");
     format!("dd if=/dev/zero bs={mebibytes}M count=1 | ({reader})")
 }
 
 #[test]
-fn a_check_that_does_not_fit_beside_the_application_dies_in_its_place() -> Result<()> {
-    let bed = Bed::new()?;
-    let task = bed.launch("c", &limited(&bed, &hold(22, "ready"), 32)?)?;
-    await_file(&bed, task.pid, "/tmp/ready")?;
-    let mut events = Events::subscribe(&bed)?;
+fn an_exec_that_exceeds_the_memory_limit_is_killed_instead_of_the_application() -> Result<()> {
+    let env = TestEnv::new()?;
+    let task = env.launch("c", &limited(&env, &allocate(22, "ready"), 32)?)?;
+    await_file(&env, task.pid, "/tmp/ready")?;
+    let mut events = Events::subscribe(&env)?;
     let check = task.process("exec dd if=/dev/zero of=/dev/null bs=14M count=1");
     assert_eq!(task.add_exec("check", &check, Io::to_file())?.run()?.status, 137);
     let events = events.until("exit")?;
@@ -28,59 +29,59 @@ fn a_check_that_does_not_fit_beside_the_application_dies_in_its_place() -> Resul
 }
 
 #[test]
-fn a_killed_exec_takes_its_children_along_and_nobody_elses() -> Result<()> {
-    kill_execs(Bed::new()?)
+fn killing_an_exec_kills_its_children_and_no_other_process() -> Result<()> {
+    kill_execs(TestEnv::new()?)
 }
 
 #[test]
 #[ignore = "needs cgroup v1 or the guest: conda-forge builds crun without the eBPF that v2 takes"]
-fn under_crun_a_killed_exec_takes_its_children_along_too() -> Result<()> {
-    kill_execs(Bed::with(Options { engine: "crun", ..Options::default() })?)
+fn under_crun_killing_an_exec_kills_its_children_too() -> Result<()> {
+    kill_execs(TestEnv::with(Options { engine: "crun", ..Options::default() })?)
 }
 
-fn kill_execs(bed: Bed) -> Result<()> {
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+fn kill_execs(env: TestEnv) -> Result<()> {
+    let task = env.launch("c", &env.spec(IDLE)?)?;
     task.exec("sleep 700 >&- 2>&- &")?;
     // A child may have a process group of its own. A daemon has left the session.
     let script = "setsid sleep 701 & (sleep 800 &); berth-probe group sleep 800 & sleep 800; true";
-    for (round, signal) in [(1, SIGKILL), (2, SIGTERM)] {
+    for (iteration, signal) in [(1, SIGKILL), (2, SIGTERM)] {
         let exec = task.add_exec("e", &task.process(script), Io::to_file())?;
         exec.start()?;
-        await_eq(|| Ok(["sleep 800", "sleep 701"].map(|it| count_of(&bed, it))), [3, round])?;
+        await_eq(|| Ok(["sleep 800", "sleep 701"].map(|it| count_of(&env, it))), [3, iteration])?;
         exec.kill(signal)?;
         assert_eq!([exec.wait()?, exec.delete()?], [128 + signal; 2]);
-        await_eq(|| Ok(count_of(&bed, "sleep 800")), 0)?;
+        await_eq(|| Ok(count_of(&env, "sleep 800")), 0)?;
     }
-    assert_eq!(["sleep 600", "sleep 700", "sleep 701"].map(|it| count_of(&bed, it)), [1, 1, 2]);
+    assert_eq!(["sleep 600", "sleep 700", "sleep 701"].map(|it| count_of(&env, it)), [1, 1, 2]);
     Ok(())
 }
 
 #[test]
 fn an_exec_leaves_the_shim_as_it_was_however_it_ends() -> Result<()> {
-    let bed = Bed::with(Options { cri: true, ..Options::default() })?;
-    bed.import_image("k8s.io")?;
-    let pod = Pod::run(&bed, "berth", "p", &[])?;
+    let env = TestEnv::with(Options { cri: true, ..Options::default() })?;
+    env.import_image("k8s.io")?;
+    let pod = Pod::run(&env, "berth", "p", &[])?;
     let app = pod.start("app", 0, IDLE)?;
-    let shim = bed.shims()[0].pid;
+    let shim = env.shims()[0].pid;
     let bundle = format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{}", app.id);
-    let entries = || [bed.descriptors(shim), bed.list(&bundle).len()];
+    let entries = || [env.descriptors(shim), env.list(&bundle).len()];
     let [descriptors, files] = entries();
     for script in ["true", "exit 3", "kill -SEGV $$", "exec /missing", "yes | head -c 300000"] {
         app.probe(script, 60)?;
     }
     assert!(app.probe("sleep 800; true", 1).is_err());
     let left = || {
-        let children = bed.read(format!("/proc/{shim}/task/{shim}/children"))?;
+        let children = env.read(format!("/proc/{shim}/task/{shim}/children"))?;
         let grown = [entries()[0].saturating_sub(descriptors), entries()[1] - files];
-        Ok((children.split_whitespace().count(), grown, count_of(&bed, "sleep 800")))
+        Ok((children.split_whitespace().count(), grown, count_of(&env, "sleep 800")))
     };
     await_eq(left, (2, [0, 0], 0))
 }
 
 #[test]
-fn an_execs_background_child_is_heard_for_a_while_and_then_runs_on() -> Result<()> {
-    let bed = Bed::new()?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+fn an_execs_background_child_is_relayed_for_a_while_and_then_keeps_running() -> Result<()> {
+    let env = TestEnv::new()?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
     let after = |mark| format!("until [ -e /tmp/{mark} ]; do sleep 0.01; done");
     let script = format!(
         "({}; echo heard; {}; seq 100000 && touch /tmp/done) &",
@@ -90,20 +91,20 @@ fn an_execs_background_child_is_heard_for_a_while_and_then_runs_on() -> Result<(
     let exec = task.add_exec("e", &task.process(&script), Io::to_file())?;
     exec.start()?;
     assert_eq!(exec.wait()?, 0);
-    bed.write(format!("/proc/{}/root/tmp/exited", task.pid), "")?;
+    env.write(format!("/proc/{}/root/tmp/exited", task.pid), "")?;
     exec.delete()?;
-    // An emulated machine may take longer for that than the stream stays open.
+    // In the guest, the stream may close before the child has written.
     assert!(exec.output()? == "heard\n" || berth_integration::is_guest());
-    bed.write(format!("/proc/{}/root/tmp/deleted", task.pid), "")?;
-    await_file(&bed, task.pid, "/tmp/done")?;
-    bed.await_log("what its children still write is dropped")
+    env.write(format!("/proc/{}/root/tmp/deleted", task.pid), "")?;
+    await_file(&env, task.pid, "/tmp/done")?;
+    env.await_log("what its children still write is dropped")
 }
 
 #[test]
 fn an_exec_that_never_ran_has_the_stock_shims_state_and_status() -> Result<()> {
-    let bed = Bed::new()?;
+    let env = TestEnv::new()?;
     for runtime in [BERTH, RUNC] {
-        let task = bed.create_with(runtime, "c", &bed.spec(IDLE)?, Io::default())?;
+        let task = env.create_with(runtime, "c", &env.spec(IDLE)?, Io::default())?;
         task.start()?;
         assert_eq!(task.add_exec("e", &task.process("exit 3"), Io::default())?.delete()?, 0);
         let missing = serde_json::json!({"args": ["missing"], "cwd": "/"});
@@ -116,21 +117,21 @@ fn an_exec_that_never_ran_has_the_stock_shims_state_and_status() -> Result<()> {
 }
 
 #[test]
-fn a_delegated_exec_that_is_cancelled_does_not_run_on() -> Result<()> {
-    let bed = Bed::new()?;
-    // The process runs already, and the runtime has yet to say so.
+fn a_delegated_exec_that_is_cancelled_is_killed() -> Result<()> {
+    let env = TestEnv::new()?;
+    // This runtime starts the process, and then hangs instead of returning.
     let runtime = r#"#!/bin/sh
         runc "$@" || exit
         case " $* " in *" exec "*) touch /run/launched; exec sleep 900 ;; esac"#;
-    bed.write("/run/slow-runc", runtime)?;
-    bed.sh("chmod +x /run/slow-runc")?;
+    env.write("/run/slow-runc", runtime)?;
+    env.sh("chmod +x /run/slow-runc")?;
     let options = RuncOptions { binary_name: "/run/slow-runc".into(), ..RuncOptions::default() };
-    let task = bed.create_with(BERTH, "c", &bed.spec(IDLE)?, Io { options, ..Io::default() })?;
+    let task = env.create_with(BERTH, "c", &env.spec(IDLE)?, Io { options, ..Io::default() })?;
     task.start()?;
     let exec = task.add_exec("e", &task.process("sleep 800 & sleep 800; true"), Io::default())?;
-    assert!(with_deadline(patience() / 10, || exec.start()).is_err());
-    assert!(bed.path("/run/launched").exists());
-    await_eq(|| Ok(["sleep 800", "sleep 900"].map(|it| count_of(&bed, it))), [0, 0])?;
+    assert!(with_deadline(default_timeout() / 10, || exec.start()).is_err());
+    assert!(env.path("/run/launched").exists());
+    await_eq(|| Ok(["sleep 800", "sleep 900"].map(|it| count_of(&env, it))), [0, 0])?;
     task.remove()?;
-    bed.assert_clean()
+    env.assert_clean()
 }

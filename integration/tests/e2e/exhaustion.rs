@@ -1,68 +1,71 @@
 //! A shim that runs out of descriptors, pids or disk fails the call, and nothing else.
 
 use anyhow::{Result, bail};
-use berth_integration::{BERTH, Bed, Events, Io, await_eq};
+use berth_integration::{BERTH, Events, Io, TestEnv, await_eq};
 
-use crate::{GROUP, IDLE, MASK, annotated, reserving, soak};
+use crate::{GROUP, IDLE, MASK, annotated, reserving, soak_iterations};
 
 /// More descriptors, pids or pages than any call needs.
-const PLENTY: usize = 100;
+const MAX_HEADROOM: usize = 100;
 
-/// Tries an exec and a create in one shim with more and more `room`, until both succeed. `limit`
-/// gets the shim's pid and that room, or none to lift the limit.
-fn squeeze(bed: &Bed, limit: impl Fn(u32, Option<usize>) -> Result<()>) -> Result<()> {
-    let member = bed.launch("member", &annotated(bed, IDLE, &[GROUP])?)?;
-    let (shim, traces) = (bed.shims()[0].pid, bed.traces()?);
-    let (at_rest, spec) =
-        (bed.descriptors(shim), annotated(bed, IDLE, &[GROUP, ("berth.cores", "1")])?);
-    let suffices = |room| {
-        let id = format!("c{room}");
-        limit(shim, Some(room))?;
-        let (exec, created) = (member.exec("echo ran"), bed.launch(&id, &spec));
+/// Tries an exec and a create in one shim under a rising limit, until both succeed. `limit` gets
+/// the shim's pid and the headroom to allow, or `None` to remove the limit.
+fn under_rising_limit(
+    env: &TestEnv,
+    limit: impl Fn(u32, Option<usize>) -> Result<()>,
+) -> Result<()> {
+    let member = env.launch("member", &annotated(env, IDLE, &[GROUP])?)?;
+    let (shim, baseline) = (env.shims()[0].pid, env.container_resources()?);
+    let (idle_descriptors, spec) =
+        (env.descriptors(shim), annotated(env, IDLE, &[GROUP, ("berth.cores", "1")])?);
+    let suffices = |headroom| {
+        let id = format!("c{headroom}");
+        limit(shim, Some(headroom))?;
+        let (exec, created) = (member.exec("echo ran"), env.launch(&id, &spec));
         limit(shim, None)?;
         println!(
-            "{room}: {:?}",
+            "{headroom}: {:?}",
             [exec.as_ref().err(), created.as_ref().err()].map(|it| it.map(ToString::to_string))
         );
-        assert!(room > 0 || (exec.is_err() && created.is_err()));
-        bed.purge(&id).and_then(|_| bed.assert_only(&traces))?;
+        assert!(headroom > 0 || (exec.is_err() && created.is_err()));
+        env.purge(&id).and_then(|_| env.assert_only(&baseline))?;
         assert_eq!(member.exec(MASK)?, "0-1");
-        await_eq(|| Ok(bed.descriptors(shim) <= at_rest), true)?;
+        await_eq(|| Ok(env.descriptors(shim) <= idle_descriptors), true)?;
         Ok(exec.is_ok_and(|output| output == "ran") && created.is_ok())
     };
-    soak(2, 20).try_for_each(|_| raise_until(suffices))?;
-    member.remove().and_then(|()| bed.assert_clean())
+    soak_iterations(2, 20).try_for_each(|_| raise_until(suffices))?;
+    member.remove().and_then(|()| env.assert_clean())
 }
 
 fn raise_until(suffices: impl Fn(usize) -> Result<bool>) -> Result<()> {
-    for room in 0..PLENTY {
-        if suffices(room)? {
+    for headroom in 0..MAX_HEADROOM {
+        if suffices(headroom)? {
             return Ok(());
         }
     }
-    bail!("no room was enough")
+    bail!("no headroom was enough")
 }
 
 #[test]
 fn without_descriptors() -> Result<()> {
-    let bed = Bed::new()?;
-    squeeze(&bed, |shim, room| {
-        let soft = room.map_or(1000, |room| bed.descriptors(shim) + room);
-        bed.sh(&format!("prlimit --pid {shim} --nofile={soft}:")).map(drop)
+    let env = TestEnv::new()?;
+    under_rising_limit(&env, |shim, headroom| {
+        let soft = headroom.map_or(1000, |headroom| env.descriptors(shim) + headroom);
+        env.sh(&format!("prlimit --pid {shim} --nofile={soft}:")).map(drop)
     })
 }
 
 #[test]
 fn without_pids() -> Result<()> {
-    let bed = Bed::with(berth_integration::Options {
+    let env = TestEnv::with(berth_integration::Options {
         engine: "native",
         systemd: false,
         ..Default::default()
     })?;
-    let dir = bed.cgroup_dir("pids", "/tight");
-    squeeze(&bed, |shim, room| {
-        let limit = room.map_or("max".to_owned(), |room| (room + 1).to_string());
-        bed.sh(&format!(
+    let dir = env.cgroup_dir("pids", "/tight");
+    under_rising_limit(&env, |shim, headroom| {
+        let limit = headroom.map_or("max".to_owned(), |headroom| (headroom + 1).to_string());
+        env.sh(&format!(
             "mkdir -p {dir}; echo {shim} >{dir}/cgroup.procs; echo {limit} >{dir}/pids.max"
         ))
         .map(drop)
@@ -70,25 +73,25 @@ fn without_pids() -> Result<()> {
 }
 
 #[test]
-fn with_no_room_in_the_bundles_an_exit_is_announced_and_a_cpu_released() -> Result<()> {
-    let bed = Bed::native()?;
-    let bundles = bed.bundle("");
-    bed.sh(&format!("mkdir -p {bundles}; mount -t tmpfs -o size=1m tmpfs {bundles}"))?;
-    let traces = bed.traces()?;
-    let (spec, mut events) = (reserving(&bed, IDLE)?, Events::subscribe(&bed)?);
-    let task = bed.launch("c", &spec)?;
-    let fill = || bed.sh(&format!("cat /dev/zero >>{bundles}/ballast 2>&- || true"));
+fn with_a_full_bundle_filesystem_an_exit_is_announced_and_a_cpu_released() -> Result<()> {
+    let env = TestEnv::native()?;
+    let bundles = env.bundle("");
+    env.sh(&format!("mkdir -p {bundles}; mount -t tmpfs -o size=1m tmpfs {bundles}"))?;
+    let baseline = env.container_resources()?;
+    let (spec, mut events) = (reserving(&env, IDLE)?, Events::subscribe(&env)?);
+    let task = env.launch("c", &spec)?;
+    let fill = || env.sh(&format!("cat /dev/zero >>{bundles}/filler 2>&- || true"));
     fill()?;
     assert_eq!(task.exec(MASK)?, "1");
     task.remove()?;
     assert!(events.until("delete")?.ends_with(&["exit c 137".into(), "delete".into()]));
     let suffices = |pages: usize| {
-        fill().and_then(|_| bed.sh(&format!("truncate -s -{} {bundles}/ballast", pages * 4096)))?;
-        let created = bed.create_with(BERTH, "c", &spec, Io::default()).map(drop);
-        bed.purge("c").and_then(|_| bed.assert_only(&traces))?;
+        fill().and_then(|_| env.sh(&format!("truncate -s -{} {bundles}/filler", pages * 4096)))?;
+        let created = env.create_with(BERTH, "c", &spec, Io::default()).map(drop);
+        env.purge("c").and_then(|_| env.assert_only(&baseline))?;
         Ok(created
             .inspect_err(|it| crate::assert_contains(&it.to_string(), "no space left on device"))
             .is_ok())
     };
-    soak(2, 20).try_for_each(|_| raise_until(suffices))
+    soak_iterations(2, 20).try_for_each(|_| raise_until(suffices))
 }

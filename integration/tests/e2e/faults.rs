@@ -1,6 +1,8 @@
-//! Kills and cancellations at random points. After each, nothing is left and nobody else is harmed.
+//! Fault injection: kills and cancellations at random points. After each, nothing has leaked and
+//! other containers are unaffected.
 //!
-//! The seed fixes which call is hit and how far into it; the rest is up to the scheduler.
+//! The seed determines which call is interrupted and after what delay. The rest depends on the
+//! scheduler.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,13 +10,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use berth_integration::{
-    BERTH, Bed, Code, DOCKERS, Docker, Events, IMAGE, Io, Resident, Status, Task, await_eq,
+    BERTH, Code, DOCKERS, Docker, Events, IMAGE, Io, ProcessInfo, Status, Task, TestEnv, await_eq,
     eventually, with_deadline,
 };
 use fastrand::Rng;
 use serde_json::json;
 
-use crate::{GROUP, IDLE, MASK, SIGKILL, annotated, drop_namespace, reserving, seeded, soak};
+use crate::{
+    GROUP, IDLE, MASK, SIGKILL, annotated, drop_namespace, reserving, seeded_rng, soak_iterations,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Step {
@@ -26,16 +30,17 @@ enum Step {
 
 const STEPS: [Step; 4] = [Step::Create, Step::Start, Step::Exec, Step::Delete];
 
-/// Takes a reserved container through its life, as far as it gets. `around` makes each step's calls.
-/// Every other one shares the neighbour's shim.
-fn live(
-    bed: &Bed,
-    round: usize,
+/// Runs a reserved container from create to delete, and stops at the first error. `around` wraps
+/// each step's calls. In odd iterations, the container shares the neighbour's shim.
+fn run_lifecycle(
+    env: &TestEnv,
+    iteration: usize,
     mut around: impl FnMut(Step, &mut dyn FnMut() -> Result<()>) -> Result<()>,
 ) -> Result<()> {
     let keys = [("berth.cores", "1"), GROUP];
-    let (id, spec, mut task) = (&name(round), annotated(bed, IDLE, &keys[..=round % 2])?, None);
-    around(Step::Create, &mut || bed.create(id, &spec).map(|created| task = Some(created)))?;
+    let (id, spec, mut task) =
+        (&name(iteration), annotated(env, IDLE, &keys[..=iteration % 2])?, None);
+    around(Step::Create, &mut || env.create(id, &spec).map(|created| task = Some(created)))?;
     let task = task.context("no task")?;
     around(Step::Start, &mut || task.start().map(drop))?;
     around(Step::Exec, &mut || task.exec(MASK).map(|mask| assert_eq!(mask, "1")))?;
@@ -44,55 +49,60 @@ fn live(
     })
 }
 
-fn name(round: usize) -> String {
-    format!("c{round}")
+fn name(iteration: usize) -> String {
+    format!("c{iteration}")
 }
 
-/// A neighbour, and how long each step takes when nothing goes wrong.
-struct Scene<'a> {
-    bed: &'a Bed,
+/// A running neighbour, and the duration of each step without faults.
+struct Fixture<'a> {
+    env: &'a TestEnv,
     neighbour: Task<'a>,
-    /// The neighbour's, and the descriptors that it had at first.
+    /// The pid of the neighbour's shim, and its initial number of descriptors.
     shim: (u32, usize),
-    traces: Vec<String>,
-    lengths: [Duration; 4],
+    baseline: Vec<String>,
+    durations: [Duration; 4],
     rng: Rng,
 }
 
-impl<'a> Scene<'a> {
-    fn new(bed: &'a Bed) -> Result<Self> {
-        let neighbour = bed.launch("neighbour", &annotated(bed, IDLE, &[GROUP])?)?;
-        let (shim, traces, mut lengths) = (bed.shims()[0].pid, bed.traces()?, [Duration::ZERO; 4]);
-        let shim = (shim, bed.descriptors(shim));
-        live(bed, 1_000_000, |step, calls| {
+impl<'a> Fixture<'a> {
+    fn new(env: &'a TestEnv) -> Result<Self> {
+        let neighbour = env.launch("neighbour", &annotated(env, IDLE, &[GROUP])?)?;
+        let (shim, baseline, mut durations) =
+            (env.shims()[0].pid, env.container_resources()?, [Duration::ZERO; 4]);
+        let shim = (shim, env.descriptors(shim));
+        run_lifecycle(env, 1_000_000, |step, calls| {
             let began = Instant::now();
-            calls().inspect(|()| lengths[step as usize] = began.elapsed())
+            calls().inspect(|()| durations[step as usize] = began.elapsed())
         })?;
-        bed.assert_only(&traces)?;
-        Ok(Self { bed, neighbour, shim, traces, lengths, rng: seeded() })
+        env.assert_only(&baseline)?;
+        Ok(Self { env, neighbour, shim, baseline, durations, rng: seeded_rng() })
     }
 
-    /// A step, and a moment in it.
+    /// Picks a random step, and a delay within it.
     fn choose(&mut self) -> (Step, Duration) {
         let step = STEPS[self.rng.usize(..STEPS.len())];
-        (step, self.lengths[step as usize].mul_f64(self.rng.f64()))
+        (step, self.durations[step as usize].mul_f64(self.rng.f64()))
     }
 
-    /// Lives a life in which the first process that `is_victim` from a random moment on is killed.
-    /// Returns whether there was one.
-    fn strike(&mut self, round: usize, is_victim: impl Fn(&Resident) -> bool + Sync) -> bool {
-        let id = name(round);
-        let ((target, delay), bed, mut has_hit) = (self.choose(), self.bed, false);
+    /// Runs a container's lifecycle, and at a random point kills the first process that matches
+    /// `is_victim`. Returns whether a process was killed.
+    fn run_with_kill(
+        &mut self,
+        iteration: usize,
+        is_victim: impl Fn(&ProcessInfo) -> bool + Sync,
+    ) -> bool {
+        let id = name(iteration);
+        let ((target, delay), env, mut has_killed) = (self.choose(), self.env, false);
         println!("{id}: {target:?} after {delay:?}");
-        let outcome = live(bed, round, |step, calls| {
+        let outcome = run_lifecycle(env, iteration, |step, calls| {
             let is_over = AtomicBool::new(step != target);
             std::thread::scope(|scope| {
                 scope.spawn(|| {
                     let began = Instant::now();
-                    while !is_over.load(Ordering::Relaxed) && !has_hit {
-                        if let Some(victim) = bed.processes().into_iter().find(&is_victim) {
+                    while !is_over.load(Ordering::Relaxed) && !has_killed {
+                        if let Some(victim) = env.processes().into_iter().find(&is_victim) {
                             std::thread::sleep(delay.saturating_sub(began.elapsed()));
-                            has_hit = bed.kill_now(victim.pid);
+                            has_killed = env.kill_now(victim.pid);
                         }
                     }
                 });
@@ -102,45 +112,47 @@ impl<'a> Scene<'a> {
             })
         });
         println!("{id}: {:?}", outcome.as_ref().map_err(ToString::to_string));
-        assert!(has_hit || outcome.is_ok());
-        has_hit
+        assert!(has_killed || outcome.is_ok());
+        has_killed
     }
 
-    /// Cleans up as an engine would, and checks that the node is as it was.
-    fn recover(&self, round: usize) -> Result<()> {
-        let id = &name(round);
-        let status = self.bed.purge(id)?;
+    /// Cleans up as a container manager would, and checks that nothing has leaked.
+    fn recover(&self, iteration: usize) -> Result<()> {
+        let id = &name(iteration);
+        let status = self.env.purge(id)?;
         assert!(status.is_none_or(|status| status == 137), "{status:?}");
-        // A create that was given up on can still succeed, and leave a task.
+        // An abandoned create can still succeed later, and leave a task.
         eventually(|| {
-            self.bed.purge(id)?;
-            let mut left = self.bed.traces_beyond(&self.traces)?;
-            // That of a shim which died before containerd reached it goes at the next start.
+            self.env.purge(id)?;
+            let mut left = self.env.leaked_resources(&self.baseline)?;
+            // The socket of a shim that died before containerd connected is removed by the next
+            // `start`.
             left.retain(|trace| !trace.starts_with("socket"));
             ensure!(left.is_empty(), "{id} has left {left:#?}");
             Ok(())
         })?;
-        assert_eq!(self.bed.mask(self.neighbour.pid)?, "0-1");
-        assert_eq!(self.bed.run_spec(BERTH, &reserving(self.bed, MASK)?)?.ok()?, "1");
-        self.bed.assert_only(&self.traces).and_then(|()| self.neighbour.reconnect())?;
+        assert_eq!(self.env.mask(self.neighbour.pid)?, "0-1");
+        assert_eq!(self.env.run_spec(BERTH, &reserving(self.env, MASK)?)?.ok()?, "1");
+        self.env.assert_only(&self.baseline).and_then(|()| self.neighbour.reconnect())?;
         assert_eq!(self.neighbour.exec(MASK)?, "0-1");
-        await_eq(|| Ok(self.bed.descriptors(self.shim.0) <= self.shim.1), true)
+        await_eq(|| Ok(self.env.descriptors(self.shim.0) <= self.shim.1), true)
     }
 }
 
-/// Checks the events of a round's container, which end where the neighbour's exec does.
+/// Checks the order of the events of an iteration's container. The exit of the neighbour's exec
+/// marks their end.
 ///
-/// When containerd loses a shim, it announces the end of init even if the shim already had, and
-/// never that of an exec.
-fn assert_in_order(events: &mut Events, round: usize, may_lose_shim: bool) -> Result<()> {
-    let (id, mut seen) = (name(round), events.until_of("neighbour", "exit")?);
+/// When a shim dies, containerd's `cleanupAfterDeadShim` publishes init's exit even if the shim
+/// already has, and publishes no exit for an exec.
+fn assert_in_order(events: &mut Events, iteration: usize, may_lose_shim: bool) -> Result<()> {
+    let (id, mut seen) = (name(iteration), events.until_of("neighbour", "exit")?);
     seen.retain(|(container, _)| *container == id);
     let (seen, exit) =
         (Vec::from_iter(seen.iter().map(|(_, it)| it.as_str())), format!("exit {id} 137"));
-    // A create that is repeated can give it a second life.
-    for life in seen.chunk_by(|_, next| *next != "create") {
-        let (before, end) =
-            life.split_at(life.iter().position(|it| *it == exit).unwrap_or(life.len()));
+    // A retried create can start a second lifecycle.
+    for lifecycle in seen.chunk_by(|_, next| *next != "create") {
+        let (before, end) = lifecycle
+            .split_at(lifecycle.iter().position(|it| *it == exit).unwrap_or(lifecycle.len()));
         let ends_once = end == [&exit, "delete"];
         let ends = !end.is_empty() && end.iter().all(|it| [&exit, "delete"].contains(it));
         ensure!(ends_once || (may_lose_shim && ends), "{id}: {seen:?}");
@@ -166,97 +178,102 @@ fn assert_in_order(events: &mut Events, round: usize, may_lose_shim: bool) -> Re
 
 /// Kills berth's processes whose command ends with `role`.
 fn kill_each(role: &str) -> Result<()> {
-    let bed = Bed::native()?;
-    let (mut scene, mut events, mut hits) = (Scene::new(&bed)?, Events::subscribe(&bed)?, 0);
-    let spared = scene.shim.0;
-    for round in soak(40, 1000) {
-        let is_victim = |it: &Resident| {
-            it.pid != spared && it.program().contains("berth") && it.command.ends_with(role)
+    let env = TestEnv::native()?;
+    let (mut fixture, mut events, mut injected) =
+        (Fixture::new(&env)?, Events::subscribe(&env)?, 0);
+    let neighbours_shim = fixture.shim.0;
+    for iteration in soak_iterations(40, 1000) {
+        let is_victim = |it: &ProcessInfo| {
+            it.pid != neighbours_shim
+                && it.program().contains("berth")
+                && it.command.ends_with(role)
         };
-        hits += usize::from(scene.strike(round, is_victim));
-        scene.recover(round)?;
-        assert_in_order(&mut events, round, role == " start")?;
+        injected += usize::from(fixture.run_with_kill(iteration, is_victim));
+        fixture.recover(iteration)?;
+        assert_in_order(&mut events, iteration, role == " start")?;
     }
-    assert_hit(hits)
+    assert_injected(injected)
 }
 
-/// The guest has so few rounds that all of them may miss.
-fn assert_hit(hits: usize) -> Result<()> {
-    println!("{hits} hits");
-    ensure!(hits > 0 || berth_integration::is_guest(), "no fault struck");
+/// The guest runs so few iterations that none may inject a fault.
+fn assert_injected(injected: usize) -> Result<()> {
+    println!("{injected} faults were injected");
+    ensure!(injected > 0 || berth_integration::is_guest(), "no fault was injected");
     Ok(())
 }
 
 #[test]
-fn a_killed_worker_costs_at_most_its_own_container() -> Result<()> {
+fn a_killed_worker_affects_only_its_own_container() -> Result<()> {
     kill_each(" worker")
 }
 
 #[test]
-fn a_killed_shim_costs_at_most_its_own_container() -> Result<()> {
+fn a_killed_shim_affects_only_its_own_container() -> Result<()> {
     kill_each(" start")
 }
 
 #[test]
 fn a_killed_containerd_leaves_nothing_that_its_successor_cannot_remove() -> Result<()> {
-    let bed = Bed::new()?;
-    let (mut scene, mut hits) = (Scene::new(&bed)?, 0);
-    for round in soak(8, 200) {
-        hits += usize::from(scene.strike(round, |it| it.program() == "containerd"));
-        bed.stop_containerd("KILL").and_then(|()| bed.start_containerd())?;
-        scene.recover(round)?;
+    let env = TestEnv::new()?;
+    let (mut fixture, mut injected) = (Fixture::new(&env)?, 0);
+    for iteration in soak_iterations(8, 200) {
+        injected +=
+            usize::from(fixture.run_with_kill(iteration, |it| it.program() == "containerd"));
+        env.stop_containerd("KILL").and_then(|()| env.start_containerd())?;
+        fixture.recover(iteration)?;
     }
-    assert_hit(hits)
+    assert_injected(injected)
 }
 
 #[test]
 fn a_call_that_is_cancelled_midway_and_repeated_leaves_nothing() -> Result<()> {
-    let bed = Bed::new()?;
-    let (mut scene, mut events, mut hits) = (Scene::new(&bed)?, Events::subscribe(&bed)?, 0);
-    for round in soak(40, 1000) {
-        let (target, deadline) = scene.choose();
-        let outcome = live(&bed, round, |step, calls| match step == target {
-            true => {
-                with_deadline(deadline, &mut *calls).inspect_err(|_| hits += 1).or_else(|_| calls())
-            }
+    let env = TestEnv::new()?;
+    let (mut fixture, mut events, mut injected) =
+        (Fixture::new(&env)?, Events::subscribe(&env)?, 0);
+    for iteration in soak_iterations(40, 1000) {
+        let (target, deadline) = fixture.choose();
+        let outcome = run_lifecycle(&env, iteration, |step, calls| match step == target {
+            true => with_deadline(deadline, &mut *calls)
+                .inspect_err(|_| injected += 1)
+                .or_else(|_| calls()),
             false => calls(),
         });
         let refusal = Status::of(outcome).ok();
-        println!("c{round}: {target:?} within {deadline:?}: {refusal:?}");
-        // The first call may have got through, or containerd still be clearing its shim away.
-        let is_clearing =
-            |message: &str| message.contains(&bed.bundle("")) || message.contains("ttrpc: closed");
+        println!("c{iteration}: {target:?} within {deadline:?}: {refusal:?}");
+        // The first call may have succeeded, or containerd may still be cleaning up its shim.
+        let is_cleaning_up =
+            |message: &str| message.contains(&env.bundle("")) || message.contains("ttrpc: closed");
         assert!(refusal.is_none_or(|Status { code, message }| match target {
-            Step::Create => code == Code::ALREADY_EXISTS || is_clearing(&message),
+            Step::Create => code == Code::ALREADY_EXISTS || is_cleaning_up(&message),
             Step::Start => code == Code::FAILED_PRECONDITION,
             Step::Exec => false,
-            Step::Delete => code == Code::NOT_FOUND || is_clearing(&message),
+            Step::Delete => code == Code::NOT_FOUND || is_cleaning_up(&message),
         }));
-        scene.recover(round)?;
-        assert_in_order(&mut events, round, matches!(target, Step::Create | Step::Delete))?;
+        fixture.recover(iteration)?;
+        assert_in_order(&mut events, iteration, matches!(target, Step::Create | Step::Delete))?;
     }
-    assert_hit(hits)
+    assert_injected(injected)
 }
 
 #[test]
 fn a_killed_dockerd_leaves_nothing_that_its_successor_cannot_remove() -> Result<()> {
-    let (docker, mut rng) = (Docker::start(DOCKERS[1])?, seeded());
+    let (docker, mut rng) = (Docker::start(DOCKERS[1])?, seeded_rng());
     docker.docker(&format!("run -d --name neighbour --runtime berth {IMAGE}"), &[])?.ok()?;
-    let (neighbour, traces) = (docker.pid("neighbour")?, docker.traces()?);
-    let life = format!(
+    let (neighbour, baseline) = (docker.pid("neighbour")?, docker.container_resources()?);
+    let lifecycle = format!(
         "docker run -d --name app --runtime berth --annotation berth.cores=1 {IMAGE}; docker exec app true; docker rm -f app"
     );
     let began = Instant::now();
-    let length = docker.sh(&life).map(|_| began.elapsed())?;
-    for _ in soak(4, 100) {
+    let duration = docker.sh(&lifecycle).map(|_| began.elapsed())?;
+    for _ in soak_iterations(4, 100) {
         let dockerd = docker
             .processes()
             .into_iter()
             .find(|it| it.program() == "dockerd")
             .context("no dockerd")?;
         let mut client =
-            docker.command(["sh", "-ec", &format!("exec >&- 2>&-; {life}")]).spawn()?;
-        std::thread::sleep(length.mul_f64(rng.f64()));
+            docker.command(["sh", "-ec", &format!("exec >&- 2>&-; {lifecycle}")]).spawn()?;
+        std::thread::sleep(duration.mul_f64(rng.f64()));
         assert!(docker.kill_now(dockerd.pid));
         client.wait()?;
         docker.stop_dockerd("KILL").and_then(|()| docker.start_dockerd())?;
@@ -270,7 +287,7 @@ fn a_killed_dockerd_leaves_nothing_that_its_successor_cannot_remove() -> Result<
                 docker.ctr("-n moby task rm -f", &[id])?.ok()?;
             }
         }
-        docker.assert_only(&traces)?;
+        docker.assert_only(&baseline)?;
         assert_eq!(docker.mask(neighbour)?, "0-1");
     }
     Ok(())
@@ -278,19 +295,19 @@ fn a_killed_dockerd_leaves_nothing_that_its_successor_cannot_remove() -> Result<
 
 #[test]
 fn execs_that_race_inits_exit_are_each_announced_once_and_before_it() -> Result<()> {
-    let (bed, mut rng) = (Bed::new()?, seeded());
-    let mut events = Events::subscribe(&bed)?;
-    for round in soak(20, 500) {
-        // Init's time begins with the first exec, however slow the machine is.
+    let (env, mut rng) = (TestEnv::new()?, seeded_rng());
+    let mut events = Events::subscribe(&env)?;
+    for iteration in soak_iterations(20, 500) {
+        // Init starts its countdown at the first exec, however slow the host is.
         let script = format!(
             "until [ -e /tmp/go ]; do usleep 1000; done; usleep {}; exit 7",
             rng.u32(..60_000)
         );
-        let mut spec = reserving(&bed, &script)?;
-        if round % 2 == 1 {
+        let mut spec = reserving(&env, &script)?;
+        if iteration % 2 == 1 {
             drop_namespace(&mut spec, "pid");
         }
-        let (task, mut started) = (bed.launch("c", &spec)?, Vec::new());
+        let (task, mut started) = (env.launch("c", &spec)?, Vec::new());
         let refusal = loop {
             let script =
                 if started.is_empty() { "touch /tmp/go" } else { ["true", IDLE][rng.usize(..2)] };
@@ -311,49 +328,49 @@ fn execs_that_race_inits_exit_are_each_announced_once_and_before_it() -> Result<
         assert_eq!(seen.pop().as_deref(), Some("exit c 7"));
         [&mut seen, &mut expected].into_iter().for_each(|list| list.sort());
         assert_eq!(seen, expected);
-        bed.assert_clean()?;
+        env.assert_clean()?;
     }
     Ok(())
 }
 
 #[test]
-fn a_hook_that_hangs_holds_up_only_its_own_create() -> Result<()> {
-    let bed = Bed::native()?;
-    let neighbour = bed.launch("neighbour", &annotated(&bed, IDLE, &[GROUP])?)?;
-    let traces = bed.traces()?;
-    let mut spec = annotated(&bed, IDLE, &[GROUP, ("berth.cores", "1")])?;
+fn a_hook_that_hangs_blocks_only_its_own_create() -> Result<()> {
+    let env = TestEnv::native()?;
+    let neighbour = env.launch("neighbour", &annotated(&env, IDLE, &[GROUP])?)?;
+    let baseline = env.container_resources()?;
+    let mut spec = annotated(&env, IDLE, &[GROUP, ("berth.cores", "1")])?;
     let hook =
         json!({"path": "/bin/sh", "args": ["sh", "-c", "sleep 700 & touch /run/tmp/hung; wait"]});
     (spec["hooks"], spec["root"]) =
         (json!({"createRuntime": [hook]}), json!({"path": berth_integration::ROOTFS}));
-    bed.write("/run/tmp/spec.json", spec.to_string())?;
+    env.write("/run/tmp/spec.json", spec.to_string())?;
     let run =
         ["ctr", "run", "--null-io", "--runtime", BERTH, "--config", "/run/tmp/spec.json", "c"];
-    let client = bed.daemon("ctr", &run)?;
-    eventually(|| bed.read("/run/tmp/hung"))?;
-    assert_eq!([neighbour.exec(MASK)?, bed.run_spec(BERTH, &bed.spec(MASK)?)?.ok()?], ["0", "0"]);
+    let client = env.daemon("ctr", &run)?;
+    eventually(|| env.read("/run/tmp/hung"))?;
+    assert_eq!([neighbour.exec(MASK)?, env.run_spec(BERTH, &env.spec(MASK)?)?.ok()?], ["0", "0"]);
 
-    bed.stop(client, "KILL").and_then(|()| bed.assert_only(&traces))?;
+    env.stop(client, "KILL").and_then(|()| env.assert_only(&baseline))?;
     assert_eq!(neighbour.exec(MASK)?, "0-1");
     Ok(())
 }
 
 #[test]
 fn a_container_that_someone_else_has_frozen_can_still_be_moved_and_removed() -> Result<()> {
-    let bed = Bed::new()?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
-    let dir = bed.cgroup_dir("freezer", &bed.cgroup_of("shared", "c"));
-    let (file, value, state, frozen) = match bed.is_cgroup_v2() {
+    let env = TestEnv::new()?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
+    let dir = env.cgroup_dir("freezer", &env.cgroup_of("shared", "c"));
+    let (file, value, state, frozen) = match env.is_cgroup_v2() {
         true => ("cgroup.freeze", "1", "cgroup.events", "frozen 1"),
         false => ("freezer.state", "FROZEN", "freezer.state", "FROZEN"),
     };
-    bed.write(format!("{dir}/{file}"), value)?;
-    await_eq(|| Ok(bed.read(format!("{dir}/{state}"))?.contains(frozen)), true)?;
+    env.write(format!("{dir}/{file}"), value)?;
+    await_eq(|| Ok(env.read(format!("{dir}/{state}"))?.contains(frozen)), true)?;
     assert!(with_deadline(Duration::from_millis(200), || task.exec("true")).is_err());
-    let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
-    assert_eq!([bed.mask(owner.pid)?, bed.mask(task.pid)?], ["1", "0"]);
+    let owner = env.launch("owner", &reserving(&env, IDLE)?)?;
+    assert_eq!([env.mask(owner.pid)?, env.mask(task.pid)?], ["1", "0"]);
     owner.remove()?;
-    assert_eq!(bed.mask(task.pid)?, "0-1");
+    assert_eq!(env.mask(task.pid)?, "0-1");
     task.metrics()?;
-    task.remove().and_then(|()| bed.assert_clean())
+    task.remove().and_then(|()| env.assert_clean())
 }

@@ -1,7 +1,7 @@
 //! CRI handlers as operators write them.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Options, Pod, RUNC};
+use berth_integration::{BERTH, Options, Pod, RUNC, TestEnv};
 
 use crate::{IDLE, MASK};
 
@@ -10,20 +10,20 @@ fn the_handler_named_runc_can_have_berths_type_and_keeps_runcs_options() -> Resu
     for containerd in ["containerd-1.7", "containerd-2.1"] {
         for (option, engine) in [("NextYear = 1", "native"), ("binaryName = 'runc'", "runc")] {
             let options = Options { containerd, cri: true, engine: "auto", ..Options::default() };
-            let bed = Bed::with(options)?;
-            bed.stop_containerd("TERM")?;
+            let env = TestEnv::with(options)?;
+            env.stop_containerd("TERM")?;
             let handler = format!("{BERTH:?}\npod_annotations = ['berth.*']\noptions.{option}");
             let file =
-                bed.read("/run/containerd.toml")?.replacen(&format!("{RUNC:?}"), &handler, 1);
-            bed.write("/run/containerd.toml", file)?;
-            bed.start_containerd().and_then(|()| bed.import_image("k8s.io"))?;
+                env.read("/run/containerd.toml")?.replacen(&format!("{RUNC:?}"), &handler, 1);
+            env.write("/run/containerd.toml", file)?;
+            env.start_containerd().and_then(|()| env.import_image("k8s.io"))?;
 
-            let pod = Pod::run(&bed, "", "p", &[("berth.cores", "1")])?;
+            let pod = Pod::run(&env, "", "p", &[("berth.cores", "1")])?;
             let app = pod.start("app", 1, IDLE)?;
             assert_eq!(app.probe(MASK, 60)?.ok()?, "1");
-            assert_eq!(bed.berth_json(&format!("ps {}", app.id))?[0]["engine"], engine);
+            assert_eq!(env.berth_json(&format!("ps {}", app.id))?[0]["engine"], engine);
             if engine == "native" {
-                bed.await_log(r#"ignoring unknown runtime option \"NextYear\""#)?;
+                env.await_log(r#"ignoring unknown runtime option \"NextYear\""#)?;
             }
         }
     }

@@ -1,7 +1,7 @@
 //! A spec's OCI hooks.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Io, Options, RUNC, Status, await_eq};
+use berth_integration::{BERTH, Io, Options, RUNC, Status, TestEnv, await_eq};
 use serde_json::{Value, json};
 
 use crate::{IDLE, assert_contains, push, reserving};
@@ -16,9 +16,9 @@ fn every_stage_runs_in_order_with_the_state_that_runc_gives_it() -> Result<()> {
 }
 
 fn every_stage(runtime: &str) -> Result<()> {
-    let bed = Bed::native()?;
-    let mut spec = bed.spec(IDLE)?;
-    bed.write("/run/hooks/log", "")?;
+    let env = TestEnv::native()?;
+    let mut spec = env.spec(IDLE)?;
+    env.write("/run/hooks/log", "")?;
     push(&mut spec["mounts"], crate::bind("/run/hooks", "/run/hooks", &["bind"]));
     for stage in
         ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"]
@@ -26,19 +26,19 @@ fn every_stage(runtime: &str) -> Result<()> {
         spec["hooks"][stage] =
             hook(&format!(r#"read -r state; echo "{stage} $0 $WORD $state" >>/run/hooks/log"#));
     }
-    let task = bed.create_with(runtime, "c", &spec, Io::to_file())?;
-    assert!(!bed.read("/run/hooks/log")?.contains("startContainer"));
+    let task = env.create_with(runtime, "c", &spec, Io::to_file())?;
+    assert!(!env.read("/run/hooks/log")?.contains("startContainer"));
     task.start()?;
     let pid = task.pid;
     assert_eq!(task.exec("echo runs")?, "runs");
     task.remove()?;
-    bed.assert_clean()?;
+    env.assert_clean()?;
 
     let mut seen = Vec::new();
-    for line in bed.read("/run/hooks/log")?.lines() {
+    for line in env.read("/run/hooks/log")?.lines() {
         let (stage, state) = line.split_once(" /named/sh given ").unwrap_or_default();
         let state: Value = serde_json::from_str(state)?;
-        assert_eq!((&state["id"], &state["bundle"]), (&"c".into(), &bed.bundle("c").into()));
+        assert_eq!((&state["id"], &state["bundle"]), (&"c".into(), &env.bundle("c").into()));
         seen.push(format!(
             "{stage} {} {}",
             state["status"].as_str().unwrap_or_default(),
@@ -50,7 +50,8 @@ fn every_stage(runtime: &str) -> Result<()> {
          startContainer created 1, poststart running {pid}, poststop stopped null"
     );
     if runtime == RUNC {
-        // runc 1.4 runs poststart too early, at the create; later releases do as berth does.
+        // runc 1.4 runs poststart hooks at the create (libcontainer's `Container.start`). Later
+        // releases run them at the start, as berth does.
         let early = |line: &String| line.starts_with("poststart");
         let expected: Vec<_> =
             expected.split(", ").map(str::to_owned).filter(|line| !early(line)).collect();
@@ -64,7 +65,7 @@ fn every_stage(runtime: &str) -> Result<()> {
 
 #[test]
 fn a_hook_that_fails_or_hangs_fails_the_task_with_its_reason() -> Result<()> {
-    let bed = Bed::native()?;
+    let env = TestEnv::native()?;
     let mut hanging = hook("exec /bin/sleep 600");
     hanging[0]["timeout"] = 1.into();
     let failing = hook("echo broken >&2; exit 3");
@@ -75,31 +76,31 @@ fn a_hook_that_fails_or_hangs_fails_the_task_with_its_reason() -> Result<()> {
         ("startContainer", &failing, "broken"),
         ("poststart", &failing, "broken"),
     ] {
-        let mut spec = reserving(&bed, IDLE)?;
+        let mut spec = reserving(&env, IDLE)?;
         spec["hooks"][stage] = hook.clone();
-        let message = Status::of(bed.run_spec(BERTH, &spec))?.message;
+        let message = Status::of(env.run_spec(BERTH, &spec))?.message;
         assert_contains(&message, &format!("{stage} hook"));
         assert_contains(&message, reason);
-        bed.assert_clean()?;
+        env.assert_clean()?;
     }
     Ok(())
 }
 
 #[test]
 fn a_bad_hook_stops_the_same_stages_as_under_runc() -> Result<()> {
-    let bed = Bed::native()?;
+    let env = TestEnv::native()?;
     let stages = ["prestart", "createRuntime", "createContainer", "startContainer", "poststop"];
     let outcome = |runtime, bad: &str, script: &str| {
-        bed.write("/run/hooks/log", "")?;
-        let mut spec = bed.spec("echo program >>/run/hooks/log")?;
+        env.write("/run/hooks/log", "")?;
+        let mut spec = env.spec("echo program >>/run/hooks/log")?;
         push(&mut spec["mounts"], crate::bind("/run/hooks", "/run/hooks", &["bind"]));
         for stage in stages {
             let rest = if stage == bad { script } else { "true" };
             spec["hooks"][stage] = hook(&format!("echo {stage} >>/run/hooks/log; {rest}"));
         }
         spec["hooks"][bad][0]["timeout"] = 2.into();
-        let succeeded = bed.run_spec(runtime, &spec).is_ok_and(|ran| ran.status == 0);
-        anyhow::Ok((succeeded, bed.read("/run/hooks/log")?))
+        let succeeded = env.run_spec(runtime, &spec).is_ok_and(|result| result.status == 0);
+        anyhow::Ok((succeeded, env.read("/run/hooks/log")?))
     };
     let failures = stages[..4].iter().map(|&stage| (stage, "exit 3"));
     for (stage, script) in failures.chain([("createRuntime", "exec /bin/sleep 600")]) {
@@ -118,34 +119,35 @@ fn a_bad_hook_stops_the_same_stages_as_under_runc() -> Result<()> {
 
 #[test]
 fn containerds_environment_reaches_neither_init_nor_the_hooks_that_init_runs() -> Result<()> {
-    let bed = Bed::with(Options { wrapper: &["env", "SECRET=containerds"], ..Options::default() })?;
-    let mut spec = bed.spec(IDLE)?;
-    bed.write("/run/hooks/log", "")?;
+    let env =
+        TestEnv::with(Options { wrapper: &["env", "SECRET=containerds"], ..Options::default() })?;
+    let mut spec = env.spec(IDLE)?;
+    env.write("/run/hooks/log", "")?;
     push(&mut spec["mounts"], crate::bind("/run/hooks", "/run/hooks", &["bind"]));
     for stage in ["createRuntime", "createContainer", "startContainer"] {
         let home = if stage == "createRuntime" { "" } else { " $HOME" };
         let script = format!(r#"echo "{stage} $SECRET{home}" >>/run/hooks/log"#);
         spec["hooks"][stage] = json!([{"path": "/bin/sh", "args": ["sh", "-c", script]}]);
     }
-    let task = bed.create("c", &spec)?;
-    assert!(!bed.read(format!("/proc/{}/environ", task.pid))?.contains("SECRET"));
+    let task = env.create("c", &spec)?;
+    assert!(!env.read(format!("/proc/{}/environ", task.pid))?.contains("SECRET"));
     task.start()?;
     let expected = "createRuntime containerds\ncreateContainer  \nstartContainer  /root\n";
-    await_eq(|| bed.read("/run/hooks/log"), expected)
+    await_eq(|| env.read("/run/hooks/log"), expected)
 }
 
 #[test]
 fn poststop_hooks_run_once_and_only_when_runc_would_run_them() -> Result<()> {
-    let bed = Bed::new()?;
+    let env = TestEnv::new()?;
     type Change = fn(&mut Value);
     let runs = |runtime, change: Change| {
-        bed.write("/run/hooks/log", "")?;
-        let mut spec = bed.spec("true")?;
+        env.write("/run/hooks/log", "")?;
+        let mut spec = env.spec("true")?;
         spec["hooks"]["poststop"] = hook("echo ran >>/run/hooks/log");
         change(&mut spec);
-        let _ = bed.run_spec(runtime, &spec);
-        bed.assert_clean()?;
-        anyhow::Ok(bed.read("/run/hooks/log")?.lines().count())
+        let _ = env.run_spec(runtime, &spec);
+        env.assert_clean()?;
+        anyhow::Ok(env.read("/run/hooks/log")?.lines().count())
     };
     let changes: [(Change, usize); 5] = [
         (|_| {}, 1),
@@ -160,11 +162,11 @@ fn poststop_hooks_run_once_and_only_when_runc_would_run_them() -> Result<()> {
     assert_eq!(runs(BERTH, |spec| spec["annotations"]["berth.cores"] = "2".into())?, 0);
 
     // The first delete dies in the hook, and the second must not run it again.
-    bed.write("/run/hooks/log", "")?;
-    let mut spec = bed.spec(IDLE)?;
+    env.write("/run/hooks/log", "")?;
+    let mut spec = env.spec(IDLE)?;
     spec["hooks"]["poststop"] = hook("echo ran >>/run/hooks/log; kill -KILL $PPID");
-    let _ = bed.launch("c", &spec)?.remove();
-    bed.purge("c")?;
-    assert_eq!(bed.read("/run/hooks/log")?, "ran\n");
-    bed.assert_clean()
+    let _ = env.launch("c", &spec)?.remove();
+    env.purge("c")?;
+    assert_eq!(env.read("/run/hooks/log")?, "ran\n");
+    env.assert_clean()
 }

@@ -1,14 +1,14 @@
-//! `berth.isolation=host`: CPUs that are taken from every process on the machine.
+//! `berth.isolation=host`: CPUs that are taken from every process on the host.
 
 use std::process::{Child, Command};
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{Bed, Events, Io, RUNC, eventually};
+use berth_integration::{Events, Io, RUNC, TestEnv, eventually};
 use serde_json::{Value, json};
 
 use crate::{IDLE, MASK, SIGKILL, annotated};
 
-/// A busy loop outside the box.
+/// A busy loop outside the sandbox.
 struct HostLoop(Child);
 
 impl HostLoop {
@@ -45,21 +45,21 @@ impl Drop for HostLoop {
     }
 }
 
-fn bed() -> Result<Bed> {
-    let bed = Bed::whole_guest()?;
-    bed.set_settings("allow_host_isolation = true")?;
-    bed.allow_partitions("1-7")?;
-    Ok(bed)
+fn test_env() -> Result<TestEnv> {
+    let env = TestEnv::whole_guest()?;
+    env.set_settings("allow_host_isolation = true")?;
+    env.allow_partitions("1-7")?;
+    Ok(env)
 }
 
-fn isolated(bed: &Bed, keys: &[(&str, &str)]) -> Result<Value> {
-    annotated(bed, IDLE, &[keys, &[("berth.isolation", "host")]].concat())
+fn isolated(env: &TestEnv, keys: &[(&str, &str)]) -> Result<Value> {
+    annotated(env, IDLE, &[keys, &[("berth.isolation", "host")]].concat())
 }
 
 #[track_caller]
-fn assert_no_exclusive_cpus(bed: &Bed) -> Result<()> {
+fn assert_no_exclusive_cpus(env: &TestEnv) -> Result<()> {
     let marks =
-        bed.sh("find /sys/fs/cgroup -mindepth 2 -name cpuset.cpus.exclusive -exec cat {} +")?;
+        env.sh("find /sys/fs/cgroup -mindepth 2 -name cpuset.cpus.exclusive -exec cat {} +")?;
     assert_eq!(marks, "");
     Ok(())
 }
@@ -67,63 +67,63 @@ fn assert_no_exclusive_cpus(bed: &Bed) -> Result<()> {
 #[test]
 #[ignore = "needs the guest: it takes CPUs from the host"]
 fn a_host_loop_and_a_runc_container_are_moved_off_and_come_back() -> Result<()> {
-    let bed = bed()?;
+    let env = test_env()?;
     let busy = HostLoop::start_on("4")?;
-    let foreign = bed.create_with(RUNC, "foreign", &bed.spec(IDLE)?, Io::to_file())?;
+    let foreign = env.create_with(RUNC, "foreign", &env.spec(IDLE)?, Io::to_file())?;
     foreign.start()?;
-    let masks = || anyhow::Ok([busy.mask()?, bed.mask(foreign.pid)?]);
+    let masks = || anyhow::Ok([busy.mask()?, env.mask(foreign.pid)?]);
     assert_eq!(masks()?, ["0-7", "0-7"]);
 
-    let owner = bed.create("owner", &isolated(&bed, &[("berth.cpuset", "4-5")])?)?;
+    let owner = env.create("owner", &isolated(&env, &[("berth.cpuset", "4-5")])?)?;
     assert_eq!(masks()?, ["0-3,6-7", "0-3,6-7"]);
     assert!(![4, 5].contains(&busy.cpu()?));
     owner.start()?;
-    if bed.systemd {
-        bed.sh("systemctl daemon-reload")?;
+    if env.systemd {
+        env.sh("systemctl daemon-reload")?;
     }
-    assert_eq!([bed.mask(owner.pid)?, owner.exec(MASK)?], ["4-5", "4-5"]);
+    assert_eq!([env.mask(owner.pid)?, owner.exec(MASK)?], ["4-5", "4-5"]);
 
-    // Containers that start meanwhile see a smaller machine, and must not remember that.
-    let shared = bed.launch("shared", &bed.spec(IDLE)?)?;
-    let mut spec = bed.spec(IDLE)?;
+    // Containers that start meanwhile see fewer CPUs, and must get the rest back afterwards.
+    let shared = env.launch("shared", &env.spec(IDLE)?)?;
+    let mut spec = env.spec(IDLE)?;
     spec["linux"]["resources"]["cpu"] = json!({"cpus": "3-4"});
-    let pinned = bed.launch("pinned", &spec)?;
+    let pinned = env.launch("pinned", &spec)?;
     assert_eq!(
-        [bed.mask(shared.pid)?, bed.mask(pinned.pid)?, busy.mask()?],
+        [env.mask(shared.pid)?, env.mask(pinned.pid)?, busy.mask()?],
         ["0-3,6-7", "3", "0-3,6-7"]
     );
 
     owner.kill(SIGKILL)?;
     owner.wait()?;
     assert_eq!(masks()?, ["0-7", "0-7"]);
-    assert_eq!([bed.mask(shared.pid)?, bed.mask(pinned.pid)?], ["0-7", "3-4"]);
-    assert_eq!(bed.shim_masks()?, ["0-7"]);
-    assert_no_exclusive_cpus(&bed)
+    assert_eq!([env.mask(shared.pid)?, env.mask(pinned.pid)?], ["0-7", "3-4"]);
+    assert_eq!(env.shim_masks()?, ["0-7"]);
+    assert_no_exclusive_cpus(&env)
 }
 
 #[test]
 #[ignore = "needs the guest: it takes CPUs from the host"]
 fn partitions_hold_idle_siblings_and_end_one_by_one_even_with_a_killed_shim() -> Result<()> {
-    let bed = bed()?;
+    let env = test_env()?;
     let busy = HostLoop::start_on("3")?;
     let keys = [("berth.cores", "2"), ("berth.smt", "off"), ("berth.exec-cpus", "first")];
-    let first = bed.launch("first", &isolated(&bed, &keys)?)?;
-    assert_eq!([bed.mask(first.pid)?, first.exec(MASK)?, busy.mask()?], ["4,6", "4", "0-3"]);
-    let spec = isolated(&bed, &[("berth.cores", "2")])?;
-    let second = bed.launch("second", &spec)?;
-    assert_eq!([bed.mask(second.pid)?, busy.mask()?], ["2-3", "0-1"]);
+    let first = env.launch("first", &isolated(&env, &keys)?)?;
+    assert_eq!([env.mask(first.pid)?, first.exec(MASK)?, busy.mask()?], ["4,6", "4", "0-3"]);
+    let spec = isolated(&env, &[("berth.cores", "2")])?;
+    let second = env.launch("second", &spec)?;
+    assert_eq!([env.mask(second.pid)?, busy.mask()?], ["2-3", "0-1"]);
 
-    let mut events = Events::subscribe(&bed)?;
-    bed.kill("KILL", bed.status(first.pid, "PPid")?.parse()?)?;
+    let mut events = Events::subscribe(&env)?;
+    env.kill("KILL", env.status(first.pid, "PPid")?.parse()?)?;
     events.until("exit first")?;
-    assert_eq!([bed.mask(second.pid)?, busy.mask()?], ["2-3", "0-1,4-7"]);
+    assert_eq!([env.mask(second.pid)?, busy.mask()?], ["2-3", "0-1,4-7"]);
     second.remove()?;
     for _ in 0..3 {
-        let again = bed.launch("second", &spec)?;
+        let again = env.launch("second", &spec)?;
         assert_eq!(busy.mask()?, "0-1,4-7");
         again.remove()?;
     }
     assert_eq!(busy.mask()?, "0-7");
-    assert_no_exclusive_cpus(&bed)?;
-    bed.assert_clean()
+    assert_no_exclusive_cpus(&env)?;
+    env.assert_clean()
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use berth_integration::{IMAGE, Kubernetes, await_eq, eventually, read_example};
 use serde_json::{Value, json};
 
-use crate::{GLUTTON, IDLE, MASK, MIB, assert_contains};
+use crate::{IDLE, MASK, MEMORY_HOG, MIB, assert_contains};
 
 const READY: &str = r#"{.status.conditions[?(@.type=="Ready")].status}"#;
 
@@ -25,7 +25,7 @@ fn pid(cluster: &Kubernetes, pod: &str, name: &str) -> Result<u32> {
 }
 
 /// The masks of the pause containers and of the shims.
-fn bystanders(cluster: &Kubernetes) -> Result<Vec<String>> {
+fn pause_and_shim_masks(cluster: &Kubernetes) -> Result<Vec<String>> {
     let pauses = cluster.processes().into_iter().filter(|it| it.command == "sleep 86400");
     let masks = pauses.map(|pause| cluster.mask(pause.pid));
     masks.chain(cluster.shim_masks()?.into_iter().map(Ok)).collect()
@@ -33,28 +33,35 @@ fn bystanders(cluster: &Kubernetes) -> Result<Vec<String>> {
 
 fn delete_all(cluster: &Kubernetes) -> Result<()> {
     cluster.kubectl("delete pods --all", &[])?.ok()?;
-    let left = || Ok(["reserved", "pooled", "shims"].map(|shelf| cluster.ledger(shelf).len()));
-    await_eq(left, [0; 3]).and(await_eq(|| Ok(cluster.helpers()), []))
+    let left = || Ok(["reserved", "pooled", "shims"].map(|dir| cluster.ledger(dir).len()));
+    await_eq(left, [0; 3]).and(await_eq(|| Ok(cluster.shim_processes()), []))
 }
 
-/// A cluster takes a while to start, so this one is used for much.
+/// A cluster is slow to start, so this one test checks many things.
 #[test]
-fn pods_live_their_whole_lives_without_a_cpu_manager() -> Result<()> {
+fn the_pod_lifecycle_works_without_a_cpu_manager() -> Result<()> {
     let cluster = &Kubernetes::start("none")?;
     create_web(cluster)?;
-    let mut glutton = container("app", &format!("exec {GLUTTON}"));
-    glutton["resources"] = json!({"limits": {"memory": "16Mi"}});
+    let mut memory_hog = container("app", &format!("exec {MEMORY_HOG}"));
+    memory_hog["resources"] = json!({"limits": {"memory": "16Mi"}});
     let spec =
-        json!({"runtimeClassName": "berth", "restartPolicy": "Never", "containers": [glutton]});
-    cluster.create_pod("glutton", json!({}), spec)?;
+        json!({"runtimeClassName": "berth", "restartPolicy": "Never", "containers": [memory_hog]});
+    cluster.create_pod("memory-hog", json!({}), spec)?;
     let spec = json!({"runtimeClassName": "berth", "containers": [container("app", IDLE)]});
     cluster.create_pod("typo", json!({"berth.core": "1"}), spec)?;
 
-    for step in [placed, streams, resized, measured, kubelet_restarts, container_restarts] {
+    for step in [
+        check_placement,
+        check_streams,
+        check_resize,
+        check_statistics,
+        check_kubelet_restart,
+        check_container_restart,
+    ] {
         step(cluster)?;
     }
     let reason = "{.status.containerStatuses[0].state.terminated.reason}";
-    cluster.await_field("pod/glutton", reason, "OOMKilled")?;
+    cluster.await_field("pod/memory-hog", reason, "OOMKilled")?;
     let events = cluster.kubectl("get events --field-selector involvedObject.name=typo", &[])?;
     assert_contains(&events.ok()?, "the nearest valid key is berth.cores");
     delete_all(cluster)?;
@@ -85,13 +92,13 @@ fn create_web(cluster: &Kubernetes) -> Result<()> {
     cluster.create_pod("web", json!({"berth.cores/prepare": "1", "berth.cores/app": "1"}), spec)
 }
 
-fn placed(cluster: &Kubernetes) -> Result<()> {
+fn check_placement(cluster: &Kubernetes) -> Result<()> {
     cluster.await_field("pod/web", READY, "True")?;
     assert_eq!([logs(cluster, "web", "prepare")?, logs(cluster, "web", "app")?], ["1", "1"]);
     assert_eq!(cluster.kubectl("exec web -c sidecar -- sh -c", &[MASK])?.ok()?, "0");
     // The shims of the pod that is refused come and go, and are moved only at their first create.
     eventually(|| {
-        let masks = bystanders(cluster)?;
+        let masks = pause_and_shim_masks(cluster)?;
         ensure!(masks.len() > 1 && masks.iter().all(|mask| mask == "0"), "{masks:?}");
         Ok(())
     })?;
@@ -103,12 +110,15 @@ fn placed(cluster: &Kubernetes) -> Result<()> {
     Ok(())
 }
 
-fn streams(cluster: &Kubernetes) -> Result<()> {
+fn check_streams(cluster: &Kubernetes) -> Result<()> {
     let kubectl = "kubectl --kubeconfig /run/kube/config";
     assert_eq!(cluster.sh(&format!("seq 20000 | {kubectl} exec -i web -c app -- wc -l"))?, "20000");
-    let ran =
+    let result =
         cluster.kubectl("exec web -c app -- sh -c", &["echo $BERTH_CPUS; echo e >&2; exit 4"])?;
-    assert_eq!((ran.status, &*ran.stdout, ran.stderr.lines().next()), (4, "1\n", Some("e")));
+    assert_eq!(
+        (result.status, &*result.stdout, result.stderr.lines().next()),
+        (4, "1\n", Some("e"))
+    );
 
     let attach = format!("(echo hello; sleep 700) | {kubectl} attach -qi web -c app");
     let _client = cluster.daemon("attach", &["sh", "-c", &attach])?;
@@ -116,7 +126,7 @@ fn streams(cluster: &Kubernetes) -> Result<()> {
     await_eq(|| logs(cluster, "web", "app"), "1\nheard hello")
 }
 
-fn resized(cluster: &Kubernetes) -> Result<()> {
+fn check_resize(cluster: &Kubernetes) -> Result<()> {
     let app = pid(cluster, "web", "app")?;
     let resources = json!({"limits": {"memory": "48Mi"}});
     let patch = json!({"spec": {"containers": [{"name": "app", "resources": resources}]}});
@@ -133,7 +143,7 @@ fn resized(cluster: &Kubernetes) -> Result<()> {
     Ok(())
 }
 
-fn measured(cluster: &Kubernetes) -> Result<()> {
+fn check_statistics(cluster: &Kubernetes) -> Result<()> {
     let named = |list: &Value, pointer: &str, name: &str| {
         let is_it = |item: &&Value| item.pointer(pointer).is_some_and(|it| it == name);
         list.as_array().into_iter().flatten().find(is_it).cloned().context("no statistics yet")
@@ -141,16 +151,16 @@ fn measured(cluster: &Kubernetes) -> Result<()> {
     eventually(|| {
         let summary = cluster.ask_kubelet("stats/summary?only_cpu_and_memory=true")?;
         let pod = named(&summary["pods"], "/podRef/name", "web")?;
-        for figures in [&named(&pod["containers"], "/name", "app")?, &pod] {
-            let memory = figures["memory"]["workingSetBytes"].as_u64();
-            let cpu = figures["cpu"]["usageCoreNanoSeconds"].as_u64();
-            ensure!(memory > Some(9_000_000) && cpu > Some(0), "{figures}");
+        for statistics in [&named(&pod["containers"], "/name", "app")?, &pod] {
+            let memory = statistics["memory"]["workingSetBytes"].as_u64();
+            let cpu = statistics["cpu"]["usageCoreNanoSeconds"].as_u64();
+            ensure!(memory > Some(9_000_000) && cpu > Some(0), "{statistics}");
         }
         Ok(())
     })
 }
 
-fn kubelet_restarts(cluster: &Kubernetes) -> Result<()> {
+fn check_kubelet_restart(cluster: &Kubernetes) -> Result<()> {
     let app = pid(cluster, "web", "app")?;
     cluster.restart_kubelet()?;
     eventually(|| cluster.kubectl("exec web -c app -- rm /tmp/ready", &[])?.ok())?;
@@ -159,7 +169,7 @@ fn kubelet_restarts(cluster: &Kubernetes) -> Result<()> {
     Ok(())
 }
 
-fn container_restarts(cluster: &Kubernetes) -> Result<()> {
+fn check_container_restart(cluster: &Kubernetes) -> Result<()> {
     cluster.sh(&format!("echo quit >/proc/{}/fd/0", pid(cluster, "web", "app")?))?;
     let status =
         "{.status.containerStatuses[0]['restartCount','ready']} {..lastState.terminated.exitCode}";
@@ -183,7 +193,7 @@ fn the_static_policys_cpu_is_adopted_and_empty_before_its_owner_starts() -> Resu
     let spec = json!({"runtimeClassName": "berth", "hostPID": true, "containers": [owner]});
     cluster.create_pod("owner", json!({}), spec)?;
     await_eq(|| logs(cluster, "owner", "app"), "1 1 0")?;
-    assert_eq!(bystanders(cluster)?, ["0"; 3]);
+    assert_eq!(pause_and_shim_masks(cluster)?, ["0"; 3]);
     assert_contains(&cluster.berth("cores 1")?.ok()?, "(owner/app), reserved: kubelet chose them");
 
     // A kubelet that has restarted sends every container its cpuset again.
@@ -194,6 +204,6 @@ fn the_static_policys_cpu_is_adopted_and_empty_before_its_owner_starts() -> Resu
         ["1", "0"]
     );
     cluster.kubectl("delete pod owner", &[])?.ok()?;
-    await_eq(|| bystanders(cluster), ["0-1"; 2])?;
+    await_eq(|| pause_and_shim_masks(cluster), ["0-1"; 2])?;
     delete_all(cluster)
 }

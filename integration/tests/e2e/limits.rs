@@ -1,25 +1,25 @@
 //! Limits and updates, checked against the cgroup's own files.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Code, Events, Status};
+use berth_integration::{BERTH, Code, Events, Status, TestEnv};
 use serde_json::json;
 
-use crate::{IDLE, MIB, assert_contains, cgroup_file, limited, reserving, rounds};
+use crate::{IDLE, MIB, assert_contains, cgroup_file, iterations, limited, reserving};
 
 /// Reads a file of container `c`'s cgroup, by its v1 or its v2 name.
-fn file(bed: &Bed, class: &str, v1: &str, v2: &str) -> Result<String> {
-    let text = cgroup_file(bed, class, "c", if bed.is_cgroup_v2() { v2 } else { v1 })?;
+fn file(env: &TestEnv, class: &str, v1: &str, v2: &str) -> Result<String> {
+    let text = cgroup_file(env, class, "c", if env.is_cgroup_v2() { v2 } else { v1 })?;
     Ok(text.split_whitespace().next().unwrap_or_default().to_owned())
 }
 
 #[test]
 fn limits_reach_the_kernel_and_an_update_changes_only_what_it_names() -> Result<()> {
-    let bed = Bed::new()?;
-    let mut spec = bed.spec(IDLE)?;
+    let env = TestEnv::new()?;
+    let mut spec = env.spec(IDLE)?;
     spec["linux"]["resources"]["memory"] = json!({"limit": 32 * MIB, "swap": 32 * MIB});
     spec["linux"]["resources"]["cpu"] = json!({"shares": 512, "quota": 50_000, "period": 100_000});
     spec["linux"]["resources"]["pids"] = json!({"limit": 20});
-    let task = bed.launch("c", &spec)?;
+    let task = env.launch("c", &spec)?;
     let limits = || -> Result<Vec<u64>> {
         let files = [
             ("memory.limit_in_bytes", "memory.max"),
@@ -28,9 +28,9 @@ fn limits_reach_the_kernel_and_an_update_changes_only_what_it_names() -> Result<
             ("cpu.cfs_quota_us", "cpu.max"),
             ("pids.max", "pids.max"),
         ];
-        files.iter().map(|(v1, v2)| Ok(file(&bed, "shared", v1, v2)?.parse()?)).collect()
+        files.iter().map(|(v1, v2)| Ok(file(&env, "shared", v1, v2)?.parse()?)).collect()
     };
-    let pick = |v1, v2| if bed.is_cgroup_v2() { v2 } else { v1 };
+    let pick = |v1, v2| if env.is_cgroup_v2() { v2 } else { v1 };
     assert_eq!(limits()?, [32 * MIB, pick(32 * MIB, 0), pick(512, 59), 50_000, 20]);
 
     task.update(
@@ -40,28 +40,28 @@ fn limits_reach_the_kernel_and_an_update_changes_only_what_it_names() -> Result<
     task.update(&json!({"memory": {"limit": 16 * MIB, "swap": 16 * MIB}, "pids": {"limit": 9}}))?;
     assert_eq!(limits()?, [16 * MIB, pick(16 * MIB, 0), pick(512, 59), 50_000, 9]);
     task.update(&json!({"memory": {"limit": 0, "shiny": 1}}))?;
-    bed.await_log("memory.shiny")?;
+    env.await_log("memory.shiny")?;
 
     // Nothing of an update is applied if a later part of it is wrong.
     let pages = json!([{"pageSize": "../2MB", "limit": 0}]);
     let wrong = json!({"cpu": {"cpus": "0", "quota": 70_000}, "hugepageLimits": pages});
     assert_eq!(Status::of(task.update(&wrong))?.code, Code::INVALID_ARGUMENT);
-    assert_eq!((limits()?[3], &*bed.mask(task.pid)?), (50_000, "0-1"));
+    assert_eq!((limits()?[3], &*env.mask(task.pid)?), (50_000, "0-1"));
     // Nor if the kernel refuses a part.
     let wrong = json!({"cpu": {"cpus": "0", "quota": 70_000}, "pids": {"limit": 1 << 30}});
     assert_contains(&Status::of(task.update(&wrong))?.message, "pids.max");
-    assert_eq!((limits()?[3], &*bed.mask(task.pid)?), (50_000, "0-1"));
+    assert_eq!((limits()?[3], &*env.mask(task.pid)?), (50_000, "0-1"));
     Ok(())
 }
 
 #[test]
 fn a_reservation_has_no_quota_unless_that_is_below_its_cpus() -> Result<()> {
-    let bed = Bed::new()?;
-    let mut spec = reserving(&bed, IDLE)?;
+    let env = TestEnv::new()?;
+    let mut spec = reserving(&env, IDLE)?;
     spec["linux"]["resources"]["cpu"] = json!({"quota": 100_000, "period": 100_000});
-    let task = bed.launch("c", &spec)?;
+    let task = env.launch("c", &spec)?;
     let quota = || {
-        file(&bed, "reserved", "cpu.cfs_quota_us", "cpu.max").map(|text| text.replace("max", "-1"))
+        file(&env, "reserved", "cpu.cfs_quota_us", "cpu.max").map(|text| text.replace("max", "-1"))
     };
     assert_eq!(quota()?, "-1");
     task.update(&json!({"cpu": {"quota": 40_000}}))?;
@@ -73,10 +73,10 @@ fn a_reservation_has_no_quota_unless_that_is_below_its_cpus() -> Result<()> {
 
 #[test]
 fn a_hundred_starts_within_two_mebibytes_see_no_oom_kill() -> Result<()> {
-    let bed = Bed::native()?;
-    let (spec, mut events) = (limited(&bed, "echo fits", 2)?, Events::subscribe(&bed)?);
-    for _ in rounds(100) {
-        assert_eq!(bed.create("c", &spec)?.run()?.ok()?, "fits");
+    let env = TestEnv::native()?;
+    let (spec, mut events) = (limited(&env, "echo fits", 2)?, Events::subscribe(&env)?);
+    for _ in iterations(100) {
+        assert_eq!(env.create("c", &spec)?.run()?.ok()?, "fits");
         assert_eq!(events.until("delete")?, ["create", "start", "exit c 0", "delete"]);
     }
     Ok(())
@@ -84,29 +84,29 @@ fn a_hundred_starts_within_two_mebibytes_see_no_oom_kill() -> Result<()> {
 
 #[test]
 fn a_container_starts_within_one_mebibyte_or_one_pid() -> Result<()> {
-    let bed = Bed::native()?;
-    let mut spec = limited(&bed, IDLE, 1)?;
+    let env = TestEnv::native()?;
+    let mut spec = limited(&env, IDLE, 1)?;
     for _ in 0..10 {
-        let task = bed.launch("c", &spec)?;
+        let task = env.launch("c", &spec)?;
         assert_eq!(task.exec("echo fits")?, "fits");
         task.remove()?;
     }
-    let mut single = bed.spec("echo alone")?;
+    let mut single = env.spec("echo alone")?;
     single["linux"]["resources"]["pids"] = json!({"limit": 1});
-    assert_eq!(bed.run_spec(BERTH, &single)?.ok()?, "alone");
+    assert_eq!(env.run_spec(BERTH, &single)?.ok()?, "alone");
     spec["linux"]["resources"]["memory"] = json!({"limit": 8192, "swap": 8192});
-    assert!(bed.run_spec(BERTH, &spec).is_err());
-    bed.assert_clean()
+    assert!(env.run_spec(BERTH, &spec).is_err());
+    env.assert_clean()
 }
 
 #[test]
 fn a_period_is_kept_while_there_is_no_quota() -> Result<()> {
-    let bed = Bed::new()?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let env = TestEnv::new()?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
     task.update(&json!({"cpu": {"period": 50_000}}))?;
     task.update(&json!({"cpu": {"quota": 20_000}}))?;
-    let name = if bed.is_cgroup_v2() { "cpu.max" } else { "cpu.cfs_period_us" };
-    let text = cgroup_file(&bed, "shared", "c", name)?;
+    let name = if env.is_cgroup_v2() { "cpu.max" } else { "cpu.cfs_period_us" };
+    let text = cgroup_file(&env, "shared", "c", name)?;
     assert!(text.ends_with("50000"), "{text}");
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! berth under real engines. Each test has a box of its own, and reads its results from the kernel.
+//! Tests of berth under real container managers. Each test has its own sandbox, and reads its
+//! results from the kernel.
 
 mod adoption;
 mod bad_input;

@@ -1,17 +1,17 @@
 //! `berth stats` and `berth metrics`.
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{BERTH, Bed, Io, Options, Pod, await_eq, eventually};
+use berth_integration::{BERTH, Io, Options, Pod, TestEnv, await_eq, eventually};
 use serde_json::json;
 
 use crate::{IDLE, MIB, annotated, assert_contains, await_file, cgroup_file, fifo, limited, push};
 
 #[test]
 fn execs_are_counted_with_their_cost_and_apart_from_the_application() -> Result<()> {
-    let bed = Bed::new()?;
-    let task = bed.launch("c", &limited(&bed, IDLE, 200)?)?;
-    let figures = || Ok::<_, anyhow::Error>(bed.berth_json("stats")?[0].take());
-    let before = figures()?;
+    let env = TestEnv::new()?;
+    let task = env.launch("c", &limited(&env, IDLE, 200)?)?;
+    let statistics = || Ok::<_, anyhow::Error>(env.berth_json("stats")?[0].take());
+    let before = statistics()?;
     assert_eq!(json!([before["execs_total"], before["exec_memory_peak_bytes"]]), json!([0, null]));
 
     task.exec("dd if=/dev/zero of=/dev/null bs=48M count=1; true")?;
@@ -20,7 +20,7 @@ fn execs_are_counted_with_their_cost_and_apart_from_the_application() -> Result<
     let mut missing = task.process("");
     missing["args"] = json!(["/missing"]);
     assert!(task.exec_process(&missing).is_err());
-    let after = figures()?;
+    let after = statistics()?;
     let number = |name: &str| after[name].as_f64().with_context(|| format!("{name} is absent"));
     assert_eq!([number("execs_total")?, number("exec_failures_total")?], [3.0, 2.0]);
     assert!(
@@ -31,13 +31,13 @@ fn execs_are_counted_with_their_cost_and_apart_from_the_application() -> Result<
         (0.5..number("cpu_seconds_total")? + 0.5).contains(&number("exec_cpu_seconds_total")?),
         "{after:#}"
     );
-    let peak = if bed.is_cgroup_v2() { "memory.peak" } else { "memory.max_usage_in_bytes" };
-    assert_eq!(after["memory_peak_bytes"].to_string(), cgroup_file(&bed, "shared", "c", peak)?);
+    let peak = if env.is_cgroup_v2() { "memory.peak" } else { "memory.max_usage_in_bytes" };
+    assert_eq!(after["memory_peak_bytes"].to_string(), cgroup_file(&env, "shared", "c", peak)?);
     assert_eq!(after["memory_limit_bytes"], 200 * MIB);
 
     task.add_exec("busy", &task.process("while :; do :; done"), Io::default())?.start()?;
     eventually(|| {
-        let shares = bed.berth("stats --interval 0.5 | awk 'NR == 2 {print $3, $4}'")?.ok()?;
+        let shares = env.berth("stats --interval 0.5 | awk 'NR == 2 {print $3, $4}'")?.ok()?;
         let shares = Vec::from_iter(shares.split(' ').flat_map(str::parse::<f64>));
         ensure!(matches!(shares[..], [app, execs] if execs > 5.0 * app), "{shares:?}");
         Ok(())
@@ -46,46 +46,49 @@ fn execs_are_counted_with_their_cost_and_apart_from_the_application() -> Result<
 
 #[test]
 fn output_is_counted_as_it_is_read_spooled_and_dropped() -> Result<()> {
-    let bed = Bed::new()?;
-    bed.set_settings("[logs]\nspool = '128k'")?;
+    let env = TestEnv::new()?;
+    env.set_settings("[logs]\nspool = '128k'")?;
     let script = format!("head -c 3000000 /dev/zero; touch /tmp/ready; {IDLE}");
-    let spec = annotated(&bed, &script, &[("berth.log-full", "drop")])?;
+    let spec = annotated(&env, &script, &[("berth.log-full", "drop")])?;
     let task =
-        bed.create_with(BERTH, "c", &spec, Io { stdout: fifo(&bed, "out")?, ..Io::default() })?;
-    task.start().and_then(|pid| await_file(&bed, pid, "/tmp/ready"))?;
-    await_eq(|| Ok(bed.berth_json("stats")?[0]["stdout_bytes_total"].take()), 3_000_000)?;
-    let figures = bed.berth_json("stats")?[0].take();
-    let in_fifo = rustix::io::ioctl_fionread(crate::reader(&bed, "/run/tmp/out")?.0)?;
+        env.create_with(BERTH, "c", &spec, Io { stdout: fifo(&env, "out")?, ..Io::default() })?;
+    task.start().and_then(|pid| await_file(&env, pid, "/tmp/ready"))?;
+    await_eq(|| Ok(env.berth_json("stats")?[0]["stdout_bytes_total"].take()), 3_000_000)?;
+    let statistics = env.berth_json("stats")?[0].take();
+    let in_fifo = rustix::io::ioctl_fionread(crate::reader(&env, "/run/tmp/out")?.0)?;
     let [dropped, spooled] = ["output_dropped_bytes_total", "output_spooled_bytes"]
-        .map(|it| figures[it].as_u64().unwrap_or(0));
+        .map(|it| statistics[it].as_u64().unwrap_or(0));
     assert!(
         dropped > 0 && spooled > 0 && dropped + spooled + in_fifo == 3_000_000,
-        "{figures:#} {in_fifo}"
+        "{statistics:#} {in_fifo}"
     );
-    assert!(figures["stderr_bytes_total"].is_null());
+    assert!(statistics["stderr_bytes_total"].is_null());
     Ok(())
 }
 
 #[test]
 fn metrics_pass_promtool_name_their_owners_and_leave_out_what_was_not_measured() -> Result<()> {
-    let bed =
-        Bed::with(Options { engines: &["runc-1.4", "promtool"], cri: true, ..Options::default() })?;
-    bed.import_image("k8s.io")?;
-    let app = Pod::run(&bed, "berth", "web", &[])?.start("app", 0, IDLE)?;
+    let env = TestEnv::with(Options {
+        programs: &["runc-1.4", "promtool"],
+        cri: true,
+        ..Options::default()
+    })?;
+    env.import_image("k8s.io")?;
+    let app = Pod::run(&env, "berth", "web", &[])?.start("app", 0, IDLE)?;
     app.probe("true", 60)?;
-    let mut spec = limited(&bed, IDLE, 32)?;
+    let mut spec = limited(&env, IDLE, 32)?;
     push(&mut spec["process"]["env"], "NOMAD_TASK_NAME=a\"} 1\n\\".into());
-    bed.launch("c", &spec)?;
+    env.launch("c", &spec)?;
 
-    let _server = bed.daemon("metrics", &["berth", "metrics", "--listen", "9750"])?;
+    let _server = env.daemon("metrics", &["berth", "metrics", "--listen", "9750"])?;
     let get = |request: &str| {
-        bed.sh(&format!(
+        env.sh(&format!(
             "exec 3<>/dev/tcp/127.0.0.1/9750; printf '{request}\\r\\n\\r\\n' >&3; cat <&3"
         ))
     };
     eventually(|| get("GET / HTTP/1.1"))?;
     let _idle_client =
-        bed.daemon("idle", &["bash", "-c", "exec sleep 600 3<>/dev/tcp/127.0.0.1/9750"])?;
+        env.daemon("idle", &["bash", "-c", "exec sleep 600 3<>/dev/tcp/127.0.0.1/9750"])?;
     for (request, status) in
         [("GET /x HTTP/1.1", "404"), ("nonsense", "400"), ("PUT /metrics HTTP/1.1", "501")]
     {
@@ -93,8 +96,8 @@ fn metrics_pass_promtool_name_their_owners_and_leave_out_what_was_not_measured()
     }
     let answer = get("GET /metrics?x=1 HTTP/1.1\\r\\nHost: a")?;
     let (_, text) = answer.split_once("\r\n\r\n").context("no body")?;
-    bed.write("/run/tmp/served", format!("{text}\n"))?;
-    bed.sh("promtool check metrics </run/tmp/served; berth metrics | promtool check metrics")?;
+    env.write("/run/tmp/served", format!("{text}\n"))?;
+    env.sh("promtool check metrics </run/tmp/served; berth metrics | promtool check metrics")?;
 
     let pod = format!(
         r#"{{id="{}",namespace="k8s.io",pod="web",pod_namespace="test",container="app"}}"#,
@@ -111,9 +114,9 @@ fn metrics_pass_promtool_name_their_owners_and_leave_out_what_was_not_measured()
     let names = ["memory_bytes", "execs_total", "memory_limit_bytes", "exec_memory_peak_bytes"];
     assert_eq!(names.map(|name| samples(text, name)), [3, 3, 1, 1]);
 
-    // A shim that does not answer costs only what it counts.
-    bed.kill("STOP", bed.status(app.pid()?, "PPid")?.parse()?)?;
-    let text = bed.berth("metrics")?.ok()?;
+    // If a shim does not answer, only its own counters are missing.
+    env.kill("STOP", env.status(app.pid()?, "PPid")?.parse()?)?;
+    let text = env.berth("metrics")?.ok()?;
     assert_eq!(names.map(|name| samples(&text, name)), [3, 1, 1, 0]);
     Ok(())
 }

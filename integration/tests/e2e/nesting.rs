@@ -1,7 +1,7 @@
 //! A service manager inside a container, and containerd inside a user namespace.
 
 use anyhow::{Context, Result};
-use berth_integration::{BERTH, Bed, Io, Options, RUNC, await_eq, eventually};
+use berth_integration::{BERTH, Io, Options, RUNC, TestEnv, await_eq, eventually};
 use serde_json::json;
 
 use crate::{IDLE, MASK, bind, push, reserving};
@@ -11,16 +11,16 @@ const SIGRTMIN_14: u32 = 48;
 
 #[test]
 fn systemd_runs_as_init_and_its_services_follow_a_reservation() -> Result<()> {
-    let bed = Bed::new()?;
-    bed.write("/run/units/default.target", "[Unit]\nWants=app.service\n")?;
+    let env = TestEnv::new()?;
+    env.write("/run/units/default.target", "[Unit]\nWants=app.service\n")?;
     let service = "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=/bin/sleep 700\n";
-    bed.write("/run/units/app.service", service)?;
-    let mut spec = bed.spec("")?;
+    env.write("/run/units/app.service", service)?;
+    let mut spec = env.spec("")?;
     spec["process"]["args"] = json!(["/usr/lib/systemd/systemd", "--log-target=null"]);
     push(&mut spec["process"]["env"], "container=test".into());
     push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup"}));
-    // The image has no systemd, so it borrows the machine's, without the machine's units.
-    for dir in ["/usr", "/lib", "/lib64"].into_iter().filter(|dir| bed.path(dir).exists()) {
+    // The image has no systemd, so the host's is mounted in, without the host's units.
+    for dir in ["/usr", "/lib", "/lib64"].into_iter().filter(|dir| env.path(dir).exists()) {
         push(&mut spec["mounts"], bind(dir, dir, &["rbind", "ro"]));
     }
     for dir in ["/usr/lib/systemd", "/lib/systemd"] {
@@ -35,24 +35,24 @@ fn systemd_runs_as_init_and_its_services_follow_a_reservation() -> Result<()> {
     ] {
         push(&mut spec["mounts"], mount);
     }
-    let task = bed.launch("c", &spec)?;
+    let task = env.launch("c", &spec)?;
     await_eq(|| task.exec("/usr/bin/systemctl is-active app"), "active")?;
-    let find = || bed.processes().into_iter().find(|it| it.command == "/bin/sleep 700");
+    let find = || env.processes().into_iter().find(|it| it.command == "/bin/sleep 700");
     let service = eventually(|| find().context("the service has not executed its program"))?.pid;
-    let owner = bed.launch("db", &reserving(&bed, IDLE)?)?;
-    assert_eq!([bed.mask(task.pid)?, bed.mask(service)?, task.exec(MASK)?], ["0"; 3]);
+    let owner = env.launch("db", &reserving(&env, IDLE)?)?;
+    assert_eq!([env.mask(task.pid)?, env.mask(service)?, task.exec(MASK)?], ["0"; 3]);
     owner.remove()?;
-    assert_eq!(bed.mask(service)?, "0-1");
+    assert_eq!(env.mask(service)?, "0-1");
     task.kill(SIGRTMIN_14)?;
     assert_eq!([task.wait()?, task.delete()?], [0, 0]);
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
 fn under_a_containerd_in_a_user_namespace_a_container_runs_on_its_cpus() -> Result<()> {
     let wrapper = &["unshare", "--map-root-user", "--mount", "--propagation=slave"];
-    let bed = Bed::with(Options { wrapper, systemd: false, ..Options::default() })?;
-    let mut spec = reserving(&bed, &format!("{MASK}; head -c 1 /dev/zero | wc -c; {IDLE}"))?;
+    let env = TestEnv::with(Options { wrapper, systemd: false, ..Options::default() })?;
+    let mut spec = reserving(&env, &format!("{MASK}; head -c 1 /dev/zero | wc -c; {IDLE}"))?;
     // Only root is mapped.
     for mount in spec["mounts"].as_array_mut().into_iter().flatten() {
         if let Some(options) = mount["options"].as_array_mut() {
@@ -60,11 +60,11 @@ fn under_a_containerd_in_a_user_namespace_a_container_runs_on_its_cpus() -> Resu
         }
     }
     for (runtime, cpus) in [(RUNC, "0-1"), (BERTH, "1")] {
-        let task = bed.create_with(runtime, "c", &spec, Io::to_file())?;
+        let task = env.create_with(runtime, "c", &spec, Io::to_file())?;
         task.start()?;
         task.await_output(&format!("{cpus}\n1\n"))?;
         assert_eq!(task.exec(MASK)?, cpus);
         task.remove()?;
     }
-    bed.assert_clean()
+    env.assert_clean()
 }

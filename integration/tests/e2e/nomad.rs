@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use berth_integration::{BERTH, DOCKERS, Docker, Nomad, await_eq, eventually, read_example};
 
-use crate::{IDLE, MASK, count_of, rounds};
+use crate::{IDLE, MASK, count_of, iterations};
 
 fn docker() -> Result<Docker> {
-    let docker = Docker::beside(DOCKERS[1], &["nomad"])?;
+    let docker = Docker::with_programs(DOCKERS[1], &["nomad"])?;
     docker.set_settings(&format!("[logs]\nnomad_alloc_dir = '{}'", Nomad::ALLOC_DIR))?;
     Ok(docker)
 }
@@ -85,7 +85,7 @@ fn a_tasks_core_is_adopted_and_shared_tasks_are_off_it_from_the_start() -> Resul
 fn an_agent_restart_with_fifty_tasks_leaves_no_logger_and_no_more_descriptors() -> Result<()> {
     let docker = docker()?;
     let mut nomad = Nomad::start(&docker)?;
-    let count = rounds(50).len();
+    let count = iterations(50).len();
     nomad.submit(&job("many", count, IDLE, "resources {\ncpu = 10\nmemory = 10\n}"))?;
     let running = r#"{{range .}}{{if eq .ClientStatus "running"}}x{{end}}{{end}}"#;
     await_eq(|| nomad.run("job allocs -t", &[running, "many"])?.ok(), "x".repeat(count))?;

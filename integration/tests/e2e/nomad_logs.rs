@@ -1,14 +1,14 @@
 //! Nomad's log files, written by the shim.
 
 use anyhow::{Result, ensure};
-use berth_integration::{BERTH, Bed, DOCKERS, Docker, Io, Nomad, Status, eventually};
+use berth_integration::{BERTH, DOCKERS, Docker, Io, Nomad, Status, TestEnv, eventually};
 use serde_json::Value;
 
 use crate::{assert_contains, await_file, bind, numbers, on_signals, push};
 
 #[test]
 fn alloc_logs_follows_through_rotations_and_a_restart_with_no_logger_process() -> Result<()> {
-    let docker = Docker::beside(DOCKERS[1], &["nomad"])?;
+    let docker = Docker::with_programs(DOCKERS[1], &["nomad"])?;
     docker.set_settings(&format!(
         "[logs]\nnomad_alloc_dir = '{}'\nmax_size = '64k'\nmax_files = 50",
         Nomad::ALLOC_DIR
@@ -48,8 +48,8 @@ fn alloc_logs_follows_through_rotations_and_a_restart_with_no_logger_process() -
             Ok(())
         })
     };
-    for round in 0..2 {
-        if round > 0 {
+    for iteration in 0..2 {
+        if iteration > 0 {
             nomad.run("alloc restart", &[&alloc])?.ok()?;
         }
         await_more("started\n")?;
@@ -72,78 +72,79 @@ fn alloc_logs_follows_through_rotations_and_a_restart_with_no_logger_process() -
 
 const LOGS: &str = "/run/nomad/alloc/1/alloc/logs";
 
-/// A bed with an allocation, and a file outside it that nothing may touch.
-fn allocation() -> Result<Bed> {
-    let bed = Bed::new()?;
-    bed.set_settings(
+/// A test environment with a Nomad allocation directory, and a file outside it that must stay
+/// unchanged.
+fn allocation() -> Result<TestEnv> {
+    let env = TestEnv::new()?;
+    env.set_settings(
         "[logs]\nnomad_alloc_dir = '/run/nomad/alloc'\nmax_size = '1k'\nmax_files = 99",
     )?;
-    bed.sh(&format!("mkdir -p {LOGS} /run/outside; echo precious >/run/outside/file"))?;
-    Ok(bed)
+    env.sh(&format!("mkdir -p {LOGS} /run/outside; echo precious >/run/outside/file"))?;
+    Ok(env)
 }
 
-fn run_task(bed: &Bed, name: &str, source: &str, script: &str) -> Result<u32> {
-    let mut spec: Value = bed.spec(script)?;
+fn run_task(env: &TestEnv, name: &str, source: &str, script: &str) -> Result<u32> {
+    let mut spec: Value = env.spec(script)?;
     push(&mut spec["mounts"], bind(source, "/alloc", &["rbind"]));
     push(&mut spec["process"]["env"], "NOMAD_ALLOC_DIR=/alloc".into());
     push(&mut spec["process"]["env"], format!("NOMAD_TASK_NAME={name}").into());
-    let task = bed.create_with(BERTH, "c", &spec, Io::default())?;
+    let task = env.create_with(BERTH, "c", &spec, Io::default())?;
     task.start().and(task.wait()).and(task.delete())
 }
 
 #[track_caller]
-fn assert_untouched(bed: &Bed) -> Result<()> {
-    assert_eq!(bed.sh("cd /run/outside; echo *; cat file")?, "file\nprecious");
-    bed.assert_clean()
+fn assert_untouched(env: &TestEnv) -> Result<()> {
+    assert_eq!(env.sh("cd /run/outside; echo *; cat file")?, "file\nprecious");
+    env.assert_clean()
 }
 
 #[test]
-fn names_in_the_log_folder_that_are_not_plain_files_are_passed_over() -> Result<()> {
-    let bed = allocation()?;
-    for plant in [
+fn entries_in_the_log_directory_that_are_not_regular_files_are_skipped() -> Result<()> {
+    let env = allocation()?;
+    for command in [
         "ln -s /run/outside/file",
         "ln -s /run/outside/new",
         "ln /run/outside/file",
         "mkfifo",
         "mkdir",
     ] {
-        bed.sh(&format!(
-            "cd {LOGS}; rm -rf *; {plant} app.stdout.0; touch app.stdout.18446744073709551615"
+        env.sh(&format!(
+            "cd {LOGS}; rm -rf *; {command} app.stdout.0; touch app.stdout.18446744073709551615"
         ))?;
-        // The task plants links in the way of the next rotations too.
+        // The task also creates symlinks at the names of the next rotated files.
         let script = "ln -s /run/outside/file /alloc/logs/app.stdout.2; ln -s /run/outside/new /alloc/logs/app.stdout.3; seq 1000";
-        assert_eq!(run_task(&bed, "app", "/run/nomad/alloc/1/alloc", script)?, 0);
+        assert_eq!(run_task(&env, "app", "/run/nomad/alloc/1/alloc", script)?, 0);
         assert!(
-            bed.sh(&format!("cat {LOGS}/app.stdout.{{1,4,5,6}}"))? + "\n" == numbers(1000),
-            "{plant}"
+            env.sh(&format!("cat {LOGS}/app.stdout.{{1,4,5,6}}"))? + "\n" == numbers(1000),
+            "{command}"
         );
-        assert_untouched(&bed)?;
+        assert_untouched(&env)?;
     }
     Ok(())
 }
 
 #[test]
-fn a_task_that_removes_the_log_folder_is_still_logged() -> Result<()> {
-    let bed = allocation()?;
-    run_task(&bed, "app", "/run/nomad/alloc/1/alloc", "rm -r /alloc/*; echo after")?;
-    assert_eq!(bed.sh(&format!("cat {LOGS}/app.stdout.*"))?, "after");
+fn a_task_that_removes_the_log_directory_is_still_logged() -> Result<()> {
+    let env = allocation()?;
+    run_task(&env, "app", "/run/nomad/alloc/1/alloc", "rm -r /alloc/*; echo after")?;
+    assert_eq!(env.sh(&format!("cat {LOGS}/app.stdout.*"))?, "after");
     Ok(())
 }
 
 #[test]
-fn neither_a_tasks_name_nor_its_folders_lead_outside_the_root() -> Result<()> {
-    let bed = allocation()?;
+fn neither_a_tasks_name_nor_its_directories_lead_outside_the_root() -> Result<()> {
+    let env = allocation()?;
     let refusal = |name| {
-        anyhow::Ok(Status::of(run_task(&bed, name, "/run/nomad/alloc/1/alloc", "echo x"))?.message)
+        anyhow::Ok(Status::of(run_task(&env, name, "/run/nomad/alloc/1/alloc", "echo x"))?.message)
     };
     assert_contains(&refusal("../../../../../outside/x")?, "cannot be part of a file's name");
-    bed.sh(&format!("rmdir {LOGS}; ln -s /run/outside {LOGS}"))?;
+    env.sh(&format!("rmdir {LOGS}; ln -s /run/outside {LOGS}"))?;
     assert_contains(&refusal("app")?, "open the log folder");
 
-    bed.sh("mkdir /run/other; ln -s /run/outside /run/other/logs")?;
+    env.sh("mkdir /run/other; ln -s /run/outside /run/other/logs")?;
     for source in ["/run/other", "/run/nomad/alloc/../../other"] {
-        assert_eq!(run_task(&bed, "app", source, "echo x")?, 0);
+        assert_eq!(run_task(&env, "app", source, "echo x")?, 0);
     }
-    bed.await_log("gets no log files: its allocation is not beneath")?;
-    assert_untouched(&bed)
+    env.await_log("gets no log files: its allocation is not beneath")?;
+    assert_untouched(&env)
 }

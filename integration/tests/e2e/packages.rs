@@ -1,9 +1,9 @@
-//! The packages, installed in the box as on a host that has no checkout.
+//! The packages, installed in the sandbox as on a host that has no checkout.
 
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{Bed, DOCKERS, Docker, IMAGE, Io, Options, await_eq, shim_binary};
+use berth_integration::{DOCKERS, Docker, IMAGE, Io, Options, TestEnv, await_eq, shim_binary};
 
 use crate::{IDLE, MASK, assert_contains, await_file, count_of, on_signals, reserving};
 
@@ -12,13 +12,13 @@ const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging");
 const WITHOUT_CHECKOUT: &[&str] =
     &["sh", "-c", r#"PATH=${PATH#*:}:/usr/local/bin exec "$@""#, "sh"];
 
-/// Puts the packages in `/run/dist`, and makes `/usr` the box's own to change.
-fn provide(bed: &Bed) -> Result<()> {
+/// Puts the packages in `/run/dist`, and mounts a private overlay on `/usr`.
+fn provide_packages(env: &TestEnv) -> Result<()> {
     let (shim, dist) = (shim_binary()?, tempfile::tempdir()?);
     let mut pack = Command::new(format!("{PACKAGING}/dist.sh"));
     let packed = pack.arg(shim.parent().context("no directory")?).arg(dist.path()).output()?;
     ensure!(packed.status.success(), "{}", String::from_utf8_lossy(&packed.stderr));
-    bed.sh(&format!(
+    env.sh(&format!(
         "cp -r {:?} /run/dist; cd /run/dist; sha256sum -c SHA256SUMS; mkdir /run/upper /run/work
         mount -t overlay -o lowerdir=/usr,upperdir=/run/upper,workdir=/run/work overlay /usr
         mkdir -p /var/lib/dpkg/{{info,updates}}; touch /var/lib/dpkg/status",
@@ -29,77 +29,77 @@ fn provide(bed: &Bed) -> Result<()> {
 
 #[test]
 fn either_package_runs_containers_and_an_upgrade_disturbs_none() -> Result<()> {
-    let bed = Bed::with(Options { wrapper: WITHOUT_CHECKOUT, ..Options::default() })?;
-    provide(&bed)?;
-    assert!(bed.create("early", &bed.spec(IDLE)?).is_err());
+    let env = TestEnv::with(Options { wrapper: WITHOUT_CHECKOUT, ..Options::default() })?;
+    provide_packages(&env)?;
+    assert!(env.create("early", &env.spec(IDLE)?).is_err());
     for (prefix, install, remove) in [
         ("/usr", "dpkg -i /run/dist/*.deb", "dpkg --force-all -r berth"),
         ("/usr/local", "tar -C /usr/local -xzf /run/dist/*.tar.gz", "rm /usr/local/bin/*berth*"),
     ] {
-        // containerd remembers where it has found a shim.
-        bed.stop_containerd("TERM").and_then(|()| bed.start_containerd())?;
-        bed.sh(install)?;
+        // containerd caches a shim's path (`resolveRuntimePath`).
+        env.stop_containerd("TERM").and_then(|()| env.start_containerd())?;
+        env.sh(install)?;
         // Nothing else is in this root, so they need no library.
         for program in ["containerd-shim-berth-v2 -v", "berth --version", "berth-hook --version"] {
-            bed.sh(&format!("chroot {prefix}/bin /{program}"))?;
+            env.sh(&format!("chroot {prefix}/bin /{program}"))?;
         }
-        bed.sh(&format!(
+        env.sh(&format!(
             "cd {prefix}/share; test -s man/man1/berth-ps.1.gz; . bash-completion/completions/berth"
         ))?;
-        let web = bed.launch("web", &bed.spec(&on_signals("echo after", ""))?)?;
-        let db = bed.launch("db", &reserving(&bed, IDLE)?)?;
+        let web = env.launch("web", &env.spec(&on_signals("echo after", ""))?)?;
+        let db = env.launch("db", &reserving(&env, IDLE)?)?;
         let exec = db.add_exec("e", &db.process("sleep 700"), Io::default())?;
-        exec.start().and_then(|_| await_file(&bed, web.pid, "/tmp/ready"))?;
+        exec.start().and_then(|_| await_file(&env, web.pid, "/tmp/ready"))?;
 
-        bed.sh(install)?;
-        let shim = std::fs::read_link(bed.path(format!("/proc/{}/exe", bed.shims()[0].pid)))?;
+        env.sh(install)?;
+        let shim = std::fs::read_link(env.path(format!("/proc/{}/exe", env.shims()[0].pid)))?;
         assert_eq!(
             shim.to_string_lossy(),
             format!("{prefix}/bin/containerd-shim-berth-v2 (deleted)")
         );
-        bed.kill("USR1", web.pid).and_then(|()| web.await_output("after"))?;
+        env.kill("USR1", web.pid).and_then(|()| web.await_output("after"))?;
         assert_eq!([db.exec(MASK)?, web.exec(MASK)?], ["1", "0"]);
-        assert_eq!(count_of(&bed, "sleep 700"), 1);
-        bed.sh(&format!("{prefix}/bin/berth doctor"))?;
+        assert_eq!(count_of(&env, "sleep 700"), 1);
+        env.sh(&format!("{prefix}/bin/berth doctor"))?;
         db.remove()?;
-        let next = bed.launch("next", &reserving(&bed, IDLE)?)?;
+        let next = env.launch("next", &reserving(&env, IDLE)?)?;
         assert_eq!([next.exec(MASK)?, web.exec(MASK)?], ["1", "0"]);
-        next.remove().and(web.remove()).and(bed.assert_clean())?;
-        bed.sh(remove)?;
+        next.remove().and(web.remove()).and(env.assert_clean())?;
+        env.sh(remove)?;
     }
     Ok(())
 }
 
 #[test]
 fn removing_the_package_warns_of_each_file_that_still_names_berth() -> Result<()> {
-    let bed = Bed::with(Options { wrapper: WITHOUT_CHECKOUT, ..Options::default() })?;
-    provide(&bed)?;
-    bed.sh("mkdir /run/etc /run/etc-work
+    let env = TestEnv::with(Options { wrapper: WITHOUT_CHECKOUT, ..Options::default() })?;
+    provide_packages(&env)?;
+    env.sh("mkdir /run/etc /run/etc-work
         mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work overlay /etc
         rm -rf /etc/{containerd,containers,crio,docker,nomad.d}
         sed -i '/containerd.runtimes.berth/,$d' /run/containerd.toml")?;
-    bed.write("/etc/containerd/config.toml", "version = 3\nimports = ['/run/conf.d/*.toml']\n")?;
-    let engines = ["containerd --file /run/conf.d/berth.toml", "docker", "nomad", "podman"];
+    env.write("/etc/containerd/config.toml", "version = 3\nimports = ['/run/conf.d/*.toml']\n")?;
+    let managers = ["containerd --file /run/conf.d/berth.toml", "docker", "nomad", "podman"];
     let install_and = |flag: &str| {
-        let steps = engines.map(|engine| format!("/usr/bin/berth setup {engine} {flag}"));
-        bed.sh(&format!("dpkg -i /run/dist/*.deb; {}", steps.join("; ")))
+        let steps = managers.map(|manager| format!("/usr/bin/berth setup {manager} {flag}"));
+        env.sh(&format!("dpkg -i /run/dist/*.deb; {}", steps.join("; ")))
     };
     install_and("--write")?;
-    assert!(!bed.sh("dpkg -i /run/dist/*.deb 2>&1")?.contains("still names berth"));
-    let said = bed.sh("dpkg --force-all -r berth 2>&1")?;
+    assert!(!env.sh("dpkg -i /run/dist/*.deb 2>&1")?.contains("still names berth"));
+    let output = env.sh("dpkg --force-all -r berth 2>&1")?;
     for file in ["conf.d/berth.toml", "daemon.json", "berth.hcl", "berth-poststop.json"] {
-        assert_contains(&said, &format!("{file}\" still names berth"));
+        assert_contains(&output, &format!("{file}\" still names berth"));
     }
     install_and("--remove")?;
-    let said = bed.sh("dpkg --force-all -r berth 2>&1")?;
-    assert!(!said.contains("still names berth"), "{said}");
+    let output = env.sh("dpkg --force-all -r berth 2>&1")?;
+    assert!(!output.contains("still names berth"), "{output}");
     Ok(())
 }
 
 #[test]
 fn the_installers_image_sets_a_node_up_and_restarts_containerd_once() -> Result<()> {
     let docker = Docker::start(DOCKERS[1])?;
-    provide(&docker)?;
+    provide_packages(&docker)?;
     docker.sh(&format!(
         "DOCKER_BUILDKIT=0 {PACKAGING}/image.sh /run/dist --tag installer --build-arg BASE={IMAGE}"
     ))?;

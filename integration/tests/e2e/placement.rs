@@ -1,58 +1,58 @@
 //! Which CPUs and which cgroup a container gets.
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{BERTH, Bed, CONTAINERDS, Code, IMAGE, Options, Status, eventually};
+use berth_integration::{BERTH, CONTAINERDS, Code, IMAGE, Options, Status, TestEnv, eventually};
 use serde_json::{Value, json};
 
-use crate::{IDLE, MASK, SIGKILL, annotated, assert_contains, cgroup_file, reserving, rounds};
+use crate::{IDLE, MASK, SIGKILL, annotated, assert_contains, cgroup_file, iterations, reserving};
 
 #[test]
 fn ctr_starts_a_container_on_its_reserved_cpu_under_every_containerd() -> Result<()> {
     for containerd in CONTAINERDS {
-        let bed = Bed::with(Options {
+        let env = TestEnv::with(Options {
             containerd,
-            engines: &[],
+            programs: &[],
             engine: "native",
             ..Options::default()
         })?;
-        bed.import_image("default")?;
+        env.import_image("default")?;
         let script =
             format!("{MASK}; echo $BERTH_CPUS; cut -d: -f3 /proc/self/cgroup | uniq; exit 7");
         let run = format!("run --rm --runtime {BERTH} --annotation berth.cores=1 {IMAGE} db sh -c");
-        let ran = bed.ctr(&run, &[&script])?;
+        let result = env.ctr(&run, &[&script])?;
         assert_eq!(
-            (ran.status, &*ran.stdout),
+            (result.status, &*result.stdout),
             (7, "1\n1\n/berth/reserved/default--db\n"),
-            "{containerd}: {ran:?}"
+            "{containerd}: {result:?}"
         );
-        bed.assert_clean()?;
+        env.assert_clean()?;
     }
     Ok(())
 }
 
 #[test]
 fn two_hundred_fast_forking_starts_are_all_on_the_reserved_cpu() -> Result<()> {
-    let bed = Bed::new()?;
-    let neighbour = bed.launch("neighbour", &bed.spec(IDLE)?)?;
+    let env = TestEnv::new()?;
+    let neighbour = env.launch("neighbour", &env.spec(IDLE)?)?;
     let spec =
-        reserving(&bed, &format!("{MASK} & {MASK} & ({MASK} & {MASK}; wait) & {MASK}; wait"))?;
-    for round in rounds(200) {
-        assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "1\n1\n1\n1\n1", "round {round}");
+        reserving(&env, &format!("{MASK} & {MASK} & ({MASK} & {MASK}; wait) & {MASK}; wait"))?;
+    for iteration in iterations(200) {
+        assert_eq!(env.run_spec(BERTH, &spec)?.ok()?, "1\n1\n1\n1\n1", "iteration {iteration}");
     }
     neighbour.remove()?;
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
 fn the_bundle_shows_the_injection_before_the_start_and_keeps_the_rest() -> Result<()> {
-    let bed = Bed::new()?;
-    let mut spec = annotated(&bed, IDLE, &[("berth.cpuset", "1")])?;
+    let env = TestEnv::new()?;
+    let mut spec = annotated(&env, IDLE, &[("berth.cpuset", "1")])?;
     spec["x-vendor"] = json!({"big": u64::MAX});
-    let task = bed.create("db", &spec)?;
+    let task = env.create("db", &spec)?;
 
     let written: Value =
-        serde_json::from_str(&bed.read(format!("{}/config.json", bed.bundle("db")))?)?;
-    let path = if bed.systemd {
+        serde_json::from_str(&env.read(format!("{}/config.json", env.bundle("db")))?)?;
+    let path = if env.systemd {
         "berth-reserved.slice:test:default--db"
     } else {
         "/berth/reserved/default--db"
@@ -61,33 +61,33 @@ fn the_bundle_shows_the_injection_before_the_start_and_keeps_the_rest() -> Resul
     spec["linux"]["resources"]["cpu"]["cpus"] = "1".into();
     crate::push(&mut spec["process"]["env"], "BERTH_CPUS=1".into());
     assert_eq!(written, spec);
-    assert_eq!(bed.mask(task.pid)?, "1");
-    assert_eq!(bed.cgroups(task.pid)?, [bed.cgroup_of("reserved", "db")]);
-    assert!(!bed.cgroups(bed.shims()[0].pid)?.iter().any(|cgroup| cgroup.contains("default--db")));
+    assert_eq!(env.mask(task.pid)?, "1");
+    assert_eq!(env.cgroups(task.pid)?, [env.cgroup_of("reserved", "db")]);
+    assert!(!env.cgroups(env.shims()[0].pid)?.iter().any(|cgroup| cgroup.contains("default--db")));
     Ok(())
 }
 
 #[test]
 fn the_daemons_affinity_does_not_leak_into_containers() -> Result<()> {
-    let bed = Bed::with(Options { wrapper: &["taskset", "-c", "0"], ..Options::default() })?;
-    assert_eq!(bed.run_spec(BERTH, &reserving(&bed, MASK)?)?.ok()?, "1");
-    assert_eq!(bed.run_spec(BERTH, &bed.spec(MASK)?)?.ok()?, "0-1");
+    let env = TestEnv::with(Options { wrapper: &["taskset", "-c", "0"], ..Options::default() })?;
+    assert_eq!(env.run_spec(BERTH, &reserving(&env, MASK)?)?.ok()?, "1");
+    assert_eq!(env.run_spec(BERTH, &env.spec(MASK)?)?.ok()?, "0-1");
 
-    let mut spec = bed.spec(IDLE)?;
+    let mut spec = env.spec(IDLE)?;
     spec["linux"]["resources"]["cpu"]["cpus"] = "0".into();
-    let task = bed.launch("pinned", &spec)?;
+    let task = env.launch("pinned", &spec)?;
     let early = task.add_exec("early", &task.process(IDLE), Default::default())?.start()?;
-    assert_eq!([bed.mask(task.pid)?, bed.mask(early)?], ["0", "0"]);
+    assert_eq!([env.mask(task.pid)?, env.mask(early)?], ["0", "0"]);
     task.update(&json!({"cpu": {"cpus": "0-1"}}))?;
-    assert_eq!([bed.mask(task.pid)?, bed.mask(early)?, task.exec(MASK)?], ["0-1", "0-1", "0-1"]);
+    assert_eq!([env.mask(task.pid)?, env.mask(early)?, task.exec(MASK)?], ["0-1", "0-1", "0-1"]);
     Ok(())
 }
 
 #[test]
 fn an_update_neither_moves_a_reservation_nor_intrudes_on_one() -> Result<()> {
-    let bed = Bed::new()?;
-    let owner = bed.launch("owner", &reserving(&bed, IDLE)?)?;
-    let other = bed.launch("other", &bed.spec(IDLE)?)?;
+    let env = TestEnv::new()?;
+    let owner = env.launch("owner", &reserving(&env, IDLE)?)?;
+    let other = env.launch("other", &env.spec(IDLE)?)?;
     let cpus = |list| json!({"cpu": {"cpus": list}});
     for repeated in ["", "1"] {
         owner.update(&cpus(repeated))?;
@@ -97,54 +97,54 @@ fn an_update_neither_moves_a_reservation_nor_intrudes_on_one() -> Result<()> {
     }
     assert_contains(&Status::of(other.update(&cpus("1")))?.message, "default/owner holds 1");
     other.update(&cpus("0-1"))?;
-    assert_eq!([bed.mask(owner.pid)?, bed.mask(other.pid)?], ["1", "0"]);
+    assert_eq!([env.mask(owner.pid)?, env.mask(other.pid)?], ["1", "0"]);
     Ok(())
 }
 
 #[test]
 fn init_and_exec_share_the_parent_that_was_asked_for() -> Result<()> {
-    let bed = Bed::new()?;
-    bed.set_settings("[cgroups]\nallowed_parents = ['/a.slice']")?;
-    let mut engines_choice = bed.spec(IDLE)?;
-    engines_choice["linux"]["cgroupsPath"] =
-        if bed.systemd { "a-b.slice:test:kept" } else { "/a.slice/a-b.slice/kept" }.into();
+    let env = TestEnv::new()?;
+    env.set_settings("[cgroups]\nallowed_parents = ['/a.slice']")?;
+    let mut managers_choice = env.spec(IDLE)?;
+    managers_choice["linux"]["cgroupsPath"] =
+        if env.systemd { "a-b.slice:test:kept" } else { "/a.slice/a-b.slice/kept" }.into();
     let requested = annotated(
-        &bed,
+        &env,
         IDLE,
         &[("berth.cgroup-parent", "/a.slice/a-b.slice"), ("berth.cores", "1")],
     )?;
     for (id, spec, leaf) in
-        [("kept", engines_choice, "kept"), ("asked", requested, "default--asked")]
+        [("kept", managers_choice, "kept"), ("asked", requested, "default--asked")]
     {
-        let task = bed.launch(id, &spec)?;
+        let task = env.launch(id, &spec)?;
         let exec = task.add_exec("e", &task.process(IDLE), Default::default())?.start()?;
-        let leaf = if bed.systemd { format!("test-{leaf}.scope") } else { leaf.to_owned() };
+        let leaf = if env.systemd { format!("test-{leaf}.scope") } else { leaf.to_owned() };
         let cgroup = format!("/a.slice/a-b.slice/{leaf}");
-        assert_eq!([bed.cgroups(task.pid)?, bed.cgroups(exec)?], [[&*cgroup], [&*cgroup]]);
+        assert_eq!([env.cgroups(task.pid)?, env.cgroups(exec)?], [[&*cgroup], [&*cgroup]]);
         task.remove()?;
-        assert!(!bed.path(bed.cgroup_dir("cpuset", &cgroup)).exists());
+        assert!(!env.path(env.cgroup_dir("cpuset", &cgroup)).exists());
     }
-    let outside = annotated(&bed, IDLE, &[("berth.cgroup-parent", "/a.slice-not")])?;
-    assert_eq!(Status::of(bed.create("outside", &outside))?.code, Code::INVALID_ARGUMENT);
-    bed.assert_clean()
+    let outside = annotated(&env, IDLE, &[("berth.cgroup-parent", "/a.slice-not")])?;
+    assert_eq!(Status::of(env.create("outside", &outside))?.code, Code::INVALID_ARGUMENT);
+    env.assert_clean()
 }
 
 #[test]
 fn a_cgroup_in_use_is_refused_and_its_container_left_alone() -> Result<()> {
-    let bed = Bed::new()?;
-    let mut spec = bed.spec(IDLE)?;
+    let env = TestEnv::new()?;
+    let mut spec = env.spec(IDLE)?;
     spec["linux"]["cgroupsPath"] = "/one".into();
-    let first = bed.launch("first", &spec)?;
-    assert_contains(&Status::of(bed.create("second", &spec))?.message, "cgroup /one is in use");
+    let first = env.launch("first", &spec)?;
+    assert_contains(&Status::of(env.create("second", &spec))?.message, "cgroup /one is in use");
     let mut nested = spec.clone();
     nested["linux"]["cgroupsPath"] = "/one/below".into();
-    assert_contains(&Status::of(bed.create("nested", &nested))?.message, "cgroup /one is in use");
+    assert_contains(&Status::of(env.create("nested", &nested))?.message, "cgroup /one is in use");
     assert_eq!(first.exec("echo alive")?, "alive");
 
     // Once the first has exited the cgroup is free, and deleting the first must not empty it.
     first.kill(SIGKILL)?;
     first.wait()?;
-    let second = bed.launch("second", &nested)?;
+    let second = env.launch("second", &nested)?;
     first.delete()?;
     assert_eq!(second.exec("echo alive")?, "alive");
     Ok(())
@@ -152,10 +152,10 @@ fn a_cgroup_in_use_is_refused_and_its_container_left_alone() -> Result<()> {
 
 #[test]
 fn execs_can_be_kept_on_fewer_cpus() -> Result<()> {
-    let bed = Bed::new()?;
-    let first = bed.launch("first", &annotated(&bed, IDLE, &[("berth.exec-cpus", "first")])?)?;
-    assert_eq!([bed.mask(first.pid)?, first.exec(MASK)?], ["0-1", "0"]);
-    let plain = bed.launch("plain", &bed.spec(IDLE)?)?;
+    let env = TestEnv::new()?;
+    let first = env.launch("first", &annotated(&env, IDLE, &[("berth.exec-cpus", "first")])?)?;
+    assert_eq!([env.mask(first.pid)?, first.exec(MASK)?], ["0-1", "0"]);
+    let plain = env.launch("plain", &env.spec(IDLE)?)?;
     let mut process = plain.process(MASK);
     process["execCPUAffinity"] = json!({"initial": "0", "final": "1"});
     assert_eq!(plain.exec_process(&process)?.ok()?, "1");
@@ -164,39 +164,43 @@ fn execs_can_be_kept_on_fewer_cpus() -> Result<()> {
 
 #[test]
 fn a_reservation_inside_a_cpuset_takes_an_update_that_repeats_it() -> Result<()> {
-    let bed = Bed::new()?;
-    let mut spec = reserving(&bed, IDLE)?;
+    let env = TestEnv::new()?;
+    let mut spec = reserving(&env, IDLE)?;
     spec["linux"]["resources"]["cpu"]["cpus"] = "0-1".into();
-    let owner = bed.launch("owner", &spec)?;
+    let owner = env.launch("owner", &spec)?;
     owner.update(&json!({"cpu": {"cpus": "0-1"}}))?;
-    assert_eq!(bed.mask(owner.pid)?, "1");
+    assert_eq!(env.mask(owner.pid)?, "1");
     Ok(())
 }
 
 #[test]
 fn a_narrowed_exec_never_runs_on_the_containers_other_cpus() -> Result<()> {
-    let bed = Bed::native()?;
-    let first = bed.launch("first", &annotated(&bed, IDLE, &[("berth.exec-cpus", "first")])?)?;
-    let plain = bed.launch("plain", &bed.spec(IDLE)?)?;
+    let env = TestEnv::native()?;
+    let first = env.launch("first", &annotated(&env, IDLE, &[("berth.exec-cpus", "first")])?)?;
+    let plain = env.launch("plain", &env.spec(IDLE)?)?;
     // The CPU that it is on, and how often it has changed CPUs since the fork.
     let script = "exec awk '/nr_migrations/ {print $3} /^[0-9]+ [(]/ {print $39}' /proc/self/stat /proc/self/sched";
     let mut last = plain.process(script);
     last["execCPUAffinity"] = json!({"final": "1"});
     for (task, process, cpu) in [(&first, first.process(script), 0), (&plain, last, 1)] {
         eventually(|| {
-            ensure!(bed.status(task.pid, "Name")? == "sleep", "init is busy");
-            ensure!(bed.status(task.pid, "State")?.starts_with('S'), "init is busy");
+            ensure!(env.status(task.pid, "Name")? == "sleep", "init is busy");
+            ensure!(env.status(task.pid, "State")?.starts_with('S'), "init is busy");
             Ok(())
         })?;
         // Only v1 counts a cgroup's time by CPU.
         let time_on_other = || {
-            let times = cgroup_file(&bed, "shared", &task.id, "cpuacct.usage_percpu").ok()?;
+            let times = cgroup_file(&env, "shared", &task.id, "cpuacct.usage_percpu").ok()?;
             times.split(' ').nth(1 - cpu).map(str::to_owned)
         };
         let before = time_on_other();
-        assert_eq!(before.is_none(), bed.is_cgroup_v2());
-        for round in rounds(200) {
-            assert_eq!(task.exec_process(&process)?.ok()?, format!("{cpu}\n0"), "round {round}");
+        assert_eq!(before.is_none(), env.is_cgroup_v2());
+        for iteration in iterations(200) {
+            assert_eq!(
+                task.exec_process(&process)?.ok()?,
+                format!("{cpu}\n0"),
+                "iteration {iteration}"
+            );
         }
         assert_eq!(time_on_other(), before);
     }
@@ -204,18 +208,18 @@ fn a_narrowed_exec_never_runs_on_the_containers_other_cpus() -> Result<()> {
 }
 
 #[test]
-fn a_busy_owner_with_a_quota_of_its_cpu_is_never_throttled() -> Result<()> {
-    let bed = Bed::new()?;
-    let mut spec = reserving(&bed, "while :; do :; done")?;
+fn a_busy_reserved_container_with_a_quota_of_its_cpu_is_never_throttled() -> Result<()> {
+    let env = TestEnv::new()?;
+    let mut spec = reserving(&env, "while :; do :; done")?;
     spec["linux"]["resources"]["cpu"] = json!({"quota": 10_000, "period": 10_000});
-    let owner = bed.launch("owner", &spec)?;
+    let owner = env.launch("owner", &spec)?;
     let stat = |name: &str| {
-        let stat = cgroup_file(&bed, "reserved", "owner", "cpu.stat")?;
+        let stat = cgroup_file(&env, "reserved", "owner", "cpu.stat")?;
         let line = stat.lines().find_map(|line| line.strip_prefix(name)).context("no such line")?;
         anyhow::Ok(line.trim().parse::<u64>()?)
     };
     let has_run_for = |ticks: u64| {
-        let stat = bed.read(format!("/proc/{}/stat", owner.pid))?;
+        let stat = env.read(format!("/proc/{}/stat", owner.pid))?;
         ensure!(stat.split(' ').nth(13).context("no time")?.parse::<u64>()? > ticks, "not yet");
         Ok(())
     };
@@ -234,9 +238,9 @@ fn a_busy_owner_with_a_quota_of_its_cpu_is_never_throttled() -> Result<()> {
 
 #[test]
 fn a_key_that_cannot_take_effect_fails_the_create() -> Result<()> {
-    let bed = Bed::new()?;
+    let env = TestEnv::new()?;
     let refusal = |keys: &[_]| {
-        anyhow::Ok(Status::of(bed.create("c", &annotated(&bed, IDLE, keys)?))?.message)
+        anyhow::Ok(Status::of(env.create("c", &annotated(&env, IDLE, keys)?))?.message)
     };
     assert_contains(&refusal(&[("berth.smt", "off")])?, "add berth.cores or berth.cpuset");
     assert_contains(
@@ -245,8 +249,8 @@ fn a_key_that_cannot_take_effect_fails_the_create() -> Result<()> {
     );
     let host = [("berth.cores", "1"), ("berth.isolation", "host")];
     assert_contains(&refusal(&host)?, "needs the setting cores.allow_host_isolation");
-    // The box is on v1, or has not been given CPUs to take from the host.
-    bed.set_settings("allow_host_isolation = true")?;
+    // The sandbox is on v1, or has not been given CPUs to take from the host.
+    env.set_settings("allow_host_isolation = true")?;
     assert_contains(&refusal(&host)?, "cannot take the CPUs from the host");
-    bed.assert_clean()
+    env.assert_clean()
 }

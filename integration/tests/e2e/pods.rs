@@ -1,30 +1,30 @@
 //! Pods, through containerd's CRI.
 
 use anyhow::{Context, Result};
-use berth_integration::{Bed, CONTAINERDS, Options, Pod, Status, eventually};
+use berth_integration::{CONTAINERDS, Options, Pod, Status, TestEnv, eventually};
 
 use crate::differential::{OBSERVE, assert_same};
 use crate::{IDLE, MASK, assert_contains};
 
-fn bed(containerd: &str) -> Result<Bed> {
-    let bed = Bed::with(Options { containerd, cri: true, ..Options::default() })?;
-    bed.import_image("k8s.io")?;
-    Ok(bed)
+fn test_env(containerd: &str) -> Result<TestEnv> {
+    let env = TestEnv::with(Options { containerd, cri: true, ..Options::default() })?;
+    env.import_image("k8s.io")?;
+    Ok(env)
 }
 
 #[test]
 fn a_pod_has_one_shim_and_keeps_its_cgroup_parent() -> Result<()> {
     for containerd in CONTAINERDS {
-        let bed = bed(containerd)?;
-        let pod = Pod::run(&bed, "berth", "p", &[("berth.cores/app", "1")])?;
+        let env = test_env(containerd)?;
+        let pod = Pod::run(&env, "berth", "p", &[("berth.cores/app", "1")])?;
         let sidecar = pod.start("sidecar", 0, IDLE)?;
         let app = pod.start("app", 1, IDLE)?;
-        assert_eq!(bed.shims().len(), 1, "{containerd}");
+        assert_eq!(env.shims().len(), 1, "{containerd}");
         assert_eq!([app.probe(MASK, 30)?.ok()?, sidecar.probe(MASK, 30)?.ok()?], ["1", "0"]);
-        let pause = bed.processes().into_iter().find(|process| process.command == "sleep 86400");
-        assert_eq!(pause.map(|pause| bed.mask(pause.pid)).transpose()?.as_deref(), Some("0"));
-        let parent = if bed.systemd { "/kubepods.slice/kubepods-p.slice/" } else { "/kubepods/p/" };
-        let cgroups = bed.cgroups(app.pid()?)?;
+        let pause = env.processes().into_iter().find(|process| process.command == "sleep 86400");
+        assert_eq!(pause.map(|pause| env.mask(pause.pid)).transpose()?.as_deref(), Some("0"));
+        let parent = if env.systemd { "/kubepods.slice/kubepods-p.slice/" } else { "/kubepods/p/" };
+        let cgroups = env.cgroups(app.pid()?)?;
         assert!(
             cgroups.iter().all(|cgroup| cgroup.starts_with(parent) && cgroup.contains(&app.id)),
             "{cgroups:?}"
@@ -35,15 +35,15 @@ fn a_pod_has_one_shim_and_keeps_its_cgroup_parent() -> Result<()> {
         assert_eq!((job.wait()?, job.log()?), (3, vec!["done".to_owned()]));
         assert_eq!(app.probe("echo served", 30)?.ok()?, "served");
         pod.remove()?;
-        bed.assert_clean()?;
+        env.assert_clean()?;
     }
     Ok(())
 }
 
 #[test]
 fn a_pods_container_reserves_no_more_than_it_requests() -> Result<()> {
-    let bed = bed("containerd-2.1")?;
-    let pod = Pod::run(&bed, "berth", "p", &[("berth.cores", "1"), ("berth.cores/greedy", "1")])?;
+    let env = test_env("containerd-2.1")?;
+    let pod = Pod::run(&env, "berth", "p", &[("berth.cores", "1"), ("berth.cores/greedy", "1")])?;
     assert_eq!(pod.start("small", 0, IDLE)?.probe(MASK, 30)?.ok()?, "0-1");
     assert_contains(
         &Status::of(pod.start("greedy", 0, IDLE))?.message,
@@ -56,25 +56,26 @@ fn a_pods_container_reserves_no_more_than_it_requests() -> Result<()> {
 #[test]
 fn a_probe_that_leaves_a_background_child_answers_within_its_timeout() -> Result<()> {
     for containerd in CONTAINERDS {
-        let bed = bed(containerd)?;
-        let pod = Pod::run(&bed, "berth", "p", &[])?;
-        let timeout = (berth_integration::patience().as_secs().div_ceil(30)).try_into()?;
-        let ran = pod.start("app", 0, IDLE)?.probe("sleep 600 & echo ok", timeout)?;
-        assert_eq!((ran.status, &*ran.stdout), (0, "ok\n"), "{containerd}");
+        let env = test_env(containerd)?;
+        let pod = Pod::run(&env, "berth", "p", &[])?;
+        let timeout = (berth_integration::default_timeout().as_secs().div_ceil(30)).try_into()?;
+        let result = pod.start("app", 0, IDLE)?.probe("sleep 600 & echo ok", timeout)?;
+        assert_eq!((result.status, &*result.stdout), (0, "ok\n"), "{containerd}");
     }
     Ok(())
 }
 
 #[test]
 fn a_pods_container_looks_the_same_from_inside_as_under_runc() -> Result<()> {
-    let bed = bed("containerd-2.1")?;
+    let env = test_env("containerd-2.1")?;
     let view = |handler| {
-        let pod = Pod::run(&bed, handler, handler, &[])?;
+        let pod = Pod::run(&env, handler, handler, &[])?;
         let app = pod.start("app", 0, &format!("{OBSERVE}; echo done; {IDLE}"))?;
         let init = eventually(|| {
             Some(app.log()?.join("\n")).filter(|log| log.ends_with("done")).context("no view yet")
         })?;
-        let exec = app.probe(OBSERVE, berth_integration::patience().as_secs().try_into()?)?.ok()?;
+        let exec =
+            app.probe(OBSERVE, berth_integration::default_timeout().as_secs().try_into()?)?.ok()?;
         pod.remove()?;
         anyhow::Ok([init, exec].join("\n"))
     };

@@ -1,7 +1,9 @@
 //! The task protocol, as containerd's API shows it.
 
 use anyhow::{Result, ensure};
-use berth_integration::{BERTH, Bed, CONTAINERDS, Code, Events, Io, Options, Status, eventually};
+use berth_integration::{
+    BERTH, CONTAINERDS, Code, Events, Io, Options, Status, TestEnv, eventually,
+};
 
 use crate::{IDLE, SIGKILL, SIGTERM, drop_namespace};
 
@@ -11,12 +13,12 @@ const STOPPED: i32 = 3;
 const PAUSED: i32 = 4;
 
 #[test]
-fn a_whole_life_is_announced_in_order_under_every_containerd() -> Result<()> {
+fn lifecycle_events_are_in_order_under_every_containerd() -> Result<()> {
     for containerd in CONTAINERDS {
-        let bed = Bed::with(Options { containerd, ..Options::default() })?;
-        let spec = bed.spec(IDLE)?;
-        let mut events = Events::subscribe(&bed)?;
-        let task = bed.create("c", &spec)?;
+        let env = TestEnv::with(Options { containerd, ..Options::default() })?;
+        let spec = env.spec(IDLE)?;
+        let mut events = Events::subscribe(&env)?;
+        let task = env.create("c", &spec)?;
         assert_eq!((task.state()?.status, task.state()?.pid), (CREATED, task.pid));
         assert_eq!(task.start()?, task.pid);
         assert_eq!(
@@ -39,20 +41,20 @@ fn a_whole_life_is_announced_in_order_under_every_containerd() -> Result<()> {
         let expected = "create, start, exec-added, exec-started, exit quick 3, exec-added, exec-started, \
                         paused, resumed, exit slow 137, exit c 137, delete";
         assert_eq!(events.until("delete")?.join(", "), expected, "{containerd}");
-        bed.assert_clean()?;
+        env.assert_clean()?;
     }
     Ok(())
 }
 
 #[test]
 fn the_quickest_exits_still_follow_their_starts() -> Result<()> {
-    let bed = Bed::new()?;
-    let mut spec = bed.spec("")?;
+    let env = TestEnv::new()?;
+    let mut spec = env.spec("")?;
     spec["process"]["args"] = ["false"].into();
-    let mut events = Events::subscribe(&bed)?;
+    let mut events = Events::subscribe(&env)?;
     for _ in 0..30 {
         assert_eq!(
-            bed.create_with(BERTH, "c", &spec, Io::default()).and_then(|task| {
+            env.create_with(BERTH, "c", &spec, Io::default()).and_then(|task| {
                 task.start()?;
                 task.wait()?;
                 task.delete()
@@ -65,9 +67,9 @@ fn the_quickest_exits_still_follow_their_starts() -> Result<()> {
 }
 
 #[test]
-fn refusals_have_the_codes_that_engines_act_on() -> Result<()> {
-    let bed = Bed::new()?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+fn errors_have_the_status_codes_that_container_managers_act_on() -> Result<()> {
+    let env = TestEnv::new()?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
     let code = |result: Result<()>| Status::of(result).map(|status| status.code);
     let process = task.process("true");
     let unstarted = task.add_exec("e", &process, Io::default())?;
@@ -89,45 +91,45 @@ fn refusals_have_the_codes_that_engines_act_on() -> Result<()> {
     assert_eq!(code(unstarted.start().map(drop))?, Code::FAILED_PRECONDITION);
     assert_eq!(code(task.pause())?, Code::FAILED_PRECONDITION);
     task.delete()?;
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
 fn a_task_that_never_started_can_be_execed_killed_or_deleted() -> Result<()> {
-    let bed = Bed::new()?;
-    let spec = bed.spec("echo ran")?;
-    let killed = bed.create("killed", &spec)?;
+    let env = TestEnv::new()?;
+    let spec = env.spec("echo ran")?;
+    let killed = env.create("killed", &spec)?;
     assert_eq!(killed.exec("echo inside")?, "inside");
     killed.kill(SIGKILL)?;
     assert_eq!([killed.wait()?, killed.delete()?], [137, 137]);
-    let deleted = bed.create("deleted", &spec)?;
+    let deleted = env.create("deleted", &spec)?;
     assert_eq!(deleted.delete()?, 137);
     assert_eq!([killed.output()?, deleted.output()?], ["", ""]);
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
 fn any_signal_reaches_init_and_kill_all_reaches_everyone() -> Result<()> {
     const SYSTEMDS_STOP_SIGNAL: u32 = 37;
-    let bed = Bed::new()?;
+    let env = TestEnv::new()?;
     let script = "trap 'echo realtime' 37; trap 'echo init' USR1
         sh -c 'trap \"echo child\" USR1; echo ready; while :; do sleep 600 & wait; done' &
         while :; do wait; done";
-    let task = bed.launch("c", &bed.spec(script)?)?;
+    let task = env.launch("c", &env.spec(script)?)?;
     task.await_output("ready")?;
     task.kill(SYSTEMDS_STOP_SIGNAL)?;
     task.await_output("realtime")?;
 
     task.pause()?;
     task.kill_all(libc::SIGUSR1 as u32)?;
-    let frozen = if bed.is_cgroup_v2() {
+    let frozen = if env.is_cgroup_v2() {
         ("cgroup.events", "frozen 1")
     } else {
         ("freezer.state", "FROZEN")
     };
-    // On v2 a signal wakes the frozen for a moment, without letting them run.
-    let file = format!("{}/{}", bed.cgroup_dir("freezer", &bed.cgroup_of("shared", "c")), frozen.0);
-    berth_integration::await_eq(|| Ok(bed.read(&file)?.contains(frozen.1)), true)?;
+    // On cgroup v2, a signal wakes frozen processes briefly, without letting them run.
+    let file = format!("{}/{}", env.cgroup_dir("freezer", &env.cgroup_of("shared", "c")), frozen.0);
+    berth_integration::await_eq(|| Ok(env.read(&file)?.contains(frozen.1)), true)?;
     task.resume()?;
     task.await_output("init")?;
     task.await_output("child")
@@ -135,20 +137,20 @@ fn any_signal_reaches_init_and_kill_all_reaches_everyone() -> Result<()> {
 
 #[test]
 fn a_paused_task_can_be_killed() -> Result<()> {
-    let bed = Bed::new()?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let env = TestEnv::new()?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
     task.pause()?;
     assert_eq!(Status::of(task.exec("true"))?.code, Code::FAILED_PRECONDITION);
     task.remove()?;
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
 fn in_the_hosts_pid_namespace_leftovers_die_before_the_exit_is_announced() -> Result<()> {
-    let bed = Bed::new()?;
-    let mut spec = bed.spec("setsid sleep 601 & echo ready; exec sleep 600")?;
+    let env = TestEnv::new()?;
+    let mut spec = env.spec("setsid sleep 601 & echo ready; exec sleep 600")?;
     drop_namespace(&mut spec, "pid");
-    let task = bed.launch("c", &spec)?;
+    let task = env.launch("c", &spec)?;
     task.await_output("ready")?;
     let exec = task.add_exec("e", &task.process("exec sleep 602"), Io::default())?;
     exec.start()?;
@@ -156,25 +158,25 @@ fn in_the_hosts_pid_namespace_leftovers_die_before_the_exit_is_announced() -> Re
     assert_eq!(task.wait()?, 143);
     assert_eq!(exec.state()?.status, STOPPED);
     assert_eq!(
-        bed.processes().iter().find(|process| process.command.starts_with("sleep 60")),
+        env.processes().iter().find(|process| process.command.starts_with("sleep 60")),
         None
     );
     task.delete()?;
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
 fn an_idle_shim_has_one_thread_and_execs_leave_nothing_in_it() -> Result<()> {
-    let bed = Bed::new()?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
-    let shim = bed.shims()[0].pid;
+    let env = TestEnv::new()?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
+    let shim = env.shims()[0].pid;
     let settles = || {
         eventually(|| {
-            let descriptors = bed.descriptors(shim);
+            let descriptors = env.descriptors(shim);
             ensure!(descriptors <= 18, "the shim has {descriptors} descriptors");
-            let pids = bed.processes().into_iter().map(|process| process.pid);
+            let pids = env.processes().into_iter().map(|process| process.pid);
             let children: Vec<_> = pids
-                .filter(|&pid| bed.status(pid, "PPid").ok() == Some(shim.to_string()))
+                .filter(|&pid| env.status(pid, "PPid").ok() == Some(shim.to_string()))
                 .collect();
             ensure!(children == [task.pid], "the shim's children are {children:?}");
             Ok(())
@@ -186,6 +188,6 @@ fn an_idle_shim_has_one_thread_and_execs_leave_nothing_in_it() -> Result<()> {
         assert!(task.exec("exec /missing").is_err());
     }
     settles()?;
-    // The thread that closed the last exec's file is on its way out.
-    berth_integration::await_eq(|| bed.status(shim, "Threads"), "1")
+    // The thread that closed the last exec's file may still be exiting.
+    berth_integration::await_eq(|| env.status(shim, "Threads"), "1")
 }

@@ -1,26 +1,27 @@
-//! `berth setup`, on files that engines then read.
+//! `berth setup`, on files that container managers then read.
 
 use anyhow::Result;
 use berth_integration::{
-    BERTH, Bed, DOCKERS, Docker, IMAGE, Nomad, Options, Pod, await_eq, eventually,
+    BERTH, DOCKERS, Docker, IMAGE, Nomad, Options, Pod, TestEnv, await_eq, eventually,
 };
 
 use crate::{IDLE, MASK, assert_contains};
 
-/// Runs `setup ENGINE --write` twice. Only the first may change the file, and it keeps every line.
-fn set_up(bed: &Bed, engine: &str, file: &str) -> Result<()> {
-    let before = bed.read(file)?;
-    bed.sh(&format!("chmod 640 {file}; chown 5:6 {file}"))?;
-    bed.berth(&format!("setup {engine} --write --file {file}"))?.ok()?;
-    let after = bed.read(file)?;
+/// Runs `setup MANAGER --write` twice. Only the first run may change the file, and it must keep
+/// every line.
+fn set_up(env: &TestEnv, manager: &str, file: &str) -> Result<()> {
+    let before = env.read(file)?;
+    env.sh(&format!("chmod 640 {file}; chown 5:6 {file}"))?;
+    env.berth(&format!("setup {manager} --write --file {file}"))?.ok()?;
+    let after = env.read(file)?;
     let mut lines = after.lines();
     assert!(before.lines().all(|kept| lines.any(|line| line == kept)), "{after}");
     assert_contains(
-        &bed.berth(&format!("setup {engine} --write --file {file}"))?.stderr,
+        &env.berth(&format!("setup {manager} --write --file {file}"))?.stderr,
         "already set up",
     );
-    assert_eq!((bed.read(file)?, bed.read(format!("{file}.before-berth"))?), (after, before));
-    assert_eq!(bed.sh(&format!("stat -c %a:%u:%g {file}*"))?, "640:5:6\n640:5:6");
+    assert_eq!((env.read(file)?, env.read(format!("{file}.before-berth"))?), (after, before));
+    assert_eq!(env.sh(&format!("stat -c %a:%u:%g {file}*"))?, "640:5:6\n640:5:6");
     Ok(())
 }
 
@@ -37,19 +38,19 @@ fn containerd_runs_a_berth_pod_after_its_file_has_been_set_up() -> Result<()> {
         ("containerd-2.1", &written_by_hand, 2),
         ("containerd-2.1", &complete, 3),
     ] {
-        let bed =
-            Bed::with(Options { containerd, cri: true, systemd: false, ..Options::default() })?;
-        bed.stop_containerd("TERM")?;
-        bed.sh(&format!(
+        let env =
+            TestEnv::with(Options { containerd, cri: true, systemd: false, ..Options::default() })?;
+        env.stop_containerd("TERM")?;
+        env.sh(&format!(
             "{script}; grep -x 'version = {version}' {FILE}; sed -i '1i # Ours.' {FILE}"
         ))?;
-        set_up(&bed, "containerd", FILE)?;
-        bed.start_containerd().and_then(|()| bed.import_image("k8s.io"))?;
-        let pod = Pod::run(&bed, "berth", "p", &[("berth.cores/app", "1")])?;
+        set_up(&env, "containerd", FILE)?;
+        env.start_containerd().and_then(|()| env.import_image("k8s.io"))?;
+        let pod = Pod::run(&env, "berth", "p", &[("berth.cores/app", "1")])?;
         assert_eq!(pod.start("app", 1, IDLE)?.probe(MASK, 60)?.ok()?, "1", "{containerd}");
-        Pod::run(&bed, "", "by-default", &[])?;
-        assert_eq!(bed.shims().len(), 1);
-        assert_contains(&bed.berth("doctor")?.ok()?, "passes berth's annotations");
+        Pod::run(&env, "", "by-default", &[])?;
+        assert_eq!(env.shims().len(), 1);
+        assert_contains(&env.berth("doctor")?.ok()?, "passes berth's annotations");
     }
     Ok(())
 }
@@ -77,8 +78,8 @@ fn berth_becomes_dockers_default_and_the_earlier_one_comes_back() -> Result<()> 
         let runtimes = serde_json::json!({"other": {"path": "runc"}});
         docker.reconfigure(&[("runtimes", runtimes), ("default-runtime", "other".into())])?;
         let (before, doctor) = (docker.read(FILE)?, || anyhow::Ok(docker.berth("doctor")?.stdout));
-        let ran = docker.berth(&format!("setup docker --write --default --file {FILE}"))?;
-        assert_contains(&ran.stderr, "the default runtime was \"other\"");
+        let result = docker.berth(&format!("setup docker --write --default --file {FILE}"))?;
+        assert_contains(&result.stderr, "the default runtime was \"other\"");
         let report = doctor()?;
         assert_contains(&report, "warn  docker      dockerd has not loaded");
         assert_contains(&report, "the default runtime is \"other\"");
@@ -101,8 +102,8 @@ fn what_dockerd_would_not_start_with_is_not_written() -> Result<()> {
     let docker = Docker::start(DOCKERS[1])?;
     let is_refused = |file: &str, reason: &str| {
         let before = docker.read(file)?;
-        let ran = docker.berth(&format!("setup docker --write --default --file {file}"))?;
-        assert!(ran.status == 1 && ran.stderr.contains(reason), "{ran:?}");
+        let result = docker.berth(&format!("setup docker --write --default --file {file}"))?;
+        assert!(result.status == 1 && result.stderr.contains(reason), "{result:?}");
         assert_eq!(
             (docker.read(file)?, docker.sh(&format!("echo {file}*"))?),
             (before, file.into())
@@ -122,43 +123,43 @@ fn what_dockerd_would_not_start_with_is_not_written() -> Result<()> {
 #[test]
 fn cri_o_gets_no_precreate_hook() -> Result<()> {
     const DIR: &str = "/etc/containers/oci/hooks.d";
-    let bed = Bed::new()?;
-    bed.sh("mount -t tmpfs tmpfs /etc")?;
-    let stages = || bed.sh(&format!("cd {DIR}; echo *"));
-    let podman = || anyhow::Ok(bed.berth("setup podman --write")?.stderr);
+    let env = TestEnv::new()?;
+    env.sh("mount -t tmpfs tmpfs /etc")?;
+    let stages = || env.sh(&format!("cd {DIR}; echo *"));
+    let podman = || anyhow::Ok(env.berth("setup podman --write")?.stderr);
     assert_contains(&podman()?, "warning: CRI-O does not start with a precreate hook");
     assert_contains(&stages()?, "berth-precreate.json");
 
-    bed.write("/etc/crio/crio.conf", "[crio.runtime]\nhooks_dir = ['/run/overridden']")?;
+    env.write("/etc/crio/crio.conf", "[crio.runtime]\nhooks_dir = ['/run/overridden']")?;
     let dirs = format!("[crio.runtime]\nhooks_dir = ['{DIR}/', '/run/hooks.d']");
-    bed.write("/etc/crio/crio.conf.d/10-hooks", dirs)?;
-    bed.berth("setup crio --write")?.ok()?;
+    env.write("/etc/crio/crio.conf.d/10-hooks", dirs)?;
+    env.berth("setup crio --write")?.ok()?;
     assert_eq!(stages()?, "berth-create-runtime.json berth-poststop.json");
     assert_contains(&podman()?, "so that one is left out");
     assert_eq!(stages()?, "berth-create-runtime.json berth-poststop.json");
-    assert!(!bed.berth("setup cri-o")?.ok()?.contains("precreate"));
+    assert!(!env.berth("setup cri-o")?.ok()?.contains("precreate"));
 
-    bed.berth("setup crio --remove")?.ok()?;
-    assert_eq!(bed.list(DIR), [""; 0]);
+    env.berth("setup crio --remove")?.ok()?;
+    assert_eq!(env.list(DIR), [""; 0]);
     Ok(())
 }
 
 #[test]
 fn a_file_that_cannot_be_parsed_or_written_is_left_as_it_is() -> Result<()> {
-    let bed = Bed::new()?;
-    bed.sh("mkdir /run/etc; mount -t tmpfs -o size=8k tmpfs /run/etc")?;
-    for (engine, content, reason) in [
+    let env = TestEnv::new()?;
+    env.sh("mkdir /run/etc; mount -t tmpfs -o size=8k tmpfs /run/etc")?;
+    for (manager, content, reason) in [
         ("docker", "{\"a\": 1,}", "line 1"),
         ("containerd", "version = 2\n[plugins", "line 2"),
         ("nomad", "client {}", "by hand"),
         // There is room for the new file, and none for the copy of the old.
         ("docker", "{}", "no space left"),
     ] {
-        bed.write("/run/etc/file", content)?;
-        let ran = bed.berth(&format!("setup {engine} --write --file /run/etc/file"))?;
-        assert!(ran.status == 1 && ran.stderr.contains(reason), "{ran:?}");
+        env.write("/run/etc/file", content)?;
+        let result = env.berth(&format!("setup {manager} --write --file /run/etc/file"))?;
+        assert!(result.status == 1 && result.stderr.contains(reason), "{result:?}");
         assert_eq!(
-            (bed.read("/run/etc/file")?, bed.list("/run/etc")),
+            (env.read("/run/etc/file")?, env.list("/run/etc")),
             (content.into(), vec!["file".into()])
         );
     }
@@ -167,30 +168,30 @@ fn a_file_that_cannot_be_parsed_or_written_is_left_as_it_is() -> Result<()> {
 
 #[test]
 fn nomad_accepts_its_file_and_podmans_hooks_name_the_installed_program() -> Result<()> {
-    let bed = Bed::with(Options { engines: &["nomad"], ..Options::default() })?;
+    let env = TestEnv::with(Options { programs: &["nomad"], ..Options::default() })?;
     let write = "setup nomad --write --file /run/nomad.d/berth.hcl";
     let collects =
-        || anyhow::Ok(bed.read("/run/nomad.d/berth.hcl")?.contains("# disable_log_collection"));
-    bed.berth(write)?.ok()?;
+        || anyhow::Ok(env.read("/run/nomad.d/berth.hcl")?.contains("# disable_log_collection"));
+    env.berth(write)?.ok()?;
     assert!(collects()?);
-    bed.set_settings(&format!("[logs]\nnomad_alloc_dir = '{}'", Nomad::ALLOC_DIR))?;
-    bed.berth(write)?.ok()?;
-    assert!(!collects()? && bed.read("/run/nomad.d/berth.hcl")?.contains(BERTH));
-    bed.write("/run/nomad.d/client.hcl", "data_dir = \"/run/n\"\nclient {\nenabled = true\n}")?;
-    bed.sh("nomad config validate /run/nomad.d")?;
-    bed.write("/run/nomad.d/docker.hcl", "plugin \"docker\" {}")?;
-    assert_contains(&bed.berth(write)?.stderr, "configures the docker plugin already");
-    bed.berth("setup nomad --remove --file /run/nomad.d/berth.hcl")?.ok()?;
-    assert_eq!(bed.sh("cd /run/nomad.d; echo *.hcl")?, "client.hcl docker.hcl");
+    env.set_settings(&format!("[logs]\nnomad_alloc_dir = '{}'", Nomad::ALLOC_DIR))?;
+    env.berth(write)?.ok()?;
+    assert!(!collects()? && env.read("/run/nomad.d/berth.hcl")?.contains(BERTH));
+    env.write("/run/nomad.d/client.hcl", "data_dir = \"/run/n\"\nclient {\nenabled = true\n}")?;
+    env.sh("nomad config validate /run/nomad.d")?;
+    env.write("/run/nomad.d/docker.hcl", "plugin \"docker\" {}")?;
+    assert_contains(&env.berth(write)?.stderr, "configures the docker plugin already");
+    env.berth("setup nomad --remove --file /run/nomad.d/berth.hcl")?.ok()?;
+    assert_eq!(env.sh("cd /run/nomad.d; echo *.hcl")?, "client.hcl docker.hcl");
 
     let tuned = r#"{"hook": {"path": "/old/berth-hook", "args": ["--expire=5"]}}"#;
-    bed.write("/run/hooks.d/berth-precreate.json", tuned)?;
-    bed.berth("setup podman --write --file /run/hooks.d")?.ok()?;
-    assert_eq!(bed.sh(r#"grep -lF "\"$(command -v berth-hook)\"" /run/hooks.d/* | wc -l"#)?, "3");
-    assert_contains(&bed.read("/run/hooks.d/berth-precreate.json")?, "--expire=5");
-    bed.berth("setup podman --remove --file /run/hooks.d")?.ok()?;
+    env.write("/run/hooks.d/berth-precreate.json", tuned)?;
+    env.berth("setup podman --write --file /run/hooks.d")?.ok()?;
+    assert_eq!(env.sh(r#"grep -lF "\"$(command -v berth-hook)\"" /run/hooks.d/* | wc -l"#)?, "3");
+    assert_contains(&env.read("/run/hooks.d/berth-precreate.json")?, "--expire=5");
+    env.berth("setup podman --remove --file /run/hooks.d")?.ok()?;
     assert!(
-        bed.list("/run/hooks.d").iter().all(|it| it.starts_with("berth-precreate.json.before"))
+        env.list("/run/hooks.d").iter().all(|it| it.starts_with("berth-precreate.json.before"))
     );
     Ok(())
 }

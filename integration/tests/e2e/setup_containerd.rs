@@ -1,7 +1,7 @@
 //! `berth setup containerd`, on files shaped like those of real nodes.
 
 use anyhow::Result;
-use berth_integration::{Bed, IMAGE, Options, Pod};
+use berth_integration::{IMAGE, Options, Pod, TestEnv};
 
 use crate::{IDLE, MASK, assert_contains};
 
@@ -50,19 +50,20 @@ BinaryName = '/run/gpu-runtime'
 SystemdCgroup = true
 ";
 
-/// A bed whose containerd is stopped, and the version in which its files are written.
-struct Node(Bed, u32);
+/// A Kubernetes node whose containerd is stopped, and the format version of its configuration
+/// files.
+struct Node(TestEnv, u32);
 
 impl Node {
     fn new((containerd, version): (&str, u32)) -> Result<Self> {
         let options =
             Options { containerd, cri: true, systemd: false, engine: "auto", ..Options::default() };
-        let bed = Bed::with(options)?;
-        bed.import_image("k8s.io").and_then(|()| bed.stop_containerd("TERM"))?;
-        Ok(Self(bed, version))
+        let env = TestEnv::with(options)?;
+        env.import_image("k8s.io").and_then(|()| env.stop_containerd("TERM"))?;
+        Ok(Self(env, version))
     }
 
-    /// Writes a file that has what CRI needs in a box. `CRI` stands for that plugin's table.
+    /// Writes a file that has what CRI needs in a sandbox. `CRI` stands for that plugin's table.
     fn write(&self, path: &str, top: &str, tables: &str) -> Result<()> {
         let (plugin, image) = match self.1 {
             2 => ("io.containerd.grpc.v1.cri", "sandbox_image"),
@@ -81,7 +82,7 @@ impl Node {
         self.0.write(path, text.replace("[CRI", &format!("[plugins.\"{plugin}\"")))
     }
 
-    /// Returns what it says.
+    /// Runs `berth setup containerd`, and returns its stdout and stderr.
     fn setup(&self, flags: &str, file: &str) -> Result<String> {
         self.0.berth(&format!("setup containerd {flags} --file {file} 2>&1"))?.ok()
     }
@@ -90,8 +91,11 @@ impl Node {
         let all =
             || self.0.sh(&format!("ls -A /run/tmp; tail -n +1 {MAIN}* /run/conf.d/* || true"));
         let before = all()?;
-        let ran = self.0.berth(&format!("setup containerd --write --file {file}"))?;
-        assert!(ran.status == 1 && parts.iter().all(|it| ran.stderr.contains(it)), "{ran:?}");
+        let result = self.0.berth(&format!("setup containerd --write --file {file}"))?;
+        assert!(
+            result.status == 1 && parts.iter().all(|it| result.stderr.contains(it)),
+            "{result:?}"
+        );
         assert_eq!(all()?, before);
         Ok(())
     }
@@ -107,7 +111,7 @@ impl Node {
         Ok(section.replace('\'', "\"").replace(' ', ""))
     }
 
-    /// Starts containerd, and a reserved container. Returns its engine, and what a script prints in it.
+    /// Starts containerd and a reserved container. Returns its engine, and a script's output in it.
     fn run_pod(&self, handler: &str, script: &str) -> Result<[String; 2]> {
         self.0.start_containerd()?;
         let pod = Pod::run(&self.0, handler, "p", &[("berth.cores/app", "1")])?;
@@ -190,7 +194,7 @@ fn a_version_2_file_that_imports_version_3_gets_a_handler_that_works() -> Result
 }
 
 #[test]
-fn doctor_finds_a_handler_that_a_later_import_hides_and_setup_mends_that() -> Result<()> {
+fn doctor_finds_a_handler_that_a_later_import_hides_and_setup_fixes_that() -> Result<()> {
     let node = Node::new(FORMATS[0])?;
     node.write(MAIN, IMPORTS, SYSTEMD).and_then(|()| node.setup("--write", MAIN))?;
     node.write("/run/conf.d/later.toml", "", SYSTEMD)?;
@@ -243,7 +247,7 @@ fn a_file_that_k3s_generates_is_refused_and_the_advice_works() -> Result<()> {
 #[test]
 fn a_file_that_disables_cri_is_set_up_with_a_warning() -> Result<()> {
     for containerd in berth_integration::CONTAINERDS {
-        let node = Node(Bed::with(Options { containerd, ..Options::default() })?, 2);
+        let node = Node(TestEnv::with(Options { containerd, ..Options::default() })?, 2);
         node.0.sh(&format!("sed -i '/containerd.runtimes.berth/,$d' {MAIN}"))?;
         assert_contains(&node.setup("--write --default", MAIN)?, "turns CRI off");
         assert_contains(&node.setup("--remove", MAIN)?, "the default handler is now \"runc\"");
@@ -266,10 +270,10 @@ fn what_containerd_cannot_read_is_not_written() -> Result<()> {
         );
         node.0.write("/run/strict/containerd", script)?;
         let before = node.texts()?;
-        let said = node.0.sh(&format!(
+        let output = node.0.sh(&format!(
             "chmod +x /run/strict/*; ! PATH=/run/strict:$PATH berth setup containerd --write --file {MAIN} 2>&1"
         ))?;
-        assert_contains(&said, "refuses the result: too new");
+        assert_contains(&output, "refuses the result: too new");
         assert_eq!((node.texts()?, node.0.sh(&format!("echo {MAIN}*"))?), (before, MAIN.into()));
 
         node.write(MAIN, "\u{feff}", SYSTEMD)?;

@@ -1,7 +1,7 @@
 //! Root filesystems that are not a plain mount.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Io, Mount, Options, ROOTFS, RUNC, Status, require_guest};
+use berth_integration::{BERTH, Io, Mount, Options, ROOTFS, RUNC, Status, TestEnv, require_guest};
 
 use crate::assert_contains;
 
@@ -16,35 +16,35 @@ fn on(kind: &str, source: &str, options: &[&str]) -> Io {
 #[test]
 fn a_fuse_snapshot_is_mounted_by_its_helper_as_under_the_stock_shim() -> Result<()> {
     let wrapper = &["sh", "-c", r#"PATH=/run/helpers:$PATH exec "$@""#, "sh"];
-    let bed = Bed::with(Options { wrapper, ..Options::default() })?;
+    let env = TestEnv::with(Options { wrapper, ..Options::default() })?;
     let helper = r#"#!/bin/sh
         echo "$@" >>/run/arguments; [ -d "$1" ] || { echo no such layer; exit 1; }; mount --bind "$1" "$2""#;
-    bed.write("/run/helpers/mount.fuse3", helper)?;
-    bed.sh("chmod +x /run/helpers/mount.fuse3")?;
-    let spec = bed.spec("echo runs")?;
+    env.write("/run/helpers/mount.fuse3", helper)?;
+    env.sh("chmod +x /run/helpers/mount.fuse3")?;
+    let spec = env.spec("echo runs")?;
     for runtime in [BERTH, RUNC] {
         let io = on("fuse3.layers", ROOTFS, &["ro", "lowerdir=/a"]);
-        assert_eq!(bed.create_with(runtime, "c", &spec, io)?.run()?.ok()?, "runs");
-        bed.assert_clean()?;
+        assert_eq!(env.create_with(runtime, "c", &spec, io)?.run()?.ok()?, "runs");
+        env.assert_clean()?;
     }
-    let line = format!("{ROOTFS} {}/rootfs -o ro -o lowerdir=/a -t layers\n", bed.bundle("c"));
-    assert_eq!(bed.read("/run/arguments")?, line.repeat(2));
-    let refused = bed.create_with(BERTH, "c", &spec, on("fuse3.layers", "/missing", &[]));
+    let line = format!("{ROOTFS} {}/rootfs -o ro -o lowerdir=/a -t layers\n", env.bundle("c"));
+    assert_eq!(env.read("/run/arguments")?, line.repeat(2));
+    let refused = env.create_with(BERTH, "c", &spec, on("fuse3.layers", "/missing", &[]));
     assert_contains(&Status::of(refused)?.message, "no such layer");
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
-#[ignore = "needs the guest: takes one of the machine's loop devices"]
+#[ignore = "needs the guest: takes one of the host's loop devices"]
 fn a_snapshot_in_a_file_gets_a_loop_device_for_as_long_as_it_is_mounted() -> Result<()> {
     require_guest()?;
-    let bed = Bed::new()?;
-    bed.sh(&format!("modprobe loop; mke2fs -q -t ext4 -d {ROOTFS} /var/lib/root.img 200M"))?;
+    let env = TestEnv::new()?;
+    env.sh(&format!("modprobe loop; mke2fs -q -t ext4 -d {ROOTFS} /var/lib/root.img 200M"))?;
     for (options, expected) in [(&["loop"][..], "written"), (&["loop", "ro"], "refused")] {
-        let spec = bed.spec("touch /file 2>&- && echo written || echo refused")?;
-        let task = bed.create_with(BERTH, "c", &spec, on("ext4", "/var/lib/root.img", options))?;
+        let spec = env.spec("touch /file 2>&- && echo written || echo refused")?;
+        let task = env.create_with(BERTH, "c", &spec, on("ext4", "/var/lib/root.img", options))?;
         assert_eq!(task.run()?.ok()?, expected);
-        berth_integration::await_eq(|| bed.sh("losetup -a"), "")?;
+        berth_integration::await_eq(|| env.sh("losetup -a"), "")?;
     }
-    bed.assert_clean()
+    env.assert_clean()
 }

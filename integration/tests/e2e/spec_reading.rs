@@ -1,7 +1,7 @@
 //! A spec means to berth what it means to runc.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Bed, Options, RUNC};
+use berth_integration::{BERTH, Options, RUNC, TestEnv};
 use serde_json::{Value, json};
 
 use crate::bad_input::set;
@@ -10,17 +10,17 @@ use crate::{IDLE, MASK, push};
 #[test]
 fn a_capability_in_another_spelling_is_left_out_with_a_warning() -> Result<()> {
     const SHOW: &str = "grep ^Cap /proc/self/status";
-    let bed = Bed::new()?;
-    let expected = bed.run_spec(RUNC, &bed.spec(SHOW)?)?.ok()?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let env = TestEnv::new()?;
+    let expected = env.run_spec(RUNC, &env.spec(SHOW)?)?.ok()?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
     for name in ["CAP_CAP_SYS_ADMIN", "SYS_ADMIN", "cap_sys_admin", "Cap_Sys_Admin"] {
-        let mut spec = bed.spec(SHOW)?;
+        let mut spec = env.spec(SHOW)?;
         for set in ["bounding", "permitted", "effective", "inheritable", "ambient"] {
             push(&mut spec["process"]["capabilities"][set], name.into());
         }
-        assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, expected, "init, {name}");
+        assert_eq!(env.run_spec(BERTH, &spec)?.ok()?, expected, "init, {name}");
         assert_eq!(task.exec_process(&spec["process"])?.ok()?, expected, "exec, {name}");
-        bed.await_log(name)?;
+        env.await_log(name)?;
     }
     Ok(())
 }
@@ -28,28 +28,28 @@ fn a_capability_in_another_spelling_is_left_out_with_a_warning() -> Result<()> {
 #[test]
 fn what_berth_does_not_know_is_delegated_with_a_warning() -> Result<()> {
     for engine in ["auto", "runc"] {
-        let bed = Bed::with(Options { engine, ..Options::default() })?;
+        let env = TestEnv::with(Options { engine, ..Options::default() })?;
         for path in ["linux.nextYearsKnob", "process.landlock", "mounts.1.shiny"] {
-            let mut spec = bed.spec(IDLE)?;
+            let mut spec = env.spec(IDLE)?;
             set(&mut spec, path, json!({"on": true}));
-            let task = bed.launch("c", &spec)?;
-            assert_eq!(bed.list("/run/berth/runtime/default"), ["c"]);
+            let task = env.launch("c", &spec)?;
+            assert_eq!(env.list("/run/berth/runtime/default"), ["c"]);
             assert_eq!(
-                bed.sh(&format!("grep -c '\"on\":true' {}/config.json", bed.bundle("c")))?,
+                env.sh(&format!("grep -c '\"on\":true' {}/config.json", env.bundle("c")))?,
                 "1"
             );
-            bed.await_log(&format!("lacks the unknown field \\\"{path}"))?;
+            env.await_log(&format!("lacks the unknown field \\\"{path}"))?;
             assert_eq!(task.exec("echo runs")?, "runs");
             task.remove()?;
         }
-        bed.assert_clean()?;
+        env.assert_clean()?;
     }
     Ok(())
 }
 
 #[test]
 fn what_runc_ignores_is_ignored_with_a_warning() -> Result<()> {
-    let bed = Bed::with(Options { containerd: "containerd-1.7", ..Options::default() })?;
+    let env = TestEnv::with(Options { containerd: "containerd-1.7", ..Options::default() })?;
     let on_v2 = [
         ("linux.resources.memory.swappiness", json!(10)),
         ("linux.resources.cpu.realtimePeriod", json!(1_000_000)),
@@ -63,20 +63,20 @@ fn what_runc_ignores_is_ignored_with_a_warning() -> Result<()> {
         ("solaris", json!({"milestone": "m"})),
     ];
     for (path, value) in
-        anywhere.into_iter().chain(on_v2.into_iter().filter(|_| bed.is_cgroup_v2()))
+        anywhere.into_iter().chain(on_v2.into_iter().filter(|_| env.is_cgroup_v2()))
     {
-        let mut spec = bed.spec("echo runs")?;
+        let mut spec = env.spec("echo runs")?;
         set(&mut spec, path, value);
-        assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, "runs", "{path}");
-        bed.await_log(&format!("ignoring {path}"))?;
+        assert_eq!(env.run_spec(BERTH, &spec)?.ok()?, "runs", "{path}");
+        env.await_log(&format!("ignoring {path}"))?;
     }
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
 fn an_exec_needs_no_user_and_may_have_unknown_fields() -> Result<()> {
-    let bed = Bed::new()?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let env = TestEnv::new()?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
     for process in [
         json!({"args": ["/bin/id", "-u"], "cwd": "/"}),
         json!({"Args": ["/bin/id", "-u"], "CWD": "/", "user": null, "env": null, "next": 1}),
@@ -88,25 +88,25 @@ fn an_exec_needs_no_user_and_may_have_unknown_fields() -> Result<()> {
 
 #[test]
 fn a_cpuset_may_use_all_of_the_kernels_syntax() -> Result<()> {
-    let bed = Bed::new()?;
-    // `N` is the machine's last CPU, and the box has only the first two.
-    let is_whole = bed.read("/sys/devices/system/cpu/online")?.trim() == "0-1";
-    let bed = if is_whole || !berth_integration::is_guest() {
-        bed
+    let env = TestEnv::new()?;
+    // `N` is the host's last CPU, and the sandbox has only the first two.
+    let is_whole = env.read("/sys/devices/system/cpu/online")?.trim() == "0-1";
+    let env = if is_whole || !berth_integration::is_guest() {
+        env
     } else {
-        drop(bed);
-        Bed::whole_guest()?
+        drop(env);
+        TestEnv::whole_guest()?
     };
-    let all = bed.mask(1)?;
+    let all = env.mask(1)?;
     let whole = [("0-N", all.as_str()), ("all", &all)];
     let whole = whole.into_iter().filter(|_| is_whole || berth_integration::is_guest());
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
     for (list, expected) in [("0,", "0"), ("0-1:1/2", "0"), (" 1 ", "1")].into_iter().chain(whole) {
-        let mut spec = bed.spec(MASK)?;
+        let mut spec = env.spec(MASK)?;
         spec["linux"]["resources"]["cpu"] = json!({"cpus": list, "mems": "0,"});
-        assert_eq!(bed.run_spec(BERTH, &spec)?.ok()?, expected, "{list}");
+        assert_eq!(env.run_spec(BERTH, &spec)?.ok()?, expected, "{list}");
         task.update(&spec["linux"]["resources"])?;
-        assert_eq!(bed.mask(task.pid)?, expected, "{list}");
+        assert_eq!(env.mask(task.pid)?, expected, "{list}");
     }
     Ok(())
 }
@@ -114,7 +114,7 @@ fn a_cpuset_may_use_all_of_the_kernels_syntax() -> Result<()> {
 #[test]
 fn a_memory_policy_reaches_init_and_execs_as_under_runc() -> Result<()> {
     const SHOW: &str = "head -n 1 /proc/self/numa_maps | cut -d' ' -f2";
-    let bed = Bed::new()?;
+    let env = TestEnv::new()?;
     let policies: [(Value, &str); 3] = [
         (
             json!({"mode": "MPOL_BIND", "nodes": "0", "flags": ["MPOL_F_STATIC_NODES"]}),
@@ -124,9 +124,9 @@ fn a_memory_policy_reaches_init_and_execs_as_under_runc() -> Result<()> {
         (json!({"mode": "MPOL_LOCAL"}), "local"),
     ];
     for ((policy, expected), runtime) in policies.iter().flat_map(|it| [(it, BERTH), (it, RUNC)]) {
-        let mut spec = bed.spec(&format!("{SHOW}; {IDLE}"))?;
+        let mut spec = env.spec(&format!("{SHOW}; {IDLE}"))?;
         spec["linux"]["memoryPolicy"] = policy.clone();
-        let task = bed.create_with(runtime, "c", &spec, berth_integration::Io::to_file())?;
+        let task = env.create_with(runtime, "c", &spec, berth_integration::Io::to_file())?;
         task.start()?;
         task.await_output(&format!("{expected}\n"))?;
         assert_eq!(task.exec(SHOW)?, *expected, "{runtime}");

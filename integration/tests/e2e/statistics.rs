@@ -1,9 +1,9 @@
-//! Every figure of `Stats`, against the kernel's files and against the stock shim.
+//! Compares every statistic of `Stats` with the kernel's files and with the stock shim's.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{BERTH, Bed, Io, Options, RUNC, Task, eventually};
+use berth_integration::{BERTH, Io, Options, RUNC, Task, TestEnv, eventually};
 use containerd_shim_protos::protobuf::reflect::{ReflectFieldRef, ReflectValueRef};
 use containerd_shim_protos::protobuf::{Message, MessageDyn};
 use containerd_shim_protos::{cgroups, cgroups_v2};
@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use crate::{IDLE, MIB, SIGKILL, bind, cgroup_file, limited, push};
 
-/// Each figure by its path in the message, such as `memory.usage.max`.
-type Figures = BTreeMap<String, f64>;
+/// Each statistic by its path in the message, such as `memory.usage.max`.
+type Statistics = BTreeMap<String, f64>;
 
 /// Runs into its quota and its memory limit, reads and writes a disk, and has a child killed. Another
 /// child stays, since init's own kernel stack is charged to whoever made it.
@@ -23,9 +23,9 @@ const WORKLOAD: &str =
     head -c 2000000 /dev/zero >/dev/shm/held; head -c 500000 /dev/zero >dirty
     sleep 600 & echo ready; exec ./busybox sleep 600";
 
-/// What the workload must make more than 0. The rest depends on the machine, as huge pages and swap
-/// do, or on reclaim, as which pages count as inactive does.
-const MOVED_ON_V1: &str = "cpu.usage.total cpu.usage.user cpu.usage.kernel cpu.usage.per_cpu
+/// The statistics that the workload must raise above 0. The others depend on the host (huge pages,
+/// swap) or on reclaim (inactive pages).
+const NONZERO_ON_V1: &str = "cpu.usage.total cpu.usage.user cpu.usage.kernel cpu.usage.per_cpu
     cpu.throttling.periods cpu.throttling.throttled_periods cpu.throttling.throttled_time
     memory.cache memory.rss memory.mapped_file memory.pg_pg_in memory.pg_pg_out memory.pg_fault
     memory.total_cache memory.total_rss memory.total_inactive_file memory.total_pg_fault
@@ -33,15 +33,15 @@ const MOVED_ON_V1: &str = "cpu.usage.total cpu.usage.user cpu.usage.kernel cpu.u
     memory.swap.usage memory.swap.max memory.swap.limit memory.kernel.usage memory.kernel.max
     memory_oom_control.oom_kill pids.current pids.limit blkio.io_service_bytes_recursive
     blkio.io_serviced_recursive";
-const MOVED_ON_V2: &str = "cpu.usage_usec cpu.user_usec cpu.system_usec cpu.nr_periods
+const NONZERO_ON_V2: &str = "cpu.usage_usec cpu.user_usec cpu.system_usec cpu.nr_periods
     cpu.nr_throttled cpu.throttled_usec cpu.psi.some.total cpu.psi.full.total memory.anon memory.file
     memory.kernel_stack memory.slab memory.shmem memory.file_mapped
     memory.pgfault memory.pgscan memory.pgsteal memory.workingset_refault memory.usage
     memory.usage_limit memory.max_usage memory.psi.some.total memory_events.max memory_events.oom
     memory_events.oom_kill pids.current pids.limit io.usage io.psi.some.total hugetlb";
 
-fn figures(task: &Task<'_>) -> Result<Figures> {
-    let ((kind, bytes), mut figures) = (task.metrics()?, Figures::new());
+fn statistics(task: &Task<'_>) -> Result<Statistics> {
+    let ((kind, bytes), mut statistics) = (task.metrics()?, Statistics::new());
     let message: Box<dyn MessageDyn> = match kind.as_str() {
         "io.containerd.cgroups.v1.Metrics" => {
             Box::new(cgroups::metrics::Metrics::parse_from_bytes(&bytes)?)
@@ -51,12 +51,12 @@ fn figures(task: &Task<'_>) -> Result<Figures> {
         }
         other => anyhow::bail!("metrics of type {other}"),
     };
-    flatten("", &*message, &mut figures);
-    Ok(figures)
+    flatten("", &*message, &mut statistics);
+    Ok(statistics)
 }
 
 /// An entry of a list is named by what identifies it, such as `254:0:Read`, or else by its place.
-fn flatten(path: &str, message: &dyn MessageDyn, figures: &mut Figures) {
+fn flatten(path: &str, message: &dyn MessageDyn, statistics: &mut Statistics) {
     let is_label = |name: &str| ["major", "minor", "op", "pagesize", "device"].contains(&name);
     for field in message.descriptor_dyn().fields().filter(|field| !is_label(field.name())) {
         let path = format!("{path}{}", field.name());
@@ -76,8 +76,10 @@ fn flatten(path: &str, message: &dyn MessageDyn, figures: &mut Figures) {
         };
         for (path, value) in values {
             match value {
-                ReflectValueRef::Message(inner) => flatten(&format!("{path}."), &*inner, figures),
-                number => figures.extend(number.to_string().parse().ok().map(|it| (path, it))),
+                ReflectValueRef::Message(inner) => {
+                    flatten(&format!("{path}."), &*inner, statistics)
+                }
+                number => statistics.extend(number.to_string().parse().ok().map(|it| (path, it))),
             }
         }
     }
@@ -94,9 +96,9 @@ fn label(entry: &ReflectValueRef<'_>, at: usize) -> String {
     Vec::from_iter(["major", "minor", "op", "pagesize"].into_iter().filter_map(part)).join(":")
 }
 
-/// What the kernel's own file says of the figure at `path`.
-fn kernels(bed: &Bed, path: &str) -> Result<f64> {
-    let text = |file: &str| cgroup_file(bed, "shared", "c", file);
+/// Reads the statistic at `path` from the cgroup's own file.
+fn kernel_value(env: &TestEnv, path: &str) -> Result<f64> {
+    let text = |file: &str| cgroup_file(env, "shared", "c", file);
     let number =
         |word: &str| anyhow::Ok(if word == "max" { u64::MAX as f64 } else { word.parse()? });
     let whole = |file: &str| number(&text(file)?);
@@ -116,7 +118,7 @@ fn kernels(bed: &Bed, path: &str) -> Result<f64> {
         )
     };
     let tick = 1e9 / rustix::param::clock_ticks_per_second() as f64;
-    match (bed.is_cgroup_v2(), &Vec::from_iter(path.split('.'))[..]) {
+    match (env.is_cgroup_v2(), &Vec::from_iter(path.split('.'))[..]) {
         (_, ["pids", "current"]) => whole("pids.current"),
         (_, ["pids", "limit"]) => whole("pids.max"),
 
@@ -177,11 +179,11 @@ fn kernels(bed: &Bed, path: &str) -> Result<f64> {
 }
 
 /// The workload on a real disk. v1 counts a cgroup's I/O only on a disk that has some throttle.
-fn workload(bed: &Bed, disk: &tempfile::TempDir) -> Result<Value> {
-    let mut spec = limited(bed, WORKLOAD, 24)?;
+fn workload(env: &TestEnv, disk: &tempfile::TempDir) -> Result<Value> {
+    let mut spec = limited(env, WORKLOAD, 24)?;
     let path = disk.path().to_string_lossy();
     push(&mut spec["mounts"], bind(&path, "/disk", &["rbind"]));
-    let device = bed.sh(&format!(
+    let device = env.sh(&format!(
         "cd -P /sys/dev/block/$(stat -c %Hd:%Ld {path}); [ ! -e partition ] || cd ..; cat dev"
     ))?;
     let (major, minor) = device.split_once(':').context("no device")?;
@@ -194,32 +196,36 @@ fn workload(bed: &Bed, disk: &tempfile::TempDir) -> Result<Value> {
 }
 
 #[test]
-fn every_figure_equals_the_kernels_and_the_stock_shim_has_no_other() -> Result<()> {
-    let bed = Bed::new()?;
+fn every_statistic_equals_the_kernels_and_the_stock_shim_has_no_other() -> Result<()> {
+    let env = TestEnv::new()?;
     let disks = [tempfile::tempdir_in("/var/tmp")?, tempfile::tempdir_in("/var/tmp")?];
     let mut tasks = Vec::new();
     for ((runtime, id), disk) in [(BERTH, "c"), (RUNC, "stock")].into_iter().zip(&disks) {
-        let task = bed.create_with(runtime, id, &workload(&bed, disk)?, Io::to_file())?;
+        let task = env.create_with(runtime, id, &workload(&env, disk)?, Io::to_file())?;
         task.start().and_then(|_| task.await_output("ready"))?;
         tasks.push(task);
     }
-    // Some figures drift by themselves, so each is compared at a moment of its own.
-    let ours = figures(&tasks[0])?;
+    // Some statistics keep changing, so each is compared separately, with retries.
+    let ours = statistics(&tasks[0])?;
     for path in ours.keys() {
         eventually(|| {
-            let (reported, kernels) = (figures(&tasks[0])?[path], kernels(&bed, path)?);
-            ensure!(reported == kernels, "{path} is {reported}; the kernel says {kernels}");
+            let (reported, kernel_value) =
+                (statistics(&tasks[0])?[path], kernel_value(&env, path)?);
+            ensure!(
+                reported == kernel_value,
+                "{path} is {reported}; the kernel says {kernel_value}"
+            );
             Ok(())
         })?;
     }
-    for name in if bed.is_cgroup_v2() { MOVED_ON_V2 } else { MOVED_ON_V1 }.split_whitespace() {
+    for name in if env.is_cgroup_v2() { NONZERO_ON_V2 } else { NONZERO_ON_V1 }.split_whitespace() {
         let is_under = |path: &str| path == name || path.starts_with(&format!("{name}."));
         assert!(
             ours.iter().any(|(path, &it)| is_under(path) && it > 0.0),
             "{name} is 0: {ours:#?}"
         );
     }
-    let stock = figures(&tasks[1])?;
+    let stock = statistics(&tasks[1])?;
     let lacking = stock.iter().filter(|(path, value)| **value > 0.0 && !ours.contains_key(*path));
     assert_eq!(Vec::from_iter(lacking), []);
     tasks.into_iter().try_for_each(Task::remove)
@@ -228,32 +234,32 @@ fn every_figure_equals_the_kernels_and_the_stock_shim_has_no_other() -> Result<(
 #[test]
 fn the_peak_is_the_kernels_after_the_memory_is_freed_and_after_the_exit() -> Result<()> {
     // systemd removes a scope's cgroup at the exit.
-    let bed = Bed::with(Options { systemd: false, ..Options::default() })?;
+    let env = TestEnv::with(Options { systemd: false, ..Options::default() })?;
     let script = format!("dd if=/dev/zero of=/dev/null bs=32M count=1; echo ready; {IDLE}");
-    let task = bed.launch("c", &bed.spec(&script)?)?;
+    let task = env.launch("c", &env.spec(&script)?)?;
     task.await_output("ready")?;
-    let (now, peak) = match bed.is_cgroup_v2() {
+    let (now, peak) = match env.is_cgroup_v2() {
         true => ("memory.usage", "memory.max_usage"),
         false => ("memory.usage.usage", "memory.usage.max"),
     };
-    let running = figures(&task)?;
+    let running = statistics(&task)?;
     assert!(running[now] < (8 * MIB) as f64 && running[peak] > (32 * MIB) as f64, "{running:#?}");
     task.kill(SIGKILL).and(task.wait())?;
-    assert_eq!([running[peak], figures(&task)?[peak]], [kernels(&bed, peak)?; 2]);
+    assert_eq!([running[peak], statistics(&task)?[peak]], [kernel_value(&env, peak)?; 2]);
     Ok(())
 }
 
 #[test]
-fn the_figures_of_a_missing_controller_are_absent_and_the_rest_are_there() -> Result<()> {
-    let bed = Bed::with(Options { engine: "native", systemd: false, ..Options::default() })?;
-    let task = bed.launch("c", &bed.spec(IDLE)?)?;
-    assert!(figures(&task)?.contains_key("pids.current"));
-    bed.sh(match bed.is_cgroup_v2() {
+fn the_statistics_of_a_missing_controller_are_absent_and_the_rest_are_there() -> Result<()> {
+    let env = TestEnv::with(Options { engine: "native", systemd: false, ..Options::default() })?;
+    let task = env.launch("c", &env.spec(IDLE)?)?;
+    assert!(statistics(&task)?.contains_key("pids.current"));
+    env.sh(match env.is_cgroup_v2() {
         true => "echo -pids >/sys/fs/cgroup/berth/shared/cgroup.subtree_control",
         false => "umount -l /sys/fs/cgroup/pids",
     })?;
-    let figures = figures(&task)?;
-    let has = |group| figures.iter().any(|(path, _)| path.starts_with(group));
+    let statistics = statistics(&task)?;
+    let has = |group| statistics.iter().any(|(path, _)| path.starts_with(group));
     assert_eq!(["pids.", "cpu.", "memory."].map(has), [false, true, true]);
     Ok(())
 }

@@ -5,12 +5,13 @@ const BARS_AT: usize = 300;
 const LONGEST_BAR: f64 = 360.0;
 const LINE: usize = 17;
 
-/// A group of bars for each figure, each as a share of its first stack's. The last stack stands out.
-pub fn draw<const S: usize>(stacks: [&str; S], figures: &[(&str, [f64; S])]) -> String {
+/// Draws a group of bars for each metric, relative to the first stack. The last stack is
+/// highlighted.
+pub fn draw<const S: usize>(stacks: [&str; S], metrics: &[(&str, [f64; S])]) -> String {
     let shares = |values: &[f64; S]| values.map(|value| value / values[0]);
-    let longest = figures.iter().flat_map(|(_, values)| shares(values)).fold(1.0, f64::max);
+    let longest = metrics.iter().flat_map(|(_, values)| shares(values)).fold(1.0, f64::max);
     let (mut body, mut y) = (String::new(), 2 * LINE);
-    for (name, values) in figures {
+    for (name, values) in metrics {
         body += &format!("<text x='10' y='{}' font-weight='bold'>{name}</text>\n", y + LINE);
         for (at, (stack, share)) in stacks.iter().zip(shares(values)).enumerate() {
             y += LINE;

@@ -1,7 +1,7 @@
 //! What a container and an exec cost.
 
 use anyhow::{Context, Result};
-use berth_integration::{Bed, Options, Task};
+use berth_integration::{Options, Task, TestEnv};
 use serde_json::json;
 
 use crate::chart;
@@ -11,28 +11,28 @@ use crate::measure::{
 use crate::page::{Table, docs_dir, figure, ratio};
 
 const STACKS: [Stack; 4] = [WITH_RUNC, WITH_CRUN, WITH_YOUKI, OURS];
-const ROUNDS: usize = 100;
-const RESIDENTS: usize = 30;
+const ITERATIONS: usize = 100;
+const CONTAINERS: usize = 30;
 const LIMITS_KIB: [u64; 12] =
     [256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16_384];
-/// How often in a row a limit must do.
+/// How many consecutive runs must succeed under a memory limit.
 const TRIES: usize = 10;
 
 pub fn run() -> Result<String> {
-    let rig = Rig::new(Bed::with(Options {
-        engines: &["runc-1.4", "crun", "youki"],
+    let rig = Rig::new(TestEnv::with(Options {
+        programs: &["runc-1.4", "crun", "youki"],
         ..Options::default()
     })?)?;
-    let [start, life] =
-        in_turn(ROUNDS, |at| rig.with_cpu(|| rig.time_start(STACKS[at], &rig.spec)))?;
-    let hosts = STACKS
+    let [start, lifecycle_cpu] =
+        in_turn(ITERATIONS, |at| rig.with_cpu(|| rig.time_start(STACKS[at], &rig.spec)))?;
+    let tasks = STACKS
         .iter()
         .zip('a'..)
         .map(|(&stack, id)| Ok(rig.launch(stack, &id.to_string(), &rig.spec)?.0));
-    let hosts = hosts.collect::<Result<Vec<_>>>()?;
-    let [exec, exec_cpu] = in_turn(ROUNDS, |at| rig.with_cpu(|| rig.time_exec(&hosts[at])))?;
-    hosts.into_iter().try_for_each(Task::remove)?;
-    let [pss, threads, descriptors] = in_turn(1, |at| footprint(&rig, STACKS[at]))?;
+    let tasks = tasks.collect::<Result<Vec<_>>>()?;
+    let [exec, exec_cpu] = in_turn(ITERATIONS, |at| rig.with_cpu(|| rig.time_exec(&tasks[at])))?;
+    tasks.into_iter().try_for_each(Task::remove)?;
+    let [pss, threads, descriptors] = in_turn(1, |at| resource_usage(&rig, STACKS[at]))?;
     let [smallest] = in_turn(1, |at| Ok([smallest_limit(&rig, STACKS[at])?]))?;
 
     let p99 = |samples: &[Samples; 4]| samples.each_ref().map(Samples::p99);
@@ -41,11 +41,11 @@ pub fn run() -> Result<String> {
     for (name, values) in [
         ("Create + Start, ms", medians(&start)),
         ("its p99", p99(&start)),
-        ("CPU for a whole life, ms", medians(&life)),
+        ("CPU for a whole life, ms", medians(&lifecycle_cpu)),
         ("Exec of `true`, ms", medians(&exec)),
         ("its p99", p99(&exec)),
         ("CPU per exec, ms", medians(&exec_cpu)),
-        (&format!("PSS per container of {RESIDENTS}, KiB"), medians(&pss)),
+        (&format!("PSS per container of {CONTAINERS}, KiB"), medians(&pss)),
         ("Threads per container", medians(&threads)),
         ("Descriptors per container", medians(&descriptors)),
         ("Smallest memory limit, KiB", medians(&smallest)),
@@ -54,7 +54,7 @@ pub fn run() -> Result<String> {
     }
     let drawn = [
         ("Create + Start", &start),
-        ("CPU for a whole life", &life),
+        ("CPU for a whole life", &lifecycle_cpu),
         ("Exec", &exec),
         ("CPU per exec", &exec_cpu),
         ("Memory per container", &pss),
@@ -64,26 +64,26 @@ pub fn run() -> Result<String> {
     Ok(table.0)
 }
 
-fn footprint(rig: &Rig, stack: Stack) -> Result<[f64; 3]> {
-    rig.bed.assert_clean()?;
+fn resource_usage(rig: &Rig, stack: Stack) -> Result<[f64; 3]> {
+    rig.env.assert_clean()?;
     let tasks =
-        (0..RESIDENTS).map(|index| Ok(rig.launch(stack, &format!("c{index}"), &rig.spec)?.0));
+        (0..CONTAINERS).map(|index| Ok(rig.launch(stack, &format!("c{index}"), &rig.spec)?.0));
     let tasks = tasks.collect::<Result<Vec<_>>>()?;
-    let means = rig.footprint(RESIDENTS)?;
+    let means = rig.resource_usage(CONTAINERS)?;
     tasks.into_iter().try_for_each(Task::remove).map(|()| means)
 }
 
-/// In which a container starts, takes an exec, and is still running.
+/// The smallest memory limit under which a container starts, runs an exec and keeps running.
 fn smallest_limit(rig: &Rig, stack: Stack) -> Result<f64> {
     const RUNNING: i32 = 2;
     let fits = |kib: u64| {
         let (mut spec, id) =
             (rig.spec.clone(), format!("{}-{kib}", stack.name.replace(['+', ' '], "")));
         spec["linux"]["resources"]["memory"] = json!({"limit": kib << 10, "swap": kib << 10});
-        let lives = rig
+        let outcome = rig
             .launch(stack, &id, &spec)
             .and_then(|(task, _)| rig.time_exec(&task).and(task.state()));
-        rig.bed.purge(&id).is_ok() && lives.is_ok_and(|state| state.status == RUNNING)
+        rig.env.purge(&id).is_ok() && outcome.is_ok_and(|state| state.status == RUNNING)
     };
     let smallest = LIMITS_KIB.into_iter().find(|&kib| (0..TRIES).all(|_| fits(kib)));
     Ok(smallest.with_context(|| format!("{} fits no limit", stack.name))? as f64)

@@ -1,5 +1,5 @@
-//! Measures berth beside its peers, in one run, through containerd's API. It prints each table, and
-//! puts it into `docs/benchmarks.md`.
+//! Measures berth and other runtimes in one run, through containerd's API. It prints each table,
+//! and writes it to `docs/benchmarks.md`.
 //!
 //! The arguments name the parts to run; without any, all run.
 
@@ -37,6 +37,6 @@ fn main() -> Result<()> {
             page::replace(name, &table)?;
         }
     }
-    // The line speaks for every table.
+    // The description of the host applies to every table, so only a full run updates it.
     if wanted.is_empty() { page::replace("machine", &page::machine()?) } else { Ok(()) }
 }

@@ -1,4 +1,4 @@
-//! How figures are taken.
+//! Taking measurements.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -6,10 +6,11 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{BERTH, Bed, Footprint, Io, RUNC, Task};
+use berth_integration::{BERTH, Io, RUNC, ResourceUsage, Task, TestEnv};
 use serde_json::Value;
 
-/// Back to back, operations share one wait for the kernel's grace period, which hides it.
+/// The pause between operations. Without it, consecutive operations share one wait for an RCU grace
+/// period, which hides that cost.
 pub const PAUSE: Duration = Duration::from_millis(60);
 
 /// A shim, and the OCI runtime that it is told to use.
@@ -25,7 +26,7 @@ pub const WITH_CRUN: Stack = Stack { name: "+ crun", runtime: RUNC, binary: "cru
 pub const WITH_YOUKI: Stack = Stack { name: "+ youki", runtime: RUNC, binary: "youki" };
 pub const OURS: Stack = Stack { name: "berth", runtime: BERTH, binary: "" };
 
-/// The values of one figure, sorted.
+/// The samples of one metric, sorted.
 pub struct Samples(Vec<f64>);
 
 impl Samples {
@@ -43,26 +44,28 @@ impl Samples {
     }
 }
 
-/// Each of the `N` figures that `measure` gives, for each of `S` stacks, taking those in turn.
+/// Samples the `N` metrics that `measure` returns for each of `S` stacks, alternating between the
+/// stacks.
 pub fn in_turn<const S: usize, const N: usize>(
-    rounds: usize,
+    iterations: usize,
     mut measure: impl FnMut(usize) -> Result<[f64; N]>,
 ) -> Result<[[Samples; S]; N]> {
     let mut samples = [(); N].map(|()| [(); S].map(|()| Vec::new()));
-    for stack in (0..rounds).flat_map(|_| 0..S) {
+    for stack in (0..iterations).flat_map(|_| 0..S) {
         sleep(PAUSE);
         samples.iter_mut().zip(measure(stack)?).for_each(|(all, one)| all[stack].push(one));
     }
-    Ok(samples.map(|figure| figure.map(Samples::new)))
+    Ok(samples.map(|metric| metric.map(Samples::new)))
 }
 
 pub fn medians<const S: usize>(samples: &[Samples; S]) -> [f64; S] {
     samples.each_ref().map(Samples::median)
 }
 
-/// A bed whose containers sleep, and whose output goes to two FIFOs as under Docker and CRI.
+/// A test environment whose containers sleep, with their output on two FIFOs as under Docker and
+/// CRI.
 pub struct Rig {
-    pub bed: Bed,
+    pub env: TestEnv,
     pub spec: Value,
     _readers: Vec<File>,
 }
@@ -70,21 +73,21 @@ pub struct Rig {
 const FIFOS: [&str; 2] = ["/run/stdout", "/run/stderr"];
 
 impl Rig {
-    pub fn new(bed: Bed) -> Result<Self> {
-        let mut spec = bed.spec("")?;
+    pub fn new(env: TestEnv) -> Result<Self> {
+        let mut spec = env.spec("")?;
         spec["process"]["args"] = ["sleep", "3600"].into();
         let open = |path| {
-            rustix::fs::mkfifoat(rustix::fs::CWD, bed.path(path), 0o700.into())?;
-            Ok(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(bed.path(path))?)
+            rustix::fs::mkfifoat(rustix::fs::CWD, env.path(path), 0o700.into())?;
+            Ok(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(env.path(path))?)
         };
-        Ok(Self { _readers: FIFOS.into_iter().map(open).collect::<Result<_>>()?, bed, spec })
+        Ok(Self { _readers: FIFOS.into_iter().map(open).collect::<Result<_>>()?, env, spec })
     }
 
     /// Also returns the milliseconds that Create and Start took.
     pub fn launch(&self, stack: Stack, id: &str, spec: &Value) -> Result<(Task<'_>, f64)> {
         let mut io = streams();
         io.options.binary_name = stack.binary.into();
-        let task = self.bed.create_with(stack.runtime, id, spec, io).context(stack.name)?;
+        let task = self.env.create_with(stack.runtime, id, spec, io).context(stack.name)?;
         let began = Instant::now();
         task.start()?;
         let time = task.created_in + began.elapsed();
@@ -108,8 +111,8 @@ impl Rig {
         Ok(milliseconds(began.elapsed()))
     }
 
-    /// What `timed` returns, and the CPU milliseconds of everything in the box from then until a
-    /// pause later: containerd, the shims and the containers.
+    /// Returns the result of `timed`, and the CPU milliseconds that the whole sandbox (containerd,
+    /// shims and containers) used during it and the following pause.
     pub fn with_cpu(&self, timed: impl FnOnce() -> Result<f64>) -> Result<[f64; 2]> {
         let (before, time) = (self.cpu_time()?, timed()?);
         sleep(PAUSE);
@@ -117,11 +120,12 @@ impl Rig {
     }
 
     /// PSS, threads and descriptors of all shims, divided by `containers`.
-    pub fn footprint(&self, containers: usize) -> Result<[f64; 3]> {
+    pub fn resource_usage(&self, containers: usize) -> Result<[f64; 3]> {
         sleep(PAUSE);
         let mut means = [0.0; 3];
-        for helper in self.bed.helpers() {
-            let Footprint { pss_kib, threads, descriptors } = self.bed.footprint(helper.pid)?;
+        for process in self.env.shim_processes() {
+            let ResourceUsage { pss_kib, threads, descriptors } =
+                self.env.resource_usage(process.pid)?;
             for (mean, value) in means.iter_mut().zip([pss_kib, threads, descriptors]) {
                 *mean += value as f64 / containers as f64;
             }
@@ -130,11 +134,11 @@ impl Rig {
     }
 
     fn cpu_time(&self) -> Result<Duration> {
-        if !self.bed.is_cgroup_v2() {
-            let usage = self.bed.read("/sys/fs/cgroup/cpuacct/cpuacct.usage")?;
+        if !self.env.is_cgroup_v2() {
+            let usage = self.env.read("/sys/fs/cgroup/cpuacct/cpuacct.usage")?;
             return Ok(Duration::from_nanos(usage.trim().parse()?));
         }
-        let stat = self.bed.read("/sys/fs/cgroup/cpu.stat")?;
+        let stat = self.env.read("/sys/fs/cgroup/cpu.stat")?;
         let usage = stat.lines().find_map(|line| line.strip_prefix("usage_usec "));
         Ok(Duration::from_micros(usage.context("no usage")?.parse()?))
     }

@@ -1,4 +1,4 @@
-//! The benchmark's page in the manual. Its prose is kept, and what stands between markers replaced.
+//! Updates `docs/benchmarks.md`. Only the text between markers is replaced.
 
 use std::fs;
 use std::path::PathBuf;
@@ -29,7 +29,7 @@ pub fn machine() -> Result<String> {
     Ok(format!("Measured on 2 CPUs ({model}), with Linux {release} and cgroup v{version}.\n"))
 }
 
-/// A table whose columns, but for the first, are figures.
+/// A Markdown table with a label column, followed by columns of numbers.
 pub struct Table(pub String);
 
 impl Table {
@@ -42,7 +42,7 @@ impl Table {
     }
 }
 
-/// A figure with three digits or more.
+/// Formats a number, with one decimal place if it is below 100.
 pub fn figure(value: f64) -> String {
     format!("{value:.*}", usize::from(value < 99.95))
 }

@@ -1,5 +1,5 @@
-//! All that a process can learn of its own confinement, as lines that are the same in any two
-//! containers that are confined alike.
+//! Describes a process's own confinement, in lines that are equal in any two containers that are
+//! confined alike.
 
 use std::fmt::Write;
 use std::fs;
@@ -29,7 +29,8 @@ const FILES: [&str; 8] = [
     "/proc/self/oom_score_adj",
     "/proc/sys/net/ipv4/ip_default_ttl",
 ];
-/// With these arguments each fails harmlessly, or only reads. A filter answers in another way.
+/// With these arguments each call fails harmlessly, or only reads. A seccomp filter changes the
+/// result.
 const CALLS: [(&str, i64, usize); 8] = [
     ("keyctl", libc::SYS_keyctl, usize::MAX),
     ("clone3", libc::SYS_clone3, 0),
@@ -41,7 +42,7 @@ const CALLS: [(&str, i64, usize); 8] = [
     ("ioprio_get", libc::SYS_ioprio_get, 1),
 ];
 
-/// Of the mounts, only those whose path holds `mounts_with` are listed.
+/// Lists only the mounts whose path contains `mounts_with`.
 pub fn observe(mounts_with: &str, paths: &[String]) -> String {
     let mut lines = Vec::new();
     let read = |path| fs::read_to_string(path).unwrap_or_else(|error| error.to_string());
@@ -72,7 +73,7 @@ pub fn observe(mounts_with: &str, paths: &[String]) -> String {
     lines.join("\n") + "\n"
 }
 
-/// What only a container's own processes have in common.
+/// Observations that apply to init and execs, but not to hooks.
 pub fn observe_inside() -> String {
     let leads = rustix::process::getsid(None) == Ok(rustix::process::getpid());
     let mut text = format!("leads its session: {leads}\n");
@@ -95,7 +96,7 @@ fn mount(line: &str, path_with: &str) -> Option<String> {
     // Each container has its own layers and its own cgroup.
     let filesystem = filesystem.split(",lowerdir").next()?;
     let root = if filesystem.starts_with("cgroup") { "" } else { root };
-    // Nor need a cgroup mount have the same source, which is only a label.
+    // The source of a cgroup mount is only a label, and may differ.
     let mut filesystem = Vec::from_iter(filesystem.split(' '));
     if root.is_empty() {
         *filesystem.get_mut(1)? = "cgroup";

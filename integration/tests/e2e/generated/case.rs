@@ -1,9 +1,10 @@
-//! One generated container: its spec, its exec and its updates, and the host that it finds.
+//! One generated container: its spec, its exec and its updates, and the files and mounts prepared
+//! for it on the host.
 
 use std::fmt;
 
 use anyhow::Result;
-use berth_integration::{Bed, ROOTFS};
+use berth_integration::{ROOTFS, TestEnv};
 use serde_json::{Value, json};
 
 use crate::{bind, push, with_user_namespace};
@@ -23,7 +24,7 @@ pub const HOST_FLAGS: [&str; 11] = [
     "rw", "ro", "nosuid", "nodev", "noexec", "nosymfollow", "noatime", "nodiratime", "strictatime",
     "sync", "ro,nosuid,nodev,noexec,nosymfollow,noatime,nodiratime",
 ];
-/// Every kind of thing that a path in the container can be. The processes look at each.
+/// Paths of every file type and special case. The probe reports on each.
 #[rustfmt::skip]
 pub const TARGETS: [&str; 30] = [
     "/a", "/a/b/c", "/a/sub", "/a/file", "/tmp", "/root", "/etc/group", "/etc/group/below",
@@ -33,15 +34,15 @@ pub const TARGETS: [&str; 30] = [
     "/proc/cpuinfo", "/proc/sys/net", "/proc/self/comm", "/sys/kernel", "/sys/fs/cgroup",
 ];
 
-/// A change to the case. Places are JSON pointers into `{"spec": …, "exec": …}`.
+/// A change to the case. Locations are JSON pointers into `{"spec": …, "exec": …}`.
 #[derive(Clone)]
 pub enum Edit {
     Set(String, Value),
     Push(String, Value),
     Remove(String),
-    /// Spells the last key, or the string there, in another letter case.
-    RespellKey(String),
-    RespellValue(String),
+    /// Swaps the letter case of the last key, or of the string value.
+    SwapKeyCase(String),
+    SwapValueCase(String),
     /// Takes a call out of the seccomp profile.
     Disallow(String),
     /// A hook for a stage, with this `env`.
@@ -56,8 +57,8 @@ impl fmt::Debug for Edit {
             Self::Set(at, value) => write!(f, "set {at} to {value}"),
             Self::Push(at, value) => write!(f, "add {value} to {at}"),
             Self::Remove(at) => write!(f, "remove {at}"),
-            Self::RespellKey(at) => write!(f, "respell the key {at}"),
-            Self::RespellValue(at) => write!(f, "respell the value at {at}"),
+            Self::SwapKeyCase(at) => write!(f, "swap the case of the key {at}"),
+            Self::SwapValueCase(at) => write!(f, "swap the case of the value at {at}"),
             Self::Disallow(call) => write!(f, "disallow {call}"),
             Self::Hook(stage, env) => write!(f, "add a {stage} hook with the env {env}"),
             Self::UserNamespace => write!(f, "add a user namespace"),
@@ -74,16 +75,16 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn new(bed: &Bed, edits: &[Edit]) -> Result<Self> {
-        let (mut all, mut updates) = (base(bed)?, Vec::new());
-        // A respelt key would hide its section from the edits after it.
-        let (respellings, others): (Vec<_>, Vec<_>) =
-            edits.iter().partition(|edit| matches!(edit, Edit::RespellKey(_)));
+    pub fn new(env: &TestEnv, edits: &[Edit]) -> Result<Self> {
+        let (mut all, mut updates) = (base(env)?, Vec::new());
+        // A key in another case would hide its section from later edits, so those edits come last.
+        let (key_swaps, others): (Vec<_>, Vec<_>) =
+            edits.iter().partition(|edit| matches!(edit, Edit::SwapKeyCase(_)));
         for edit in others {
             apply(&mut all, &mut updates, edit);
         }
-        super::listed::avoid(&mut all, &mut updates, bed.is_cgroup_v2() || bed.systemd);
-        for edit in respellings {
+        super::known_differences::avoid(&mut all, &mut updates, env.is_cgroup_v2() || env.systemd);
+        for edit in key_swaps {
             apply(&mut all, &mut updates, edit);
         }
         let disallows_calls = edits.iter().any(|edit| matches!(edit, Edit::Disallow(_)));
@@ -92,8 +93,8 @@ impl Case {
 }
 
 /// ctr's spec, with a harmless value in the sections that it lacks, and an exec of the same process.
-pub fn base(bed: &Bed) -> Result<Value> {
-    let mut spec = bed.spec("")?;
+pub fn base(env: &TestEnv) -> Result<Value> {
+    let mut spec = env.spec("")?;
     let command = |verb| json!([&["/bin/berth-probe", verb], &TARGETS[..]].concat());
     (spec["hostname"], spec["domainname"]) = ("host".into(), "domain".into());
     spec["annotations"] = json!({"berth.exec-oom": "equal", "other": "text"});
@@ -124,7 +125,7 @@ pub fn hook(stage: &str, env: &Value) -> Value {
     json!({"path": format!("{root}/bin/berth-probe"), "args": args, "env": env})
 }
 
-/// An edit of a place that an earlier one has taken away does nothing.
+/// An edit has no effect if an earlier one removed its location.
 fn apply(all: &mut Value, updates: &mut Vec<Value>, edit: &Edit) -> Option<()> {
     fn parent<'a>(all: &'a mut Value, at: &'a str) -> Option<(&'a mut Value, &'a str)> {
         let (parent, key) = at.rsplit_once('/')?;
@@ -149,12 +150,12 @@ fn apply(all: &mut Value, updates: &mut Vec<Value>, edit: &Edit) -> Option<()> {
             let (parent, key) = parent(all, at)?;
             parent.as_object_mut()?.remove(key);
         }
-        Edit::RespellKey(at) => {
+        Edit::SwapKeyCase(at) => {
             let (parent, key) = parent(all, at)?;
             let value = parent.as_object_mut()?.remove(key)?;
             parent[swap_case(key)] = value;
         }
-        Edit::RespellValue(at) => {
+        Edit::SwapValueCase(at) => {
             let value = all.pointer_mut(at)?;
             *value = swap_case(value.as_str()?).into();
         }
@@ -167,7 +168,8 @@ fn apply(all: &mut Value, updates: &mut Vec<Value>, edit: &Edit) -> Option<()> {
         Edit::Hook(stage, env) => all["spec"]["hooks"][stage] = json!([hook(stage, env)]),
         Edit::UserNamespace if all["spec"]["linux"]["uidMappings"].is_null() => {
             with_user_namespace(&mut all["spec"]);
-            // In a user namespace the host's node is bound, and it has none of this name.
+            // In a user namespace, device nodes are bind-mounted from the host, which has none of
+            // this name.
             all["spec"]["linux"]["devices"] = json!([]);
         }
         Edit::UserNamespace => {}
@@ -176,7 +178,7 @@ fn apply(all: &mut Value, updates: &mut Vec<Value>, edit: &Edit) -> Option<()> {
     Some(())
 }
 
-pub fn prepare_host(bed: &Bed) -> Result<()> {
+pub fn prepare_host(env: &TestEnv) -> Result<()> {
     let flags = HOST_FLAGS.join(" ");
     let script = format!(
         r#"set -e; mkdir -p {HOOK_LOGS} {ROOTFS}{HOOK_LOGS} {ROOTFS}/kinds/dir/inner
@@ -195,5 +197,5 @@ pub fn prepare_host(bed: &Bed) -> Result<()> {
         ln -s dir to-dir; ln -s /kinds/file to-file; ln -s nothing to-nothing
         ln -s ../../../root to-above; ln -s loop loop"#
     );
-    bed.sh(&script).map(drop)
+    env.sh(&script).map(drop)
 }

@@ -1,47 +1,52 @@
-//! Specs that the test writes itself, each run under berth and under the stock shim with runc.
+//! Generated specs, each run under berth and under the stock shim with runc.
 //!
 //! A case is a list of [`Edit`]s to one spec, so a failing case shrinks to the few that matter.
-//! `listed` holds the differences that `docs/compatibility.md` lists; any other fails the test.
+//! `known_differences` allows for those that `docs/compatibility.md` lists; any other difference
+//! fails the test.
 
 mod case;
-mod draw;
-mod listed;
+mod known_differences;
 mod outcome;
+mod strategies;
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use berth_integration::{BERTH, Bed, Options, RUNC};
+use berth_integration::{BERTH, Options, RUNC, TestEnv};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 
 use self::case::{Case, Edit};
-use crate::{seeded, soak};
+use crate::{seeded_rng, soak_iterations};
 
-/// Under `make soak`, each of the six tests draws cases for this long, or `$BERTH_SOAK_SECONDS`.
+/// Under `make soak`, each of the six tests generates cases for this long, or for
+/// `$BERTH_SOAK_SECONDS`.
 const SOAK_SECONDS: u64 = 5 * 60;
 const SHRINK_MILLISECONDS: u32 = 60_000;
 
-fn compare<S: Strategy<Value = Vec<Edit>>>(strategy: impl FnOnce(&Bed) -> Result<S>) -> Result<()> {
-    // containerd 2 would refuse some of these specs before any shim saw them.
-    let bed = Bed::with(Options { containerd: "containerd-1.7", ..Options::default() })?;
-    case::prepare_host(&bed)?;
-    let strategy = strategy(&bed)?;
+fn compare<S: Strategy<Value = Vec<Edit>>>(
+    strategy: impl FnOnce(&TestEnv) -> Result<S>,
+) -> Result<()> {
+    // containerd 2 parses the spec in `validateRuntimeFeatures`, and would reject some of these
+    // before any shim saw them.
+    let env = TestEnv::with(Options { containerd: "containerd-1.7", ..Options::default() })?;
+    case::prepare_host(&env)?;
+    let strategy = strategy(&env)?;
     let (cases, started) = (Cell::new(0), Cell::new(0));
     let check = |edits: Vec<Edit>| {
-        let case = Case::new(&bed, &edits)?;
-        let (berth, runc) = (outcome::of(&bed, BERTH, &case)?, outcome::of(&bed, RUNC, &case)?);
+        let case = Case::new(&env, &edits)?;
+        let (berth, runc) = (outcome::of(&env, BERTH, &case)?, outcome::of(&env, RUNC, &case)?);
         cases.set(cases.get() + 1);
         started.set(started.get() + u32::from(runc.init.is_ok() && berth.init.is_ok()));
-        listed::expect_same(&case, berth, runc)
+        known_differences::expect_same(&case, berth, runc)
     };
-    let (mut seeds, began) = (seeded(), Instant::now());
+    let (mut seeds, began) = (seeded_rng(), Instant::now());
     let is_soak = std::env::var_os("BERTH_SOAK").is_some();
     let seconds = std::env::var("BERTH_SOAK_SECONDS").map_or(Ok(SOAK_SECONDS), |it| it.parse())?;
     while cases.get() == 0 || is_soak && began.elapsed() < Duration::from_secs(seconds) {
         let mut runner = TestRunner::new(Config {
-            cases: soak(40, 40).end as u32,
+            cases: soak_iterations(40, 40).end as u32,
             rng_seed: RngSeed::Fixed(seeds.u64(..)),
             max_shrink_time: SHRINK_MILLISECONDS,
             failure_persistence: None,
@@ -52,48 +57,48 @@ fn compare<S: Strategy<Value = Vec<Edit>>>(strategy: impl FnOnce(&Bed) -> Result
             bail!("after {} cases: {failure}", cases.get());
         }
     }
-    let delegated = bed.log().matches("is delegated to").count();
+    let delegated = env.log().matches("is delegated to").count();
     println!("{} cases, {} started, {delegated} delegated", cases.get(), started.get());
     ensure!(cases.get() < 20 || started.get() * 4 > cases.get(), "too few cases started");
-    bed.assert_clean()
+    env.assert_clean()
 }
 
 #[test]
 fn mounts() -> Result<()> {
-    compare(|_| Ok(draw::mounts()))
+    compare(|_| Ok(strategies::mounts()))
 }
 
 #[test]
 fn masked_and_read_only_paths() -> Result<()> {
-    compare(|_| Ok(draw::protected_paths()))
+    compare(|_| Ok(strategies::protected_paths()))
 }
 
 #[test]
 fn fields() -> Result<()> {
-    compare(draw::fields)
+    compare(strategies::fields)
 }
 
 #[test]
 fn identities_and_filters() -> Result<()> {
-    compare(draw::confinement)
+    compare(strategies::confinement)
 }
 
 #[test]
 fn updates() -> Result<()> {
-    compare(|_| Ok(draw::updates()))
+    compare(|_| Ok(strategies::updates()))
 }
 
 #[test]
 fn everything_at_once() -> Result<()> {
-    compare(|bed| {
+    compare(|env| {
         let parts = vec![
-            draw::mounts().boxed(),
-            draw::protected_paths().boxed(),
-            draw::confinement(bed)?.boxed(),
-            draw::updates().boxed(),
-            draw::fields(bed)?.boxed(),
+            strategies::mounts().boxed(),
+            strategies::protected_paths().boxed(),
+            strategies::confinement(env)?.boxed(),
+            strategies::updates().boxed(),
+            strategies::fields(env)?.boxed(),
         ];
-        // With all of every part, few would start.
+        // With every edit of every part, few containers would start.
         let some = |part| proptest::option::weighted(0.8, part);
         Ok(Vec::from_iter(parts.into_iter().map(some)).prop_map(|parts| {
             parts.into_iter().flatten().flat_map(|part| part.into_iter().take(2)).collect()

@@ -1,7 +1,7 @@
 //! Running a case under one runtime.
 
 use anyhow::{Context, Result};
-use berth_integration::{Bed, Io, Status, Task, eventually};
+use berth_integration::{Io, Status, Task, TestEnv, eventually};
 
 use super::case::{Case, HOOK_LOGS, HOST_MOUNTS, STAGES, WRITABLE};
 
@@ -32,32 +32,33 @@ pub struct Outcome {
     pub created: String,
 }
 
-pub fn of(bed: &Bed, runtime: &str, case: &Case) -> Result<Outcome> {
+pub fn of(env: &TestEnv, runtime: &str, case: &Case) -> Result<Outcome> {
     let stages = STAGES.join(" ");
-    bed.sh(&format!("cd {HOOK_LOGS}; for log in {stages}; do : >$log; done; chmod 666 *"))?;
+    env.sh(&format!("cd {HOOK_LOGS}; for log in {stages}; do : >$log; done; chmod 666 *"))?;
     let (mut steps, mut pid) = (Vec::new(), 0);
-    let init = match refusal(bed.create_with(runtime, "c", &case.spec, Io::to_file()))? {
+    let init = match server_error(env.create_with(runtime, "c", &case.spec, Io::to_file()))? {
         Err(reason) => Err(reason),
         Ok(task) => {
             pid = task.pid;
             let init = start(&task)?;
             if init.is_ok() {
-                steps = use_container(bed, &task, case)?;
+                steps = use_container(env, &task, case)?;
             }
             init
         }
     };
-    bed.purge("c")?;
+    env.purge("c")?;
     let hook = |stage| {
-        let log = bed.read(format!("{HOOK_LOGS}/{stage}"))?;
+        let log = env.read(format!("{HOOK_LOGS}/{stage}"))?;
         anyhow::Ok(log.replace(&format!(r#""pid":{pid},"#), r#""pid":"init","#))
     };
     let hooks = STAGES.into_iter().map(hook).collect::<Result<_>>()?;
-    Ok(Outcome { init, steps, hooks, created: take_created(bed)? })
+    Ok(Outcome { init, steps, hooks, created: take_created(env)? })
 }
 
-/// Tells an engine's refusal from a failure of the test bed.
-fn refusal<T>(result: Result<T>) -> Result<Result<T, String>> {
+/// Separates an error status from containerd (the inner result) from a failure of the test
+/// environment (the outer).
+fn server_error<T>(result: Result<T>) -> Result<Result<T, String>> {
     match result {
         Ok(value) => Ok(Ok(value)),
         Err(error) => Ok(Err(error.downcast::<Status>()?.message)),
@@ -65,29 +66,33 @@ fn refusal<T>(result: Result<T>) -> Result<Result<T, String>> {
 }
 
 fn start(task: &Task<'_>) -> Result<Step> {
-    if let Err(reason) = refusal(task.start())? {
+    if let Err(reason) = server_error(task.start())? {
         return Ok(Err(reason));
     }
     eventually(|| match task.output()? {
         output if output.ends_with("done\n") => Ok(Ok(output)),
         output => {
             let state = Some(task.state()?).filter(|state| state.status == STOPPED);
-            Ok(Err(format!("exit {}: {output}", state.context("init is silent")?.exit_status)))
+            Ok(Err(format!(
+                "exit {}: {output}",
+                state.context("init has printed nothing yet")?.exit_status
+            )))
         }
     })
 }
 
-fn use_container(bed: &Bed, task: &Task<'_>, case: &Case) -> Result<Vec<(String, Step)>> {
-    let exec = refusal(task.exec_process(&case.exec))?;
-    let exec = exec.and_then(|ran| if ran.status == 0 { Ok(ran.stdout) } else { Err(ran.stdout) });
-    let mut before = limits(bed, task.pid)?;
+fn use_container(env: &TestEnv, task: &Task<'_>, case: &Case) -> Result<Vec<(String, Step)>> {
+    let exec = server_error(task.exec_process(&case.exec))?;
+    let exec = exec
+        .and_then(|result| if result.status == 0 { Ok(result.stdout) } else { Err(result.stdout) });
+    let mut before = limits(env, task.pid)?;
     let mut steps = vec![("limits".to_owned(), Ok(before.clone())), ("exec".to_owned(), exec)];
     for update in &case.updates {
-        let updated = refusal(task.update(update))?;
-        let after = limits(bed, task.pid)?;
+        let updated = server_error(task.update(update))?;
+        let after = limits(env, task.pid)?;
         let name = format!("update {update}");
         if let Err(reason) = updated {
-            let note = if after == before { "" } else { super::listed::HALF_APPLIED };
+            let note = if after == before { "" } else { super::known_differences::HALF_APPLIED };
             steps.push((name, Err(format!("{note}{reason}"))));
             break;
         }
@@ -97,17 +102,17 @@ fn use_container(bed: &Bed, task: &Task<'_>, case: &Case) -> Result<Vec<(String,
     Ok(steps)
 }
 
-fn limits(bed: &Bed, pid: u32) -> Result<String> {
-    let cgroup = bed.cgroups(pid)?.into_iter().max_by_key(String::len).context("no cgroup")?;
-    let files = if bed.is_cgroup_v2() { &V2_LIMITS[..] } else { &V1_LIMITS[..] };
+fn limits(env: &TestEnv, pid: u32) -> Result<String> {
+    let cgroup = env.cgroups(pid)?.into_iter().max_by_key(String::len).context("no cgroup")?;
+    let files = if env.is_cgroup_v2() { &V2_LIMITS[..] } else { &V1_LIMITS[..] };
     let mut lines = Vec::new();
     for file in files {
-        let dir = bed.cgroup_dir(file.split('.').next().unwrap_or_default(), &cgroup);
-        let text = bed.read(format!("{dir}/{file}")).unwrap_or_else(|_| "absent".to_owned());
+        let dir = env.cgroup_dir(file.split('.').next().unwrap_or_default(), &cgroup);
+        let text = env.read(format!("{dir}/{file}")).unwrap_or_else(|_| "absent".to_owned());
         lines.extend(text.lines().map(|line| format!("{file}: {line}")));
     }
     // Under systemd, a period shows only beside a quota.
-    if bed.systemd
+    if env.systemd
         && lines.iter().any(|it| it.contains("quota_us: -1") || it.contains("cpu.max: max"))
     {
         lines.retain(|line| !line.starts_with("cpu.cfs") && !line.starts_with("cpu.max"));
@@ -117,15 +122,15 @@ fn limits(bed: &Bed, pid: u32) -> Result<String> {
 }
 
 /// Lists what the container's setup created, and removes it.
-fn take_created(bed: &Bed) -> Result<String> {
+fn take_created(env: &TestEnv) -> Result<String> {
     let show = r"-printf '%P %y %m %U:%G %l\n'";
     let original = format!("{WRITABLE}/[^/]*(/(file|dir|sub))?");
     // A mount on a shared volume propagates to the host, and outlives the container.
     let new = r"NR == FNR { old[$1]; next } !($1 in old) && $5 ~ /^.run.(volumes|writable)/";
-    let spread = format!("awk '{new} {{ print $5 }}' {HOST_MOUNTS} /proc/self/mountinfo");
-    bed.sh(&format!(
-        "{spread} | sort
-        while {spread} | tac | grep . >/run/spread; do xargs -rn1 umount -l </run/spread 2>&- || :; done
+    let propagated = format!("awk '{new} {{ print $5 }}' {HOST_MOUNTS} /proc/self/mountinfo");
+    env.sh(&format!(
+        "{propagated} | sort
+        while {propagated} | tac | grep . >/run/spread; do xargs -rn1 umount -l </run/spread 2>&- || :; done
         find /var/lib/layers/*/upper -mindepth 1 {show} | sort; rm -rf /var/lib/layers /run/output
         find {WRITABLE} -mindepth 1 -depth -regextype egrep ! -regex '{original}' {show} -delete | sort"
     ))

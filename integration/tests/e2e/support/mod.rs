@@ -1,12 +1,12 @@
-//! What several tests use.
+//! Helpers that several test modules use.
 
-mod node;
-mod rounds;
+mod iterations;
+mod processes;
 mod specs;
 mod streams;
 
-pub use self::node::*;
-pub use self::rounds::*;
+pub use self::iterations::*;
+pub use self::processes::*;
 pub use self::specs::*;
 pub use self::streams::*;
 

@@ -1,7 +1,7 @@
 //! Specs, and the scripts in them.
 
 use anyhow::Result;
-use berth_integration::Bed;
+use berth_integration::TestEnv;
 use serde_json::{Value, json};
 
 pub const IDLE: &str = "exec sleep 600";
@@ -11,29 +11,29 @@ pub const MASK: &str = "awk '/^Cpus_allowed_list/ {print $2}' /proc/self/status"
 
 pub const MIB: u64 = 1 << 20;
 
-/// Needs 64 MiB at once.
-pub const GLUTTON: &str = "dd if=/dev/zero of=/dev/null bs=64M count=1";
+/// A command that allocates 64 MiB at once.
+pub const MEMORY_HOG: &str = "dd if=/dev/zero of=/dev/null bs=64M count=1";
 
-/// `bed.spec(script)` under a limit of some MiB, without swap.
-pub fn limited(bed: &Bed, script: &str, mebibytes: u64) -> Result<Value> {
-    let mut spec = bed.spec(script)?;
+/// `env.spec(script)` with a memory limit and no swap.
+pub fn limited(env: &TestEnv, script: &str, mebibytes: u64) -> Result<Value> {
+    let mut spec = env.spec(script)?;
     spec["linux"]["resources"]["memory"] =
         json!({"limit": mebibytes * MIB, "swap": mebibytes * MIB});
     Ok(spec)
 }
 
-/// `bed.spec(script)` with annotations.
-pub fn annotated(bed: &Bed, script: &str, annotations: &[(&str, &str)]) -> Result<Value> {
-    let mut spec = bed.spec(script)?;
+/// `env.spec(script)` with annotations.
+pub fn annotated(env: &TestEnv, script: &str, annotations: &[(&str, &str)]) -> Result<Value> {
+    let mut spec = env.spec(script)?;
     for &(key, value) in annotations {
         spec["annotations"][key] = value.into();
     }
     Ok(spec)
 }
 
-/// A spec that reserves CPU 1, the only one that a bed has to give.
-pub fn reserving(bed: &Bed, script: &str) -> Result<Value> {
-    annotated(bed, script, &[("berth.cores", "1")])
+/// A spec that reserves CPU 1, the only CPU that can be reserved by default.
+pub fn reserving(env: &TestEnv, script: &str) -> Result<Value> {
+    annotated(env, script, &[("berth.cores", "1")])
 }
 
 /// Containers with this annotation share a shim.

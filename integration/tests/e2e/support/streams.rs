@@ -1,21 +1,21 @@
-//! The engine's side of a stream, and what goes through it.
+//! The container manager's end of a stream, and test data to send through it.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 
 use anyhow::{Context, Result};
-use berth_integration::{Bed, patience};
+use berth_integration::{TestEnv, default_timeout};
 use rustix::event::{PollFd, PollFlags, poll};
 
-/// Makes a FIFO in the box, and returns its path there.
-pub fn fifo(bed: &Bed, name: &str) -> Result<String> {
+/// Makes a FIFO in the sandbox, and returns its path there.
+pub fn fifo(env: &TestEnv, name: &str) -> Result<String> {
     let path = format!("/run/tmp/{name}");
-    rustix::fs::mkfifoat(rustix::fs::CWD, bed.path(&path), 0o700.into())?;
+    rustix::fs::mkfifoat(rustix::fs::CWD, env.path(&path), 0o700.into())?;
     Ok(path)
 }
 
-/// A FIFO's read end. Reads from it wait for as long as patience lasts.
+/// A FIFO's read end. A read blocks for at most the default timeout.
 pub struct Reader(pub File);
 
 impl Read for Reader {
@@ -25,7 +25,7 @@ impl Read for Reader {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 result => return result,
             }
-            let limit = patience().try_into().ok();
+            let limit = default_timeout().try_into().ok();
             if poll(&mut [PollFd::new(&self.0, PollFlags::IN)], limit.as_ref())? == 0 {
                 return Err(io::ErrorKind::TimedOut.into());
             }
@@ -34,8 +34,8 @@ impl Read for Reader {
 }
 
 /// Opens one without waiting for a writer.
-pub fn reader(bed: &Bed, path: &str) -> Result<Reader> {
-    Ok(Reader(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(bed.path(path))?))
+pub fn reader(env: &TestEnv, path: &str) -> Result<Reader> {
+    Ok(Reader(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(env.path(path))?))
 }
 
 /// The output of `seq 1 last`.
@@ -43,7 +43,8 @@ pub fn numbers(last: u32) -> String {
     (1..=last).map(|number| format!("{number}\n")).collect()
 }
 
-/// Takes the marks of dropped output out of `text`, and returns the bytes that they count.
+/// Splits `text` at the markers of dropped output. Returns the parts, and the number of bytes that
+/// the markers report.
 pub fn without_gaps(text: &str) -> Result<(Vec<&str>, usize)> {
     let mut parts = text.split("\n[berth: dropped ");
     let (mut kept, mut lost) = (Vec::from_iter(parts.next()), 0);
@@ -56,8 +57,8 @@ pub fn without_gaps(text: &str) -> Result<(Vec<&str>, usize)> {
 }
 
 /// Random bytes.
-pub fn noise(count: usize) -> Vec<u8> {
+pub fn random_bytes(count: usize) -> Vec<u8> {
     let mut bytes = vec![0; count];
-    super::seeded().fill(&mut bytes);
+    super::seeded_rng().fill(&mut bytes);
     bytes
 }

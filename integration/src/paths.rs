@@ -1,4 +1,4 @@
-//! Where the programs under test are.
+//! Locates the programs under test, the fetched programs and the examples.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,11 +8,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 const SHIM: &str = "containerd-shim-berth-v2";
 
-/// The directory of an engine's programs, as `fetch-engines.sh` names it.
-pub fn engine_dir(name: &str) -> Result<PathBuf> {
-    let engines = std::env::var_os("BERTH_ENGINES")
+/// The `bin` directory of a program that `fetch-engines.sh` has fetched under `name`.
+pub fn program_dir(name: &str) -> Result<PathBuf> {
+    let root = std::env::var_os("BERTH_ENGINES")
         .map_or_else(|| workspace_dir().join("target/engines"), PathBuf::from);
-    let dir = engines.join(name).join("bin");
+    let dir = root.join(name).join("bin");
     ensure!(dir.is_dir(), "{name} has not been fetched; `make test` and `make demo` do that");
     Ok(dir)
 }
@@ -25,18 +25,20 @@ pub fn read_example(name: &str) -> Result<String> {
     std::fs::read_to_string(&path).with_context(|| format!("read the example {path:?}"))
 }
 
-/// Whether this is the emulated machine of `guest.sh`, which is slow and may be changed at will.
+/// Whether the tests run in the QEMU guest of `guest.sh`, which is slow and which tests may change
+/// freely.
 pub fn is_guest() -> bool {
     std::env::var_os("BERTH_GUEST").is_some()
 }
 
-/// Fails anywhere but there.
+/// Fails unless the tests run in the guest.
 pub fn require_guest() -> Result<()> {
-    ensure!(is_guest(), "this test changes the whole machine, and runs only in the guest");
+    ensure!(is_guest(), "this test changes the whole host, and runs only in the guest");
     Ok(())
 }
 
-/// The shim, with `berth-hook` beside it: `$BERTH_SHIM`, or else a release build, brought up to date first.
+/// The shim, with `berth-hook` beside it: `$BERTH_SHIM`, or else a release build, which is brought
+/// up to date first.
 pub fn shim_binary() -> Result<PathBuf> {
     static BUILT: OnceLock<Result<PathBuf, String>> = OnceLock::new();
     if let Some(path) = std::env::var_os("BERTH_SHIM") {
@@ -62,11 +64,12 @@ pub fn probe_binary() -> Option<PathBuf> {
 fn build() -> Result<PathBuf> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.args(["build", "--release", "--locked", "--message-format=json-render-diagnostics"]);
-    // What cargo tells a running test would make it rebuild whatever depends on those variables.
+    // cargo sets these variables for a running test. Passing them on would rebuild every crate that
+    // depends on them.
     for (name, _) in std::env::vars_os() {
-        let is_packages =
+        let describes_package =
             |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-        if name.to_str().is_some_and(is_packages) {
+        if name.to_str().is_some_and(describes_package) {
             cargo.env_remove(name);
         }
     }

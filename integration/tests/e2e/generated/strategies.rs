@@ -1,7 +1,7 @@
-//! What the cases are drawn from.
+//! The proptest strategies that generate cases.
 
 use anyhow::Result;
-use berth_integration::Bed;
+use berth_integration::TestEnv;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
@@ -32,7 +32,7 @@ const LIKELY_CALLS: [&str; 36] = [
 ];
 /// Without these runc hangs, or the probe can say nothing.
 #[rustfmt::skip]
-const VITAL_CALLS: [&str; 9] = [
+const REQUIRED_CALLS: [&str; 9] = [
     "futex", "exit", "exit_group", "rt_sigreturn", "nanosleep", "write", "tgkill", "clone", "mmap",
 ];
 
@@ -40,8 +40,8 @@ fn edit(make: fn(String, Value) -> Edit, at: &str, value: impl Into<Value>) -> E
     make(at.to_owned(), value.into())
 }
 
-/// What changes the meaning of mounts and paths.
-fn surroundings() -> impl Strategy<Value = Edit> {
+/// Edits that affect how mounts and paths behave.
+fn mount_context() -> impl Strategy<Value = Edit> {
     let propagations = ["private", "rprivate", "shared", "rshared", "unbindable", "runbindable"];
     prop_oneof![
         Just(Edit::UserNamespace),
@@ -90,33 +90,33 @@ fn mount(destination: impl Strategy<Value = &'static str>) -> impl Strategy<Valu
 pub fn mounts() -> impl Strategy<Value = Vec<Edit>> {
     let unused = select(vec!["/a", "/b", "/c", "/d", "/e", "/f/g"]);
     let destination = prop_oneof![5 => unused, 1 => select(TARGETS.to_vec())];
-    vec(prop_oneof![4 => mount(destination), 1 => surroundings()], 1..5)
+    vec(prop_oneof![4 => mount(destination), 1 => mount_context()], 1..5)
 }
 
 pub fn protected_paths() -> impl Strategy<Value = Vec<Edit>> {
     let lists = select(vec!["/spec/linux/maskedPaths", "/spec/linux/readonlyPaths"]);
     let path =
         (lists, select(TARGETS.to_vec())).prop_map(|(list, path)| edit(Edit::Push, list, path));
-    vec(prop_oneof![6 => path, 1 => mount(Just("/a")), 1 => surroundings()], 1..6)
+    vec(prop_oneof![6 => path, 1 => mount(Just("/a")), 1 => mount_context()], 1..6)
 }
 
 /// Every field of the spec and of the exec: missing, null, empty, unknown, or spelt another way.
-pub fn fields(bed: &Bed) -> Result<impl Strategy<Value = Vec<Edit>> + use<>> {
-    let mut all = case::base(bed)?;
+pub fn fields(env: &TestEnv) -> Result<impl Strategy<Value = Vec<Edit>> + use<>> {
+    let mut all = case::base(env)?;
     all["spec"]["hooks"]["createRuntime"] = json!([case::hook("createRuntime", &json!(["A=1"]))]);
-    let mut places = Vec::new();
-    list_places(&all["spec"], "/spec", &mut places);
-    list_places(&all["exec"], "/exec", &mut places);
+    let mut pointers = Vec::new();
+    list_pointers(&all["spec"], "/spec", &mut pointers);
+    list_pointers(&all["exec"], "/exec", &mut pointers);
     // berth refuses a bad value of its own annotations.
-    places.retain(|(at, _)| !at.contains("/berth."));
-    let change = (select(places), 0..6).prop_map(|((at, empty), how)| match how {
-        _ if is_vital(&at) => Edit::RespellKey(at),
+    pointers.retain(|(at, _)| !at.contains("/berth."));
+    let change = (select(pointers), 0..6).prop_map(|((at, empty), how)| match how {
+        _ if is_required(&at) => Edit::SwapKeyCase(at),
         0 => Edit::Remove(at),
         1 => Edit::Set(at, Value::Null),
         2 => Edit::Set(at, empty),
         3 if empty.is_object() => Edit::Set(format!("{at}/nextYearsKnob"), json!("1")),
-        4 if empty.is_string() => Edit::RespellValue(at),
-        _ => Edit::RespellKey(at),
+        4 if empty.is_string() => Edit::SwapValueCase(at),
+        _ => Edit::SwapKeyCase(at),
     });
     let rare = select(vec![
         ("/spec/vm", json!({"kernel": {"path": "/k"}})),
@@ -145,16 +145,16 @@ pub fn fields(bed: &Bed) -> Result<impl Strategy<Value = Vec<Edit>> + use<>> {
     Ok(vec(prop_oneof![8 => change, 2 => rare, 1 => hook], 1..4))
 }
 
-/// Without these the container would run on the box's own mounts, or show nothing.
-fn is_vital(at: &str) -> bool {
+/// Without these the container would run on the sandbox's own mounts, or show nothing.
+fn is_required(at: &str) -> bool {
     let whole = ["/spec/linux", "/spec/root", "/spec/root/path", "/spec/mounts"].contains(&at);
     let parts = ["/namespaces", "/args", "/cgroupsPath", "/spec/mounts/0"];
     whole || parts.iter().any(|part| at.contains(part))
 }
 
-/// The place of every value below `value`, with an empty value of its type. Of a long list, only
-/// some items count.
-fn list_places(value: &Value, at: &str, places: &mut Vec<(String, Value)>) {
+/// Collects the JSON pointer of every value below `value`, with an empty value of its type. Only
+/// the first items of a list are included.
+fn list_pointers(value: &Value, at: &str, pointers: &mut Vec<(String, Value)>) {
     let children = match value {
         Value::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), value)).collect(),
         Value::Array(items) => {
@@ -172,13 +172,13 @@ fn list_places(value: &Value, at: &str, places: &mut Vec<(String, Value)>) {
             Value::Number(_) | Value::Null => json!(0),
         };
         let at = format!("{at}/{key}");
-        list_places(child, &at, places);
-        places.push((at, empty));
+        list_pointers(child, &at, pointers);
+        pointers.push((at, empty));
     }
 }
 
 /// Capabilities, users and groups, rlimits, and seccomp profiles.
-pub fn confinement(bed: &Bed) -> Result<impl Strategy<Value = Vec<Edit>> + use<>> {
+pub fn confinement(env: &TestEnv) -> Result<impl Strategy<Value = Vec<Edit>> + use<>> {
     let process = || select(vec!["/spec/process", "/exec"]);
     let name = (
         select(vec!["CAP_", "CAP_", "CAP_", "CAP_CAP_", "", "cap_"]),
@@ -223,7 +223,7 @@ pub fn confinement(bed: &Bed) -> Result<impl Strategy<Value = Vec<Edit>> + use<>
         2 => user,
         2 => limit,
         3 => privileges,
-        4 => disallowed_call(bed)?,
+        4 => disallowed_call(env)?,
         2 => profile_change(),
         2 => hook(),
         1 => Just(Edit::UserNamespace),
@@ -233,10 +233,10 @@ pub fn confinement(bed: &Bed) -> Result<impl Strategy<Value = Vec<Edit>> + use<>
     Ok(vec(step, 1..7).prop_map(|steps| steps.concat()))
 }
 
-fn disallowed_call(bed: &Bed) -> Result<impl Strategy<Value = Edit> + use<>> {
-    let spec = bed.spec("")?;
+fn disallowed_call(env: &TestEnv) -> Result<impl Strategy<Value = Edit> + use<>> {
+    let spec = env.spec("")?;
     let names = spec["linux"]["seccomp"]["syscalls"][0]["names"].as_array().into_iter().flatten();
-    let names = names.filter_map(Value::as_str).filter(|name| !VITAL_CALLS.contains(name));
+    let names = names.filter_map(Value::as_str).filter(|name| !REQUIRED_CALLS.contains(name));
     let any = select(Vec::from_iter(names.map(str::to_owned)));
     Ok(prop_oneof![3 => select(LIKELY_CALLS.to_vec()).prop_map(str::to_owned), 1 => any]
         .prop_map(Edit::Disallow))

@@ -1,4 +1,4 @@
-//! A box with containerd in it.
+//! A sandbox with containerd in it.
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
@@ -8,8 +8,8 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result, ensure};
 
 use crate::grpc::Connection;
-use crate::sandbox::{Daemon, Ran, Resident};
-use crate::{Sandbox, eventually, image, read_example, tools};
+use crate::sandbox::{CommandOutput, Daemon, ProcessInfo};
+use crate::{Sandbox, eventually, image, paths, read_example};
 
 /// berth's runtime type.
 pub const BERTH: &str = "io.containerd.berth.v2";
@@ -22,23 +22,24 @@ pub const CONTAINERDS: [&str; 3] = ["containerd-1.6", "containerd-1.7", "contain
 
 pub(crate) const SOCKET: &str = "/run/containerd/containerd.sock";
 const BUNDLES: &str = "/run/containerd/io.containerd.runtime.v2.task";
-/// One under berth's parents, under ctr's, or with a random id in its name.
+/// Matches a container's cgroup: one under berth's or ctr's parent cgroups, or one with a 64-digit
+/// container id in its name.
 const CONTAINERS_CGROUP: &str = ".*/(berth/[a-z]*|berth-[a-z]*.slice|default)/.*|.*[0-9a-f]{64}.*";
-/// berth's settings file, in the box.
+/// berth's settings file, in the sandbox.
 pub const SETTINGS: &str = "/run/berth.toml";
 
-/// What a bed is made of.
+/// The configuration of a [`TestEnv`].
 #[derive(Debug, Clone, Copy)]
 pub struct Options<'a> {
     /// One of [`CONTAINERDS`].
     pub containerd: &'a str,
-    /// Further programs to put on `PATH`.
-    pub engines: &'a [&'a str],
+    /// Further programs to put on `PATH`, by their names in `fetch-engines.sh`.
+    pub programs: &'a [&'a str],
     /// berth's `engine` setting. By default `$BERTH_TEST_ENGINE`, or else `auto`.
     pub engine: &'a str,
-    /// Whether the engines use the systemd cgroup driver: by default, if `$BERTH_TEST_DRIVER` says so.
+    /// Whether to use the systemd cgroup driver. By default, if `$BERTH_TEST_DRIVER` is `systemd`.
     pub systemd: bool,
-    /// The CPUs of the box.
+    /// The CPUs of the sandbox.
     pub cpus: &'a str,
     /// Whether containerd serves CRI.
     pub cri: bool,
@@ -57,7 +58,7 @@ impl Default for Options<'_> {
             engine: &ENGINE,
             systemd: std::env::var("BERTH_TEST_DRIVER").is_ok_and(|driver| driver == "systemd"),
             containerd: "containerd-2.1",
-            engines: &["runc-1.4"],
+            programs: &["runc-1.4"],
             cpus: "0-1",
             cri: false,
             wrapper: &[],
@@ -66,17 +67,18 @@ impl Default for Options<'_> {
     }
 }
 
-/// containerd, berth and the stock shim. CPU 0 is the system's, which by default leaves 1 to reserve.
-pub struct Bed {
+/// A sandbox with containerd, berth and the stock shim. CPU 0 is the system CPU, so by default only
+/// CPU 1 can be reserved.
+pub struct TestEnv {
     sandbox: Sandbox,
-    /// Whether the engines use the systemd cgroup driver.
+    /// Whether the container managers use the systemd cgroup driver.
     pub systemd: bool,
     engine: String,
     launch: Vec<String>,
     containerd: Mutex<Option<Daemon>>,
 }
 
-impl Deref for Bed {
+impl Deref for TestEnv {
     type Target = Sandbox;
 
     fn deref(&self) -> &Sandbox {
@@ -84,38 +86,39 @@ impl Deref for Bed {
     }
 }
 
-impl Bed {
-    /// A bed with the newest containerd.
+impl TestEnv {
+    /// Starts one with the newest containerd.
     pub fn new() -> Result<Self> {
         Self::with(Options::default())
     }
 
-    /// A bed for what only the native engine does.
+    /// Starts one that uses the native engine, whatever `$BERTH_TEST_ENGINE` says.
     pub fn native() -> Result<Self> {
         Self::with(Options { engine: "native", ..Options::default() })
     }
 
-    /// A bed on all eight CPUs of the guest: cores 0-1 and 2-3 on node 0, 4-5 and 6-7 on node 1.
+    /// Starts one on all eight CPUs of the guest: cores 0-1 and 2-3 on NUMA node 0, and 4-5 and 6-7
+    /// on node 1.
     pub fn whole_guest() -> Result<Self> {
-        tools::require_guest()?;
+        paths::require_guest()?;
         Self::with(Options { cpus: "0-7", ..Options::default() })
     }
 
-    /// A bed as described.
+    /// Starts one with the given options.
     pub fn with(options: Options<'_>) -> Result<Self> {
-        let shim = tools::shim_binary()?;
+        let shim = paths::shim_binary()?;
         let mut dirs = vec![shim.parent().context("the shim has no directory")?.to_owned()];
         let delegate = match options.engine {
             "runc" => Some("runc-1.4"),
             "crun" => Some("crun"),
             _ => None,
         };
-        for engine in [options.containerd].iter().chain(options.engines).chain(&delegate) {
-            dirs.push(tools::engine_dir(engine)?);
+        for program in [options.containerd].iter().chain(options.programs).chain(&delegate) {
+            dirs.push(paths::program_dir(program)?);
         }
         let sandbox = Sandbox::start(options.cpus, &dirs, options.systemd)?;
-        if options.engine == "crun" || options.engines.contains(&"crun") {
-            // crun refuses a hybrid host, which makes this the bed with pure cgroup v1.
+        if options.engine == "crun" || options.programs.contains(&"crun") {
+            // crun refuses the hybrid cgroup layout, so these tests run on pure cgroup v1.
             sandbox.sh("[ ! -d /sys/fs/cgroup/unified ] || { umount /sys/fs/cgroup/unified; rmdir /sys/fs/cgroup/unified; }")?;
             if options.systemd {
                 sandbox.start_system_bus()?;
@@ -129,34 +132,34 @@ impl Bed {
             [options.wrapper, &["env", &settings, "containerd", "-c", "/run/containerd.toml"]]
                 .concat();
         let launch = launch.into_iter().map(str::to_owned).collect();
-        let bed = Self {
+        let env = Self {
             sandbox,
             systemd: options.systemd,
             engine: options.engine.to_owned(),
             launch,
             containerd: Mutex::default(),
         };
-        bed.set_settings("")?;
-        bed.start_containerd()?;
-        Ok(bed)
+        env.set_settings("")?;
+        env.start_containerd()?;
+        Ok(env)
     }
 
-    /// Replaces berth's settings for the containers that follow. The text continues `[cores]`,
-    /// where CPU 0 alone is the system's even if CPU 1 is its sibling.
+    /// Replaces berth's settings for containers created from now on. `toml` is appended to the
+    /// `[cores]` table, which makes CPU 0 the only system CPU even if CPU 1 is its SMT sibling.
     pub fn set_settings(&self, toml: &str) -> Result<()> {
         self.write(SETTINGS, format!("engine = '{}'\n[cores]\nsystem = '0'\n{toml}", self.engine))
     }
 
-    /// Starts containerd, and returns when it serves.
+    /// Starts containerd, and waits until it answers.
     pub fn start_containerd(&self) -> Result<()> {
         let launch: Vec<_> = self.launch.iter().map(String::as_str).collect();
         self.containerd().replace(self.daemon("containerd", &launch)?);
-        let serves =
+        let answers =
             || self.connect()?.call::<_, ()>("containerd.services.version.v1.Version/Version", &());
-        eventually(serves).with_context(|| self.log())
+        eventually(answers).with_context(|| self.log())
     }
 
-    /// Ends containerd with a signal, by name.
+    /// Stops containerd with the named signal.
     pub fn stop_containerd(&self, signal: &str) -> Result<()> {
         self.stop(self.containerd().take().context("containerd is not running")?, signal)
     }
@@ -166,18 +169,18 @@ impl Bed {
         self.read("/var/log/containerd.log").unwrap_or_default()
     }
 
-    /// Gives containerd the busybox image, in a namespace.
+    /// Imports the busybox image into a containerd namespace.
     pub fn import_image(&self, namespace: &str) -> Result<()> {
         image::archive(self)?;
         self.run(&["ctr", "-n", namespace, "image", "import", image::ARCHIVE])?.ok().map(drop)
     }
 
     /// Runs `ctr` with `words`, split at spaces, followed by `rest` as it is.
-    pub fn ctr(&self, words: &str, rest: &[&str]) -> Result<Ran> {
+    pub fn ctr(&self, words: &str, rest: &[&str]) -> Result<CommandOutput> {
         self.run(&[&["ctr"], &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
     }
 
-    /// The cgroup that berth gives an API task of a class: `reserved` or `shared`.
+    /// The cgroup of a task created through the API. `class` is `reserved` or `shared`.
     pub fn cgroup_of(&self, class: &str, id: &str) -> String {
         match self.systemd {
             true => format!("/berth.slice/berth-{class}.slice/test-{NAMESPACE}--{id}.scope"),
@@ -185,43 +188,44 @@ impl Bed {
         }
     }
 
-    /// Runs the `berth` tool on the bed's settings, in a shell: `words` may redirect.
-    pub fn berth(&self, words: &str) -> Result<Ran> {
+    /// Runs the `berth` tool with this environment's settings. `words` go through a shell, so they
+    /// may include pipes and redirections.
+    pub fn berth(&self, words: &str) -> Result<CommandOutput> {
         self.run(&["bash", "-o", "pipefail", "-c", &format!("berth --config {SETTINGS} {words}")])
     }
 
     /// What a command of the tool prints with `--json`, whether it succeeds or not.
     pub fn berth_json(&self, words: &str) -> Result<serde_json::Value> {
-        let ran = self.berth(&format!("{words} --json"))?;
-        serde_json::from_str(&ran.stdout).with_context(|| format!("{ran:#?}"))
+        let result = self.berth(&format!("{words} --json"))?;
+        serde_json::from_str(&result.stdout).with_context(|| format!("{result:#?}"))
     }
 
-    /// A task's bundle, in the box.
+    /// A task's bundle, in the sandbox.
     pub fn bundle(&self, id: &str) -> String {
         format!("{BUNDLES}/{NAMESPACE}/{id}")
     }
 
-    /// Every process of any shim.
-    pub fn helpers(&self) -> Vec<Resident> {
-        let is_shim = |process: &Resident| process.program().starts_with("containerd-shim");
+    /// Every process of any shim, workers included.
+    pub fn shim_processes(&self) -> Vec<ProcessInfo> {
+        let is_shim = |process: &ProcessInfo| process.program().starts_with("containerd-shim");
         self.processes().into_iter().filter(is_shim).collect()
     }
 
     /// The servers of berth's shim that are running.
-    pub fn shims(&self) -> Vec<Resident> {
-        let is_server = |process: &Resident| {
+    pub fn shims(&self) -> Vec<ProcessInfo> {
+        let is_server = |process: &ProcessInfo| {
             process.program() == "containerd-shim-berth-v2" && process.command.ends_with(" start")
         };
         self.processes().into_iter().filter(is_server).collect()
     }
 
-    /// The distinct masks of those servers.
+    /// The distinct CPU affinity masks of those servers.
     pub fn shim_masks(&self) -> Result<Vec<String>> {
         let masks = self.shims().into_iter().map(|shim| self.mask(shim.pid));
         Ok(masks.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
     }
 
-    /// Waits until the log holds `text`.
+    /// Waits until the log contains `text`.
     pub fn await_log(&self, text: &str) -> Result<()> {
         eventually(|| {
             ensure!(self.log().contains(text), "{text:?} was not logged");
@@ -229,46 +233,50 @@ impl Bed {
         })
     }
 
-    /// The file names of the ledger's records in a folder: `reserved`, `pooled` or `shims`.
-    pub fn ledger(&self, shelf: &str) -> Vec<String> {
-        self.list(format!("/run/berth/ledger/{shelf}"))
+    /// The file names of the ledger's records in a directory: `reserved`, `pooled` or `shims`.
+    pub fn ledger(&self, dir: &str) -> Vec<String> {
+        self.list(format!("/run/berth/ledger/{dir}"))
     }
 
-    /// Waits until no container has left a process, mount, cgroup, socket or claim.
+    /// Waits until no process, mount, cgroup, socket or claim of any container remains.
     pub fn assert_clean(&self) -> Result<()> {
         self.assert_only(&[])
     }
 
-    /// Waits until nothing is left but `kept`, which are earlier [`traces`](Self::traces).
-    pub fn assert_only(&self, kept: &[String]) -> Result<()> {
+    /// Waits until only `baseline` remains, an earlier result of
+    /// [`container_resources`](Self::container_resources).
+    pub fn assert_only(&self, baseline: &[String]) -> Result<()> {
         eventually(|| {
-            let left = self.traces_beyond(kept)?;
+            let left = self.leaked_resources(baseline)?;
             ensure!(left.is_empty(), "left behind: {left:#?}");
             Ok(())
         })
     }
 
-    /// The traces that are not among `kept`. A process is the same whatever it has executed since.
-    pub fn traces_beyond(&self, kept: &[String]) -> Result<Vec<String>> {
-        let is_kept =
-            |it: &String| kept.iter().any(|old| old.split('\t').next() == it.split('\t').next());
-        Ok(self.traces()?.into_iter().filter(|it| !is_kept(it)).collect())
+    /// The resources that are not in `baseline`. Processes are compared by pid, since their command
+    /// line changes when they execute a program.
+    pub fn leaked_resources(&self, baseline: &[String]) -> Result<Vec<String>> {
+        let is_in_baseline = |it: &String| {
+            baseline.iter().any(|old| old.split('\t').next() == it.split('\t').next())
+        };
+        Ok(self.container_resources()?.into_iter().filter(|it| !is_in_baseline(it)).collect())
     }
 
     /// The processes, mounts, cgroups, sockets and claims of containers.
-    pub fn traces(&self) -> Result<Vec<String>> {
+    pub fn container_resources(&self) -> Result<Vec<String>> {
         let daemons = ["sleep infinity", "containerd -c", "dockerd ", "/usr/bin/dbus-daemon"];
-        let is_ours =
-            |it: &Resident| it.pid == 1 || daemons.iter().any(|name| it.command.starts_with(name));
-        let processes = self.processes().into_iter().filter(|process| !is_ours(process));
-        let mut traces: Vec<_> =
+        let is_daemon = |it: &ProcessInfo| {
+            it.pid == 1 || daemons.iter().any(|name| it.command.starts_with(name))
+        };
+        let processes = self.processes().into_iter().filter(|process| !is_daemon(process));
+        let mut resources: Vec<_> =
             processes.map(|it| format!("process {}\t{}", it.pid, it.command)).collect();
         let mounts = self.read("/proc/1/mounts")?;
-        traces.extend(mounts.lines().filter(|line| line.contains(BUNDLES)).map(str::to_owned));
+        resources.extend(mounts.lines().filter(|line| line.contains(BUNDLES)).map(str::to_owned));
         let sockets = self.list("/run/containerd/s").into_iter().filter(|it| !it.starts_with('.'));
-        traces.extend(sockets.map(|name| format!("socket {name}")));
-        traces.extend(["reserved", "pooled", "shims"].iter().flat_map(|shelf| self.ledger(shelf)));
-        // A cgroup can go while it is being looked at.
+        resources.extend(sockets.map(|name| format!("socket {name}")));
+        resources.extend(["reserved", "pooled", "shims"].iter().flat_map(|dir| self.ledger(dir)));
+        // `find` fails if a cgroup is removed during its walk.
         let cgroups = eventually(|| {
             self.sh(&format!(
                 "find /sys/fs/cgroup/ -regextype egrep -type d -regex '{CONTAINERS_CGROUP}'"
@@ -276,8 +284,8 @@ impl Bed {
         })?;
         // crun keeps a cache there too.
         let delegated = self.list(format!("/run/berth/runtime/{NAMESPACE}"));
-        traces.extend(delegated.into_iter().filter(|name| !name.starts_with('.')));
-        Ok(traces.into_iter().chain(cgroups.lines().map(str::to_owned)).collect())
+        resources.extend(delegated.into_iter().filter(|name| !name.starts_with('.')));
+        Ok(resources.into_iter().chain(cgroups.lines().map(str::to_owned)).collect())
     }
 
     fn containerd(&self) -> MutexGuard<'_, Option<Daemon>> {
@@ -289,7 +297,7 @@ impl Bed {
     }
 }
 
-impl Drop for Bed {
+impl Drop for TestEnv {
     fn drop(&mut self) {
         // The test harness shows this only for a test that fails.
         if std::thread::current().name() != Some("main") {
@@ -304,8 +312,8 @@ impl Drop for Bed {
     }
 }
 
-/// Version 2 of the format, which every tested containerd reads. CRI has berth under two handlers:
-/// `berth` and `berth-by-path`, from the two examples that are shipped.
+/// containerd's configuration, in version 2 of the format, which every tested release reads. CRI
+/// has two handlers for berth, `berth` and `berth-by-path`, taken from the two shipped examples.
 fn configuration(options: &Options<'_>, shim: &Path) -> Result<String> {
     let level = if options.debug { "debug" } else { "warn" };
     let cri = if options.cri { "" } else { r#", "io.containerd.grpc.v1.cri""# };

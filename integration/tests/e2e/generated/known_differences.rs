@@ -1,4 +1,4 @@
-//! Comparing two outcomes, but for the differences that `docs/compatibility.md` lists.
+//! Compares two outcomes, ignoring the differences that `docs/compatibility.md` lists.
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::case::{Case, STAGES};
 use super::outcome::{Outcome, Step};
 
-/// Starts the reason of an update that failed, and changed a limit all the same.
+/// Prefixes the error of an update that failed but changed a limit.
 pub const HALF_APPLIED: &str = "half applied: ";
 
 /// runc's errors for the specs of "What only berth runs".
@@ -19,7 +19,7 @@ const ONLY_BERTH_RUNS: [&str; 6] = [
     "unable to set swap limit without memory limit",
 ];
 
-/// Takes a case out of the way of differences that would show in too many places to be filtered.
+/// Adjusts a case to avoid known differences that would show in too many places to filter out.
 pub fn avoid(all: &mut Value, updates: &mut Vec<Value>, pairs_bandwidth: bool) {
     // "A spec without `capabilities`"
     if let Some(process) = all["spec"].get_mut("process").filter(|it| it.is_object())
@@ -93,7 +93,7 @@ fn same_step(case: &Case, name: &str, berth: &Step, runc: &Step) -> Result<bool>
         (Err(_), Err(_)) => Ok(false),
         (Err(reason), Ok(_)) => bail!("{name} fails only under berth: {reason}"),
         (Ok(_), Err(reason)) => {
-            // A profile that is too tight for runc's own init.
+            // The seccomp profile may deny a call that runc's own init needs.
             let is_listed =
                 case.disallows_calls || ONLY_BERTH_RUNS.iter().any(|it| reason.contains(it));
             ensure!(is_listed, "{name} fails only under runc: {reason}");

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# A box for daemons that must not touch the host: private mount, PID, network, IPC, UTS and cgroup
-# namespaces, empty /run, /var/lib and /var/log, and a parent cgroup that it sees as the root.
+# A sandbox for daemons that must not touch the host. It has private mount, PID, network, IPC, UTS
+# and cgroup namespaces, empty /run, /var/lib and /var/log, and a cgroup that it sees as the root.
 #
-# usage: box.sh NAME CPUS [systemd]
-# With the last word, the first process is a systemd of its own, which has no units to run.
-# Prints the host's pid of the box's first process, and ends everything in the box, and removes its
-# cgroups, when standard input closes.
+# usage: sandbox.sh NAME CPUS [systemd]
+# With `systemd`, its init is a private systemd with no units to run.
+# Prints the pid of the sandbox's init, as the host sees it. When standard input closes, it kills
+# every process in the sandbox and removes its cgroups.
 set -euo pipefail
 
 name=$1
@@ -32,8 +32,9 @@ create_cgroups() {
     done
 }
 
-# On v2, a cgroup that has processes cannot pass controllers down, so the daemons get a child.
-settle() {
+# On v2, a cgroup that has processes cannot enable controllers for its children, so the daemons run
+# in a child cgroup. See "No Internal Process Constraint" in Documentation/admin-guide/cgroup-v2.rst.
+exec_in_child_cgroup() {
     if [ -e "$1/cgroup.controllers" ]; then
         mkdir "$1/daemons"
         echo 0 >"$1/daemons/cgroup.procs"
@@ -41,8 +42,8 @@ settle() {
     exec "${@:2}"
 }
 
-# Runs as the box's first process.
-furnish() {
+# Runs as the sandbox's init.
+run_init() {
     local name=$1 top=$2 init=$3 host_pid mount dir link
     shift 3
     read -r host_pid _ </proc/self/stat
@@ -50,25 +51,25 @@ furnish() {
     for dir in /run /var/lib /var/log; do
         mount -t tmpfs -o mode=755 tmpfs $dir
     done
-    # A user namespace may mount procfs only while one with nothing mounted over it is in sight.
-    mkdir -p /run/box/proc /run/box/cgroup /run/tmp
-    mount -t proc proc /run/box/proc
+    # A user namespace may mount procfs only if a procfs with nothing mounted over it is visible.
+    mkdir -p /run/sandbox/proc /run/sandbox/cgroup /run/tmp
+    mount -t proc proc /run/sandbox/proc
     for dir in /proc/sys/vm /proc/sys/kernel /proc/sys/fs; do
         mount --bind -o ro $dir $dir
     done
 
-    [ "$1" = "$top" ] || mount -t tmpfs -o mode=755 tmpfs /run/box/cgroup
+    [ "$1" = "$top" ] || mount -t tmpfs -o mode=755 tmpfs /run/sandbox/cgroup
     for mount in "$@"; do
-        mkdir -p "/run/box/cgroup${mount#"$top"}"
-        mount --bind "$mount/$name" "/run/box/cgroup${mount#"$top"}"
+        mkdir -p "/run/sandbox/cgroup${mount#"$top"}"
+        mount --bind "$mount/$name" "/run/sandbox/cgroup${mount#"$top"}"
     done
     for link in "$top"/*; do
-        [ ! -L "$link" ] || cp -P "$link" /run/box/cgroup
+        [ ! -L "$link" ] || cp -P "$link" /run/sandbox/cgroup
     done
     umount --lazy "$top"
-    mount --move /run/box/cgroup "$top"
+    mount --move /run/sandbox/cgroup "$top"
     if [ "$1" = "$top" ] && [ "$init" = systemd ]; then
-        # systemd takes the cgroup that it starts in for the root.
+        # systemd treats the cgroup that it starts in as the root.
         echo 0 >"$top/cgroup.procs"
     elif [ "$1" = "$top" ]; then
         sed 's/[^ ]*/+&/g' "$top/cgroup.controllers" >"$top/cgroup.subtree_control"
@@ -87,7 +88,7 @@ furnish() {
 
     echo "$host_pid"
     exec >/dev/null
-    [ "$init" != systemd ] || exec env -i container=berth-box /usr/lib/systemd/systemd --log-target=null
+    [ "$init" != systemd ] || exec env -i container=berth-sandbox /usr/lib/systemd/systemd --log-target=null
     sleep infinity &
     wait
 }
@@ -95,20 +96,20 @@ furnish() {
 tear_down() {
     local mount state
     set +e
-    # On v1, the frozen do not die.
+    # On v1, SIGKILL does not end a frozen process until it is thawed.
     for mount in "${mounts[@]}"; do
         find "$mount/$name" -name freezer.state 2>/dev/null | while read -r state; do echo THAWED >"$state"; done
     done
-    if [ -n "${first:-}" ]; then
-        kill -KILL "$first"
-        wait "$first"
+    if [ -n "${init_pid:-}" ]; then
+        kill -KILL "$init_pid"
+        wait "$init_pid"
     fi 2>/dev/null
     for mount in "${mounts[@]}"; do
         for _ in $(seq 600); do
             [ -d "$mount/$name" ] || break
             find "$mount/$name" -depth -type d -delete 2>/dev/null || sleep 0.05
         done
-        [ ! -d "$mount/$name" ] || echo "box.sh: could not remove $mount/$name" >&2
+        [ ! -d "$mount/$name" ] || echo "sandbox.sh: could not remove $mount/$name" >&2
     done
 }
 
@@ -116,13 +117,13 @@ trap tear_down EXIT
 create_cgroups
 (
     for mount in "${mounts[@]}"; do
-        # Only the one thread moves, which spares the kernel's wait for a grace period.
+        # Moving only the current thread avoids the kernel's wait for an RCU grace period.
         if [ -e "$mount/tasks" ]; then echo 0 >"$mount/$name/tasks"; else echo 0 >"$mount/$name/cgroup.procs"; fi
     done
-    exec unshare --cgroup bash -euc "$(declare -f settle); settle \"\$@\"" box "$top/$name" \
+    exec unshare --cgroup bash -euc "$(declare -f exec_in_child_cgroup); exec_in_child_cgroup \"\$@\"" sandbox "$top/$name" \
         unshare --mount --pid --net --ipc --uts --kill-child \
-        bash -euc "$(declare -f furnish); furnish \"\$@\"" box "$name" $top "$init" "${mounts[@]}"
+        bash -euc "$(declare -f run_init); run_init \"\$@\"" sandbox "$name" $top "$init" "${mounts[@]}"
 ) </dev/null &
-first=$!
+init_pid=$!
 exec >/dev/null
 read -r _ || true
