@@ -33,7 +33,7 @@ create_cgroups() {
 }
 
 # On v2, a cgroup that has processes cannot enable controllers for its children, so the daemons run
-# in a child cgroup. See "No Internal Process Constraint" in Documentation/admin-guide/cgroup-v2.rst.
+# in a child cgroup ("No Internal Process Constraint", Documentation/admin-guide/cgroup-v2.rst).
 exec_in_child_cgroup() {
     if [ -e "$1/cgroup.controllers" ]; then
         mkdir "$1/daemons"

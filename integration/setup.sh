@@ -62,7 +62,7 @@ guest)
 bench) for_sandboxes runc-1.4 crun youki containerd-2.1 busybox ;;
 lint)
     build
-    apt_install shellcheck
+    apt_install g++ shellcheck
     "$here/fetch-engines.sh" "$engines" cargo-deny
     ;;
 *) die "usage: setup.sh build | demo | test | soak | guest | bench | lint" ;;

@@ -17,7 +17,7 @@ pub fn program_dir(name: &str) -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// Reads a shipped example from `config/examples`, or from `$BERTH_EXAMPLES`, which `guest.sh` sets.
+/// Reads a shipped example from `config/examples`, or from `$BERTH_EXAMPLES` (set by `guest.sh`).
 pub fn read_example(name: &str) -> Result<String> {
     let dir = std::env::var_os("BERTH_EXAMPLES")
         .map_or_else(|| workspace_dir().join("config/examples"), PathBuf::from);

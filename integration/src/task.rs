@@ -150,7 +150,7 @@ impl TestEnv {
         self.create_with(runtime, &unique("run"), spec, Io::to_file())?.run()
     }
 
-    /// Creates a task on an overlay of the busybox root. A spec without a cgroup gets ctr's default.
+    /// Creates a task on an overlay of the busybox root. Without a cgroup path, it gets ctr's.
     pub fn create_with(&self, runtime: &str, id: &str, spec: &Value, io: Io) -> Result<Task<'_>> {
         let mut spec = spec.clone();
         if spec["linux"].is_object() && spec["linux"]["cgroupsPath"].is_null() {

@@ -102,7 +102,7 @@ fn an_agent_restart_with_fifty_tasks_leaves_no_logger_and_no_more_descriptors() 
             // The daemons' own connections come and go, but by far less than one for each task.
             let (now, slack) = (counts(), [0, 10, 10, 10]);
             ensure!((0..4).all(|at| now[at] <= before[at] + slack[at]), "{before:?}, then {now:?}");
-            // The agent is attached again when it streams each task's statistics, and waits for each.
+            // Once reattached, the agent has connections for each task's statistics and exit.
             ensure!(
                 now[3] + 10 >= before[3],
                 "the agent has {} of {} descriptors",

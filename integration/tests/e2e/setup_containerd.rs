@@ -150,7 +150,7 @@ fn berth_keeps_what_the_default_handler_has_on_nodes_of_kubeadm_eks_and_gke() ->
             serde_json::from_str(&node.0.ctr("oci spec", &[])?.ok()?)?;
         node.0.stop_containerd("TERM")?;
 
-        // kubeadm's manual has the operator edit containerd's own dump, which in 1.x imports itself.
+        // kubeadm's manual has the operator edit containerd's dump, which in 1.x imports itself.
         node.write(MAIN, "", SYSTEMD)?;
         node.0.sh(&format!("all=$(containerd -c {MAIN} config dump); echo \"$all\" >{MAIN}"))?;
         assert_eq!(node.round_trip(MAIN, &[], "true")?[0], "native");

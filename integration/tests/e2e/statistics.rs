@@ -14,8 +14,8 @@ use crate::{IDLE, MIB, SIGKILL, bind, cgroup_file, limited, push};
 /// Each statistic by its path in the message, such as `memory.usage.max`.
 type Statistics = BTreeMap<String, f64>;
 
-/// Runs into its quota and its memory limit, reads and writes a disk, and has a child killed. Another
-/// child stays, since init's own kernel stack is charged to whoever made it.
+/// Hits its CPU quota and its memory limit, reads and writes a disk, and has a child OOM-killed.
+/// Another child keeps running, since init's kernel stack is charged to its creator's cgroup.
 const WORKLOAD: &str =
     "cd /disk; cp /bin/busybox .; dd if=/dev/zero of=file bs=1M count=40 conv=fsync
     for round in 1 2 3; do cat file >/dev/null; done; dd if=/dev/zero of=/dev/null bs=64M count=1

@@ -92,7 +92,7 @@ impl Case {
     }
 }
 
-/// ctr's spec, with a harmless value in the sections that it lacks, and an exec of the same process.
+/// ctr's spec, with harmless values in the sections that it lacks, and an exec of the same process.
 pub fn base(env: &TestEnv) -> Result<Value> {
     let mut spec = env.spec("")?;
     let command = |verb| json!([&["/bin/berth-probe", verb], &TARGETS[..]].concat());
