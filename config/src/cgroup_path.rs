@@ -3,9 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::text::{Quoted, deserialize_from_str};
+use crate::deserialize::deserialize_from_str;
+use crate::text::Quoted;
 
-/// An absolute cgroup path in normal form, which cannot leave its hierarchy.
+/// An absolute cgroup path that is normalised and cannot escape its hierarchy.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CgroupPath(String);
 
@@ -18,12 +19,12 @@ pub struct CgroupPathError {
 }
 
 impl CgroupPath {
-    /// The top of the hierarchy.
+    /// The root of the hierarchy.
     pub fn root() -> Self {
         Self("/".to_owned())
     }
 
-    /// The names from the root down.
+    /// The components, starting at the root.
     pub fn components(&self) -> impl DoubleEndedIterator<Item = &str> {
         self.0.split('/').filter(|name| !name.is_empty())
     }
@@ -33,7 +34,7 @@ impl CgroupPath {
         &self.0[1..]
     }
 
-    /// The last name; empty for the root.
+    /// The last component; empty for the root.
     pub fn leaf(&self) -> &str {
         self.components().next_back().unwrap_or_default()
     }
@@ -111,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn a_path_cannot_leave_its_hierarchy() {
+    fn a_path_cannot_escape_its_hierarchy() {
         for text in ["a", "", "/a/../b", "/..", "/a\nb"] {
             assert!(text.parse::<CgroupPath>().is_err(), "{text:?}");
         }

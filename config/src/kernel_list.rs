@@ -1,7 +1,8 @@
-//! Lists as the kernel reads them in `cpuset.cpus` and `cpuset.mems` (`bitmap_parselist`). A spec's
-//! lists go there unchanged under runc, so they may use all of that syntax.
+//! The kernel's full syntax for `cpuset.cpus` and `cpuset.mems`: see "cpu lists" in
+//! `Documentation/admin-guide/kernel-parameters.rst`. runc writes a spec's lists to those files
+//! unchanged, so a spec may use all of it.
 
-use crate::cpus::{CpuListError, CpuSet};
+use crate::cpu_set::{CpuListError, CpuSet};
 use crate::text::Quoted;
 
 impl CpuSet {
@@ -10,13 +11,13 @@ impl CpuSet {
     pub fn from_kernel_list(list: &str, last: impl Fn() -> u32) -> Result<Self, CpuListError> {
         list.parse().or_else(|error| {
             let items = list.split(|c: char| c == ',' || c.is_ascii_whitespace());
-            let sets = items.filter(|item| !item.is_empty()).map(|item| region(item, &last));
+            let sets = items.filter(|item| !item.is_empty()).map(|item| parse_item(item, &last));
             sets.collect::<Result<Vec<_>, _>>().map(|sets| sets.iter().sum()).map_err(|_| error)
         })
     }
 }
 
-fn region(item: &str, last: impl Fn() -> u32) -> Result<CpuSet, CpuListError> {
+fn parse_item(item: &str, last: impl Fn() -> u32) -> Result<CpuSet, CpuListError> {
     let invalid = || CpuListError::Syntax(Quoted::new(item));
     let (range, pattern) = item.split_once(':').unwrap_or((item, "1/1"));
     let range = if range.eq_ignore_ascii_case("all") { "0-N" } else { range };
@@ -36,7 +37,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_kernels_syntax_is_read() {
+    fn the_kernels_syntax_is_accepted() {
         let read = |list| CpuSet::from_kernel_list(list, || 7).map(|set| set.to_string());
         for (list, expected) in [
             ("0,", "0"),
@@ -55,7 +56,7 @@ mod tests {
     }
 
     #[test]
-    fn fuzz_any_list_is_read_or_refused() {
+    fn fuzz_any_list_parses_or_fails_without_a_panic() {
         crate::fuzz::fuzz(&["0-N:2/4,all, 3,"], |_, text| {
             let set = CpuSet::from_kernel_list(text, || 7).unwrap_or_default();
             assert!(set.iter().all(|cpu| cpu < CpuSet::LIMIT));

@@ -1,24 +1,29 @@
-//! Text in, checked values out: berth's settings, a container's request, and the
-//! CPU lists, sizes and cgroup paths that both are written in.
+//! Parses and validates berth's configuration.
+//!
+//! - [`settings`]: the operator's TOML file, which applies to the whole host.
+//! - [`request`]: the `berth.*` annotations of one container.
+//! - At the root, the values that both use: [`CpuSet`], [`Size`] and [`CgroupPath`].
+//!
+//! [`compat`] keeps programs written against commit 4b80264 working.
 
 mod cgroup_path;
-mod cpus;
+pub mod compat;
+mod cpu_set;
+mod deserialize;
 #[cfg(test)]
 mod fuzz;
 mod kernel_list;
+mod keyword;
 mod logs;
-mod meta;
-mod request;
-mod settings;
-mod shape;
+mod placement_options;
+pub mod request;
+pub mod settings;
 mod size;
 mod text;
 
 pub use cgroup_path::{CgroupPath, CgroupPathError};
-pub use cpus::{CpuListError, CpuSet};
-pub use logs::{LogFormat, LogTo, Logs, WhenFull};
-pub use request::{ExecCpus, ExecOom, Request, RequestError, Reservation, Scope};
-pub use settings::{Cgroups, Cores, Engine, Settings, SettingsError, Source};
-pub use shape::{Isolation, Numa, Smt};
+#[doc(no_inline)]
+pub use compat::*;
+pub use cpu_set::{CpuListError, CpuSet};
 pub use size::{Size, SizeError};
 pub use text::{Quoted, is_unprintable, plain};

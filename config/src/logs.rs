@@ -6,17 +6,18 @@ use std::path::PathBuf;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::Size;
-use crate::text::{absolute_path, some_absolute_path, words};
+use crate::deserialize::{absolute_path, optional_absolute_path};
+use crate::keyword::impl_keywords;
+use crate::size::Size;
 
-/// Checked log settings. [`Default`] gives what applies when there are none.
+/// The validated `[logs]` table. [`Default`] gives the values that apply when it is absent.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Logs {
     /// The default of `berth.log`.
     pub to: LogTo,
-    /// Holds berth's own files, and the spools.
+    /// The directory for berth's own log files and for the spools.
     #[serde(deserialize_with = "absolute_path")]
     pub dir: PathBuf,
     /// The format of those files.
@@ -26,21 +27,21 @@ pub struct Logs {
     pub max_size: Size,
     /// How many files a container keeps.
     pub max_files: NonZeroU32,
-    /// How much the files of containers that have ended may take, together.
+    /// The total size of the files that are kept for containers that have exited.
     pub keep: Size,
-    /// How much of a container's output is held while the engine is away.
+    /// How much of a container's output is spooled while the container manager is not running.
     pub spool: Size,
     /// The default of `berth.log-full`.
     pub when_full: WhenFull,
-    /// Nomad's log files are written for the allocations beneath this.
-    #[serde(deserialize_with = "some_absolute_path", skip_serializing_if = "Option::is_none")]
+    /// berth writes Nomad's log files for the allocations under this directory.
+    #[serde(deserialize_with = "optional_absolute_path", skip_serializing_if = "Option::is_none")]
     pub nomad_alloc_dir: Option<PathBuf>,
 }
 
 /// Where a container's output goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum LogTo {
-    /// Wherever the engine asks for it.
+    /// To the destination that the container manager gave.
     Engine,
     /// To berth's own files.
     File,
@@ -51,26 +52,26 @@ pub enum LogTo {
 /// The format of berth's own files.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum LogFormat {
-    /// That of Kubernetes' container runtime interface.
+    /// The log format of Kubernetes' Container Runtime Interface.
     Cri,
-    /// That of Docker's `json-file` driver.
+    /// The format of Docker's `json-file` driver.
     Json,
-    /// The bytes alone, in one series of files for each stream.
+    /// The unmodified bytes, in separate files for stdout and stderr.
     Raw,
 }
 
 /// What happens to output for which there is no room.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum WhenFull {
-    /// The application waits.
+    /// The application's write blocks.
     Block,
-    /// It is counted and lost.
+    /// The output is discarded, and counted.
     Drop,
 }
 
-words!(LogTo { "engine" => Engine, "file" => File, "both" => Both });
-words!(LogFormat { "cri" => Cri, "json" => Json, "raw" => Raw });
-words!(WhenFull { "block" => Block, "drop" => Drop });
+impl_keywords!(LogTo { "engine" => Engine, "file" => File, "both" => Both });
+impl_keywords!(LogFormat { "cri" => Cri, "json" => Json, "raw" => Raw });
+impl_keywords!(WhenFull { "block" => Block, "drop" => Drop });
 
 impl Default for Logs {
     fn default() -> Self {

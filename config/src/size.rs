@@ -1,8 +1,9 @@
-//! Amounts of bytes.
+//! Sizes in bytes, with an optional unit.
 
 use std::str::FromStr;
 
-use crate::text::{Quoted, deserialize_from_str};
+use crate::deserialize::deserialize_from_str;
+use crate::text::Quoted;
 
 /// A number of bytes, written `512`, `64k`, `10Mi` or `1GiB`. Every unit is a power of 1024.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
@@ -47,14 +48,14 @@ mod tests {
     }
 
     #[test]
-    fn fractions_unknown_units_and_overflow_are_refused() {
+    fn fractions_unknown_units_and_overflow_are_rejected() {
         for text in ["", "MiB", "1.5g", "-1", "3 parsecs", "99999999999TiB"] {
             assert!(text.parse::<Size>().is_err(), "{text}");
         }
     }
 
     #[test]
-    fn fuzz_a_size_is_read_or_refused_in_one_line() {
+    fn fuzz_a_size_parses_or_fails_with_a_one_line_error() {
         crate::fuzz::fuzz(&["64MiB", " 1 k", "17179869183G"], |_, text| {
             assert!(
                 text.parse::<Size>()

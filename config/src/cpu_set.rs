@@ -5,7 +5,8 @@ use std::iter::Sum;
 use std::ops::{BitAnd, BitOr, Sub};
 use std::str::FromStr;
 
-use crate::text::{Quoted, deserialize_from_str};
+use crate::deserialize::deserialize_from_str;
+use crate::text::Quoted;
 
 /// A set of logical CPU numbers.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -14,7 +15,7 @@ pub struct CpuSet {
     words: Vec<u64>,
 }
 
-/// Why a CPU list was refused.
+/// Why a CPU list is invalid.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CpuListError {
     /// An item is neither a number nor a range.
@@ -45,7 +46,7 @@ impl CpuSet {
         &self.words
     }
 
-    /// Every CPU that a machine could have.
+    /// Every CPU that a host could have.
     pub fn every() -> Self {
         Self::from_words(vec![u64::MAX; Self::LIMIT as usize / 64])
     }
@@ -67,7 +68,7 @@ impl CpuSet {
 
     /// Whether every member is also in `other`.
     pub fn is_subset(&self, other: &Self) -> bool {
-        self.words.iter().enumerate().all(|(at, word)| word & !other.word(at) == 0)
+        self.words.iter().enumerate().all(|(index, word)| word & !other.word(index) == 0)
     }
 
     /// The members in ascending order.
@@ -87,23 +88,23 @@ impl CpuSet {
         self.words.iter().zip(&other.words).any(|(ours, theirs)| ours & theirs != 0)
     }
 
-    fn word(&self, at: usize) -> u64 {
-        self.words.get(at).copied().unwrap_or(0)
+    fn word(&self, index: usize) -> u64 {
+        self.words.get(index).copied().unwrap_or(0)
     }
 
     fn insert_range(&mut self, first: u32, last: u32) {
         let (first_word, last_word) = (first as usize / 64, last as usize / 64);
         self.words.resize(self.words.len().max(last_word + 1), 0);
-        for at in first_word..=last_word {
-            let from = if at == first_word { first % 64 } else { 0 };
-            let to = if at == last_word { last % 64 } else { 63 };
-            self.words[at] |= (u64::MAX << from) & (u64::MAX >> (63 - to));
+        for index in first_word..=last_word {
+            let from = if index == first_word { first % 64 } else { 0 };
+            let to = if index == last_word { last % 64 } else { 63 };
+            self.words[index] |= (u64::MAX << from) & (u64::MAX >> (63 - to));
         }
     }
 
     fn combine(&self, other: &Self, op: fn(u64, u64) -> u64) -> Self {
         let len = self.words.len().max(other.words.len());
-        Self::from_words((0..len).map(|at| op(self.word(at), other.word(at))).collect())
+        Self::from_words((0..len).map(|index| op(self.word(index), other.word(index))).collect())
     }
 }
 
@@ -212,10 +213,14 @@ deserialize_from_str!(CpuSet);
 mod tests {
     use std::collections::BTreeSet;
 
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     #[test]
-    fn lists_are_read_as_typed_and_written_as_the_kernel_does() {
+    fn lists_are_parsed_leniently_and_printed_in_the_kernels_format() {
         for (typed, clean) in [
             ("2-3, 8", "2-3,8"),
             (" 3,2 ,2\n", "2-3"),
@@ -228,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn bad_lists_name_the_item() {
+    fn an_error_names_the_invalid_item() {
         for (typed, reason) in [
             ("1,,2", r#""" is not a CPU"#),
             ("1,x", r#""x" is not a CPU"#),
@@ -243,24 +248,29 @@ mod tests {
         }
     }
 
-    #[test]
-    fn set_algebra_agrees_with_a_tree_set() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..300 {
-            let mut sample = || {
-                let span = rng.u32(1..300);
-                (0..rng.u32(0..200)).map(|_| rng.u32(0..span)).collect::<BTreeSet<_>>()
-            };
-            let (a, b) = (sample(), sample());
-            let set = |tree: &BTreeSet<u32>| tree.iter().copied().collect::<CpuSet>();
-            assert_eq!(&set(&a) | &set(&b), set(&(&a | &b)));
-            assert_eq!(&set(&a) & &set(&b), set(&(&a & &b)));
-            assert_eq!(&set(&a) - &set(&b), set(&(&a - &b)));
-            assert_eq!(set(&a).is_subset(&set(&b)), a.is_subset(&b));
-            assert_eq!(set(&a).intersects(&set(&b)), !a.is_disjoint(&b));
-            assert!(set(&a).iter().eq(a.iter().copied()));
-            assert_eq!(set(&a).len(), a.len());
-            assert_eq!(set(&a).to_string().parse(), Ok(set(&a)));
+    /// Dense and sparse sets, of up to five words.
+    fn cpu_numbers() -> impl Strategy<Value = BTreeSet<u32>> {
+        (1..300_u32).prop_flat_map(|end| vec(0..end, 0..200)).prop_map(BTreeSet::from_iter)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn set_operations_agree_with_btree_set(a in cpu_numbers(), b in cpu_numbers()) {
+            let set = |numbers: &BTreeSet<u32>| numbers.iter().copied().collect::<CpuSet>();
+            prop_assert_eq!(&set(&a) | &set(&b), set(&(&a | &b)));
+            prop_assert_eq!(&set(&a) & &set(&b), set(&(&a & &b)));
+            prop_assert_eq!(&set(&a) - &set(&b), set(&(&a - &b)));
+            prop_assert_eq!(set(&a).is_subset(&set(&b)), a.is_subset(&b));
+            prop_assert_eq!(set(&a).intersects(&set(&b)), !a.is_disjoint(&b));
+            prop_assert!(set(&a).iter().eq(a.iter().copied()));
+            prop_assert_eq!(set(&a).len(), a.len());
+            prop_assert_eq!(set(&a).to_string().parse(), Ok(set(&a)));
         }
     }
 

@@ -1,38 +1,39 @@
-//! How a reservation is to lie on the machine.
+//! Options for choosing and isolating a reservation's CPUs.
 
-use crate::text::{nearest, one_of, words};
+use crate::keyword::{impl_keywords, nearest, parse_keyword};
 
 /// Linux has at most this many NUMA nodes.
 const MAX_NODES: u32 = 1024;
 
-/// `berth.smt`: what a reservation does with the threads of a physical core.
+/// `berth.smt`: how a reservation uses the hardware threads of a physical core.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Smt {
-    /// It fills cores first, and may share one.
+    /// Fill whole cores first. A core may be shared with other containers.
     #[default]
     Pack,
-    /// It holds whole cores. A thread beyond its count stays idle.
+    /// Reserve whole cores. Threads beyond the requested count stay idle.
     Whole,
-    /// It runs on one thread of each core. The others stay idle.
+    /// Run on one thread of each core. Its siblings stay idle.
     Off,
 }
 
-/// `berth.numa`: which nodes a reservation lies on.
+/// `berth.numa`: which NUMA nodes a reservation's CPUs come from.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Numa {
-    /// As few as possible. Memory is not bound.
+    /// As few nodes as possible. Memory is not bound.
     #[default]
     Prefer,
-    /// One, to which its memory is bound.
+    /// A single node, to which memory is bound.
     Require,
-    /// All of them, evenly. Memory is not bound.
+    /// All nodes, evenly. Memory is not bound.
     Spread,
-    /// This one, to which its memory is bound.
+    /// This node, to which memory is bound.
     Node(u32),
 }
 
-/// `berth.isolation`: who is kept off a reservation's CPUs.
+/// `berth.isolation`: which processes are kept off a reservation's CPUs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Isolation {
     /// berth's other containers and its own processes.
     #[default]
@@ -52,11 +53,11 @@ impl std::fmt::Display for Numa {
     }
 }
 
-words!(Smt { "pack" => Pack, "whole" => Whole, "off" => Off });
-words!(Isolation { "containers" => Containers, "host" => Host });
+impl_keywords!(Smt { "pack" => Pack, "whole" => Whole, "off" => Off });
+impl_keywords!(Isolation { "containers" => Containers, "host" => Host });
 
 impl Numa {
-    const WORDS: [(&str, Self); 3] =
+    const KEYWORDS: [(&str, Self); 3] =
         [("prefer", Self::Prefer), ("require", Self::Require), ("spread", Self::Spread)];
 
     /// Whether the container's memory is confined to the node of its CPUs.
@@ -70,9 +71,9 @@ impl Numa {
             _ if text.contains(|c: char| c.is_ascii_digit()) => {
                 Err(format!("give the number of one node, from 0 to {}", MAX_NODES - 1))
             }
-            _ => one_of(text, &Self::WORDS).map_err(|_| {
-                let word = nearest(text, Self::WORDS.map(|(word, _)| word));
-                format!("the nearest valid value is {word}; a node's number is valid too")
+            _ => parse_keyword(text, &Self::KEYWORDS).map_err(|_| {
+                let keyword = nearest(text, Self::KEYWORDS.map(|(keyword, _)| keyword));
+                format!("the nearest valid value is {keyword}; a node's number is valid too")
             }),
         }
     }

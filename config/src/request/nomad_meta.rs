@@ -1,16 +1,17 @@
-//! A Nomad task's `meta` keys, which stand for the annotations that Nomad cannot set.
+//! Nomad cannot set annotations, so a task uses `meta` keys instead. They reach berth as
+//! environment variables.
 
-use crate::request::{KEYS, bad_value};
-use crate::text::nearest;
-use crate::{Request, RequestError, Scope};
+use super::annotations::{KEYS, Request, Scope};
+use super::error::RequestError;
+use crate::keyword::nearest;
 
-const VARIABLE: &str = "NOMAD_META_";
-/// Nomad chooses a task's CPUs itself.
-const NOMADS_OWN: [&str; 4] = ["berth.cores", "berth.cpuset", "berth.smt", "berth.numa"];
+const VARIABLE_PREFIX: &str = "NOMAD_META_";
+/// Nomad chooses a task's CPUs itself, so these have no `meta` key.
+const UNSUPPORTED_KEYS: [&str; 4] = ["berth.cores", "berth.cpuset", "berth.smt", "berth.numa"];
 
 impl Request {
     /// [`parse`](Self::parse) for a Nomad task, with the `NAME=VALUE` entries of its environment.
-    /// An annotation overrides the `meta` key that stands for it.
+    /// An annotation overrides the corresponding `meta` key.
     pub fn parse_with_meta<'a>(
         annotations: &[(&'a str, &'a str)],
         environment: impl IntoIterator<Item = &'a str>,
@@ -19,36 +20,39 @@ impl Request {
         for (name, value) in environment.into_iter().filter_map(|entry| entry.split_once('=')) {
             let Some(key) = annotation_of(name, value)? else { continue };
             Self::parse([(key, value)], Scope::Alone).map_err(|error| match error {
-                RequestError::BadValue { problem, .. } => bad_value(name, value, problem),
+                RequestError::BadValue { problem, .. } => {
+                    RequestError::bad_value(name, value, problem)
+                }
                 other => other,
             })?;
             meta.push((key, value));
         }
-        // Of two spellings the first counts: Docker puts a job's variables before the image's.
+        // If a key occurs twice, the first wins: Docker puts a job's variables before the image's.
         Self::parse(meta.into_iter().rev().chain(annotations.iter().copied()), Scope::Alone)
     }
 }
 
-/// Nomad exports each key twice, as it was written and in capitals.
+/// The annotation that `variable` corresponds to, if it is one of berth's `meta` keys. Nomad
+/// exports each key twice, as written and in upper case.
 fn annotation_of(variable: &str, value: &str) -> Result<Option<&'static str>, RequestError> {
-    let spelled = |name: &str| name.to_ascii_lowercase().replace(['.', '-'], "_");
-    let name = variable.strip_prefix(VARIABLE).map(spelled);
+    let normalize = |name: &str| name.to_ascii_lowercase().replace(['.', '-'], "_");
+    let name = variable.strip_prefix(VARIABLE_PREFIX).map(normalize);
     let Some(name) = name.filter(|name| name.starts_with("berth_")) else { return Ok(None) };
-    let problem = match KEYS.into_iter().find(|key| spelled(key) == name) {
-        Some(key) if !NOMADS_OWN.contains(&key) => return Ok(Some(key)),
+    let problem = match KEYS.into_iter().find(|key| normalize(key) == name) {
+        Some(key) if !UNSUPPORTED_KEYS.contains(&key) => return Ok(Some(key)),
         Some(_) => "Nomad chooses a task's CPUs; ask it with resources.cores".to_owned(),
-        None => format!("the nearest valid meta key is {}", spelled(nearest(&name, KEYS))),
+        None => format!("the nearest valid meta key is {}", normalize(nearest(&name, KEYS))),
     };
-    Err(bad_value(variable, value, problem))
+    Err(RequestError::bad_value(variable, value, problem))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{ExecCpus, ExecOom};
+    use crate::request::exec::{ExecCpus, ExecOom};
 
     #[test]
-    fn meta_keys_are_read_as_nomad_exports_them_and_yield_to_annotations() {
+    fn meta_keys_are_parsed_in_any_spelling_and_annotations_override_them() {
         let environment = [
             "NOMAD_META_berth_exec_cpus=first",
             "NOMAD_META_BERTH_EXEC_CPUS=first",
@@ -63,7 +67,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_is_named_as_the_job_spelled_it() {
+    fn an_error_names_the_key_as_the_job_wrote_it() {
         for (entry, message) in [
             ("NOMAD_META_berth_cores=2", "ask it with resources.cores"),
             ("NOMAD_META_berth_exec_cpu=first", "the nearest valid meta key is berth_exec_cpus"),

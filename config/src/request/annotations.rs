@@ -1,13 +1,18 @@
-//! What a container asks for, read from its `berth.*` annotations.
+//! Parses `berth.*` annotations into a [`Request`]. A new annotation needs an entry in [`KEYS`], a
+//! field, and an arm in [`Request::set`].
 
-use std::num::NonZeroU32;
-
-use crate::text::{Quoted, nearest, words};
-use crate::{CgroupPath, CpuSet, Isolation, LogTo, Numa, Smt, WhenFull};
+use super::error::RequestError;
+use super::exec::{ExecCpus, ExecOom};
+use super::reservation::{Reservation, parse_cores, parse_cpuset};
+use crate::cgroup_path::CgroupPath;
+use crate::keyword::nearest;
+use crate::logs::{LogTo, WhenFull};
+use crate::placement_options::{Isolation, Numa, Smt};
+use crate::text::Quoted;
 
 const PREFIX: &str = "berth.";
 const MAX_VALUE_BYTES: usize = 32 << 10;
-pub(crate) const KEYS: [&str; 10] = [
+pub(super) const KEYS: [&str; 10] = [
     "berth.cores",
     "berth.cpuset",
     "berth.smt",
@@ -20,8 +25,9 @@ pub(crate) const KEYS: [&str; 10] = [
     "berth.log-full",
 ];
 
-/// A container's checked annotations.
+/// A container's validated annotations.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Request {
     /// `berth.cores` or `berth.cpuset`.
     pub reservation: Option<Reservation>,
@@ -45,76 +51,20 @@ pub struct Request {
     pub log_full: Option<WhenFull>,
 }
 
-/// CPUs that a container wants to itself.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Reservation {
-    /// This many, chosen by berth.
-    Count(NonZeroU32),
-    /// Exactly these.
-    Exact(CpuSet),
-}
-
-/// Which of the container's CPUs an exec'd process runs on.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum ExecCpus {
-    /// The lowest-numbered one.
-    First,
-    /// All of them.
-    #[default]
-    All,
-}
-
-/// How the OOM killer ranks an exec'd process.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum ExecOom {
-    /// Before the application.
-    #[default]
-    First,
-    /// Like the application.
-    Equal,
-}
-
-words!(ExecCpus { "first" => First, "all" => All });
-words!(ExecOom { "first" => First, "equal" => Equal });
-
-/// Whose annotations these are.
+/// The kind of container that annotations are parsed for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Scope<'a> {
     /// A container outside any pod.
     Alone,
-    /// A pod's pause container, which never reserves.
+    /// A pod's pause container, which never gets a reservation.
     Pause,
     /// The pod's container of this name.
     InPod(&'a str),
 }
 
-/// Why annotations were refused.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum RequestError {
-    #[error("unknown annotation {key} = {value}; the nearest valid key is {nearest}")]
-    UnknownKey { key: Quoted, value: Quoted, nearest: &'static str },
-    #[error("annotation {key} = {value}: {problem}")]
-    BadValue { key: Quoted, value: Quoted, problem: String },
-    #[error("annotations berth.cores and berth.cpuset are both set; give one of them")]
-    BothReservations,
-    #[error("annotation {0} applies to reserved CPUs; add berth.cores or berth.cpuset")]
-    NoReservation(&'static str),
-}
-
-impl Reservation {
-    /// The number of CPUs asked for.
-    pub fn count(&self) -> usize {
-        match self {
-            Self::Count(count) => count.get() as usize,
-            Self::Exact(cpus) => cpus.len(),
-        }
-    }
-}
-
 impl Request {
-    /// Reads the `berth.*` keys among `annotations`. Keys meant for a pod's other containers are
-    /// checked too, so that a mistake stops the pod at its first container.
+    /// Parses the `berth.*` keys among `annotations`. Keys meant for a pod's other containers are
+    /// validated too, so that an invalid one fails the pod at its first container.
     pub fn parse<'a>(
         annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
         scope: Scope<'_>,
@@ -133,7 +83,7 @@ impl Request {
             let container = key.split_once('/').map_or("", |(_, container)| container);
             match scope {
                 Scope::Alone => {
-                    return Err(bad_value(
+                    return Err(RequestError::bad_value(
                         key,
                         value,
                         "KEY/CONTAINER applies only in a pod".into(),
@@ -150,12 +100,12 @@ impl Request {
         Ok(request)
     }
 
-    /// Whether an annotation is meant for berth, however it is misspelled.
+    /// Whether `key` starts with `berth.`, ignoring case and leading white space. It need not be valid.
     pub fn is_key(key: &str) -> bool {
         key.trim_start().get(..PREFIX.len()).is_some_and(|it| it.eq_ignore_ascii_case(PREFIX))
     }
 
-    /// A key that has been given a value which means something only for reserved CPUs.
+    /// The first key that applies only to reserved CPUs and is not at its default.
     pub fn key_that_needs_a_reservation(&self) -> Option<&'static str> {
         let keys = [
             ("berth.smt", self.smt != Smt::default()),
@@ -166,14 +116,14 @@ impl Request {
     }
 
     fn set(&mut self, key: &str, value: &str) -> Result<(), RequestError> {
-        let bad = |problem| bad_value(key, value, problem);
+        let bad = |problem| RequestError::bad_value(key, value, problem);
         if value.len() > MAX_VALUE_BYTES {
             return Err(bad(format!("the value is longer than {MAX_VALUE_BYTES} bytes")));
         }
         let text = value.trim();
         match key.split_once('/').map_or(key, |(name, _)| name) {
-            "berth.cores" => self.reserve(count(text).map_err(bad)?)?,
-            "berth.cpuset" => self.reserve(exact(text).map_err(bad)?)?,
+            "berth.cores" => self.reserve(parse_cores(text).map_err(bad)?)?,
+            "berth.cpuset" => self.reserve(parse_cpuset(text).map_err(bad)?)?,
             "berth.cgroup-parent" => {
                 self.cgroup_parent = Some(text.parse().map_err(|error| bad(format!("{error}")))?);
             }
@@ -200,28 +150,6 @@ impl Request {
     }
 }
 
-pub(crate) fn bad_value(key: &str, value: &str, problem: String) -> RequestError {
-    RequestError::BadValue { key: Quoted::new(key), value: Quoted::new(value), problem }
-}
-
-fn count(text: &str) -> Result<Reservation, String> {
-    match text.parse::<NonZeroU32>() {
-        Ok(count) if count.get() <= CpuSet::LIMIT => Ok(Reservation::Count(count)),
-        _ if text.parse::<CpuSet>().is_ok_and(|cpus| cpus.len() > 1) => {
-            Err("give a number of CPUs; a list belongs in berth.cpuset".to_owned())
-        }
-        _ => Err(format!("give a whole number of CPUs from 1 to {}", CpuSet::LIMIT)),
-    }
-}
-
-fn exact(text: &str) -> Result<Reservation, String> {
-    match text.parse::<CpuSet>() {
-        Ok(cpus) if cpus.is_empty() => Err("give a list of CPUs, such as 2-3,8".to_owned()),
-        Ok(cpus) => Ok(Reservation::Exact(cpus)),
-        Err(error) => Err(error.to_string()),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -236,39 +164,39 @@ mod tests {
 
     #[test]
     fn the_manual_lists_exactly_the_keys() {
-        let rows = include_str!("../../docs/settings.md").lines();
+        let rows = include_str!("../../../docs/settings.md").lines();
         let keys = rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next());
         assert_eq!(Vec::from_iter(keys.filter(|key| key.starts_with(PREFIX))), KEYS);
     }
 
     #[test]
-    fn other_peoples_annotations_are_left_alone() {
+    fn annotations_without_the_prefix_are_ignored() {
         let annotations = [("io.kubernetes.cri.x", "y"), ("berthing", "1"), ("ééé€", "")];
         assert_eq!(parse(&annotations, Scope::Alone), Ok(Request::default()));
     }
 
     #[test]
-    fn values_may_have_spaces_and_capitals() {
+    fn values_ignore_case_and_white_space() {
         let request = parse(&[("berth.cores", " 2 "), ("berth.exec-cpus", "First")], Scope::Alone);
         let request = request.unwrap();
         assert_eq!((request.reservation, request.exec_cpus), (cores(2), ExecCpus::First));
     }
 
     #[test]
-    fn shapes_are_read_as_typed() {
+    fn placement_options_ignore_case_and_white_space() {
         let typed = [("berth.smt", "OFF\r\n"), ("berth.numa", " 1"), ("berth.isolation", "Host")];
         let Request { smt, numa, isolation, .. } = parse(&typed, Scope::Alone).unwrap();
         assert_eq!((smt, numa, isolation), (Smt::Off, Numa::Node(1), Isolation::Host));
     }
 
     #[test]
-    fn a_huge_value_is_refused_in_a_short_message() {
+    fn a_huge_value_is_rejected_with_a_short_message() {
         let error = parse(&[("berth.cpuset", &"1,".repeat(1 << 20))], Scope::Alone).unwrap_err();
         assert!(error.contains("longer than 32768 bytes") && error.len() < 300, "{error}");
     }
 
     #[test]
-    fn mistakes_name_the_key_the_value_and_the_fix() {
+    fn errors_name_the_key_the_value_and_the_fix() {
         for (key, value, fix) in [
             ("berth.core", "2", "nearest valid key is berth.cores"),
             ("Berth.Cores", "2", "nearest valid key is berth.cores"),
@@ -312,12 +240,12 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_for_another_container_still_fails() {
+    fn an_invalid_value_for_another_container_still_fails() {
         assert!(parse(&[("berth.cores/app", "x")], Scope::Pause).is_err());
     }
 
     #[test]
-    fn fuzz_a_request_is_read_or_refused_in_one_line() {
+    fn fuzz_a_request_parses_or_fails_with_a_one_line_error() {
         let samples = [
             "berth.cores/app=2",
             "berth.cpuset=2-3,8",

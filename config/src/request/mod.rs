@@ -1,0 +1,14 @@
+//! What one container requests with its `berth.*` annotations. Start at [`Request::parse`].
+
+mod annotations;
+mod error;
+mod exec;
+mod nomad_meta;
+mod reservation;
+
+pub use annotations::{Request, Scope};
+pub use error::RequestError;
+pub use exec::{ExecCpus, ExecOom};
+pub use reservation::Reservation;
+
+pub use crate::placement_options::{Isolation, Numa, Smt};
