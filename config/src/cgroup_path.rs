@@ -129,7 +129,7 @@ mod tests {
 
     #[test]
     fn fuzz_a_path_that_is_accepted_stays_below_the_root() {
-        crate::fuzz::fuzz(&["/berth/reserved", "/a/./b//c.slice"], |_, text| {
+        berth_fuzz::fuzz(&["/berth/reserved", "/a/./b//c.slice"], |_, text| {
             if let Ok(path) = text.parse::<CgroupPath>() {
                 assert!(
                     path.components()

@@ -276,7 +276,7 @@ mod tests {
 
     #[test]
     fn fuzz_a_list_that_is_accepted_is_printed_as_the_same_set() {
-        crate::fuzz::fuzz(&["0-3,8", " 2 - 5, 7,9", "8191"], |_, text| {
+        berth_fuzz::fuzz(&["0-3,8", " 2 - 5, 7,9", "8191"], |_, text| {
             match text.parse::<CpuSet>() {
                 Ok(set) => assert_eq!(set.to_string().parse::<CpuSet>().unwrap(), set),
                 Err(error) => assert!(!error.to_string().contains(char::is_control)),

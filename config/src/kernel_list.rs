@@ -57,7 +57,7 @@ mod tests {
 
     #[test]
     fn fuzz_any_list_parses_or_fails_without_a_panic() {
-        crate::fuzz::fuzz(&["0-N:2/4,all, 3,"], |_, text| {
+        berth_fuzz::fuzz(&["0-N:2/4,all, 3,"], |_, text| {
             let set = CpuSet::from_kernel_list(text, || 7).unwrap_or_default();
             assert!(set.iter().all(|cpu| cpu < CpuSet::LIMIT));
         });

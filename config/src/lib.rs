@@ -10,11 +10,10 @@ mod cgroup_path;
 pub mod compat;
 mod cpu_set;
 mod deserialize;
-#[cfg(test)]
-mod fuzz;
 mod kernel_list;
 mod keyword;
 mod logs;
+pub mod names;
 mod placement_options;
 pub mod request;
 pub mod settings;
@@ -27,3 +26,6 @@ pub use compat::*;
 pub use cpu_set::{CpuListError, CpuSet};
 pub use size::{Size, SizeError};
 pub use text::{Quoted, is_unprintable, plain};
+
+/// The size of the largest `config.json` that berth reads.
+pub const MAX_SPEC_BYTES: u64 = 16 << 20;

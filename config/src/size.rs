@@ -56,7 +56,7 @@ mod tests {
 
     #[test]
     fn fuzz_a_size_parses_or_fails_with_a_one_line_error() {
-        crate::fuzz::fuzz(&["64MiB", " 1 k", "17179869183G"], |_, text| {
+        berth_fuzz::fuzz(&["64MiB", " 1 k", "17179869183G"], |_, text| {
             assert!(
                 text.parse::<Size>()
                     .err()

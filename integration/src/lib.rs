@@ -31,6 +31,3 @@ pub use sandbox::{CommandOutput, Daemon, ProcessInfo, ResourceUsage, Sandbox};
 pub use task::{Io, Process, Task};
 pub use test_env::{BERTH, CONTAINERDS, NAMESPACE, Options, RUNC, SETTINGS, TestEnv};
 pub use wait::{await_eq, default_timeout, eventually};
-
-/// The name under which `berth-bench/allocator.rs` imports [`TestEnv`].
-pub type Bed = TestEnv;

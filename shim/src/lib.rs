@@ -1,49 +1,26 @@
-//! berth's containerd shim.
+//! berth's containerd shim, and the main function of its tool.
 //!
-//! One binary plays three parts. containerd runs it as a `command`, which forks the server. The
-//! server answers `rpc` calls on one thread, keeps each `task`'s state and moves its `stdio`.
-//! Whatever could block or would change the process runs in a `worker`, which places the
-//! container, sets up its `cgroup` and has an `engine` launch it.
+//! The shim's binary plays three parts:
 //!
-//! A second binary is the operator's `tool`, which shows the node and reads the servers' `logs`.
-//!
-//! All `unsafe` code is in `sys`, but for one call into it.
+//! - containerd runs it as a [`command`], which forks the server.
+//! - The server answers `rpc` calls on one thread, and keeps the state of each `task`.
+//! - Whatever could block, or would change the process, runs in a `worker`. `worker/create.rs` is
+//!   the whole of a create.
 
-mod bundle;
-mod cgroup;
-mod channel;
-mod command;
-mod engine;
-mod fault;
-#[cfg(test)]
-#[path = "../../config/src/fuzz.rs"]
-mod fuzz;
-mod logger;
-mod logs;
+pub mod command;
+pub mod compat;
+mod docker;
+mod exit;
+mod metrics;
 mod options;
-mod program;
-mod ready;
 mod reaper;
 mod rpc;
 mod socket;
-mod spec;
-mod stdio;
-#[allow(unsafe_code)]
-mod sys;
+mod status;
 mod task;
-mod tool;
+pub mod tool;
 mod wire;
 mod worker;
 
-pub use command::main as shim_main;
-pub use tool::main as tool_main;
-
-/// The name of the shim's executable.
-const BINARY: &str = "containerd-shim-berth-v2";
-const RUNTIME: &str = "io.containerd.berth.v2";
-const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-/// Whether a containerd namespace is dockerd's: `moby`, or `moby-UID.GID` with `userns-remap`.
-fn is_dockers(namespace: &str) -> bool {
-    namespace.split('-').next() == Some("moby")
-}
+#[doc(no_inline)]
+pub use compat::*;

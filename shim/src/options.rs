@@ -1,11 +1,13 @@
-//! The runtime options that an engine sends, whichever message type carries them.
+//! The runtime options that containerd sends, whichever message type carries them.
 
 use anyhow::{Context, Result};
-use berth_config::{Quoted, Source};
+use berth_config::Quoted;
+use berth_config::settings::Source;
+use berth_engine::{Checkpoint, RuncOptions};
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use containerd_shim_protos::protobuf::well_known_types::empty::Empty;
 use containerd_shim_protos::protobuf::{Message, UnknownValueRef};
-use containerd_shim_protos::shim::oci::{CheckpointOptions, Options as RuncOptions};
+use containerd_shim_protos::shim::oci::{CheckpointOptions, Options as RuncMessage};
 use serde::{Deserialize, Serialize};
 use toml::de::DeValue;
 
@@ -21,32 +23,12 @@ const UNUSED: [&str; 7] = [
     "configbody",
 ];
 
-/// The options that bear on berth.
+/// The options that apply to berth.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Options {
     pub settings: Source,
-    pub binary_name: String,
     pub shim_cgroup: String,
-    pub no_pivot_root: bool,
-    pub no_new_keyring: bool,
-    /// The OCI runtime's state directory.
-    pub root: String,
-    /// The owner of a process's pipes.
-    pub io_uid: u32,
-    pub io_gid: u32,
-    pub criu_image_path: String,
-    pub criu_work_path: String,
-}
-
-/// Where and how to write a checkpoint.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Checkpoint {
-    pub path: String,
-    /// The task ends with it.
-    pub exit: bool,
-    /// Options for the runtime's `checkpoint` command.
-    pub flags: Vec<String>,
+    pub runc: RuncOptions,
 }
 
 impl Options {
@@ -55,19 +37,17 @@ impl Options {
         let context = || format!("decode runtime options of type {:?}", any.type_url);
         match any.type_url.rsplit('/').next().unwrap_or_default() {
             "containerd.runc.v1.Options" => {
-                let runc = RuncOptions::parse_from_bytes(&any.value).with_context(context)?;
-                Ok(Self {
-                    binary_name: runc.binary_name,
-                    shim_cgroup: runc.shim_cgroup,
-                    no_pivot_root: runc.no_pivot_root,
-                    no_new_keyring: runc.no_new_keyring,
-                    root: runc.root,
-                    io_uid: runc.io_uid,
-                    io_gid: runc.io_gid,
-                    criu_image_path: runc.criu_image_path,
-                    criu_work_path: runc.criu_work_path,
-                    settings: Source::default(),
-                })
+                let message = RuncMessage::parse_from_bytes(&any.value).with_context(context)?;
+                let mut runc = RuncOptions::default();
+                runc.binary_name = message.binary_name;
+                runc.no_pivot_root = message.no_pivot_root;
+                runc.no_new_keyring = message.no_new_keyring;
+                runc.root = message.root;
+                runc.io_uid = message.io_uid;
+                runc.io_gid = message.io_gid;
+                runc.criu_image_path = message.criu_image_path;
+                runc.criu_work_path = message.criu_work_path;
+                Ok(Self { settings: Source::default(), shim_cgroup: message.shim_cgroup, runc })
             }
             "runtimeoptions.v1.Options" | "cri.runtimeoptions.v1.Options" => {
                 // containerd-shim-protos lacks this type: 2 is config_path and 3 is config_body.
@@ -109,15 +89,15 @@ impl Options {
             id.and_then(Result::ok).context("it must be a number from 0 to 4294967295")
         };
         match key.to_ascii_lowercase().as_str() {
-            "binaryname" => self.binary_name = text()?,
+            "binaryname" => self.runc.binary_name = text()?,
             "shimcgroup" => self.shim_cgroup = text()?,
-            "nopivotroot" => self.no_pivot_root = switch()?,
-            "nonewkeyring" => self.no_new_keyring = switch()?,
-            "root" => self.root = text()?,
-            "iouid" => self.io_uid = id()?,
-            "iogid" => self.io_gid = id()?,
-            "criuimagepath" => self.criu_image_path = text()?,
-            "criuworkpath" => self.criu_work_path = text()?,
+            "nopivotroot" => self.runc.no_pivot_root = switch()?,
+            "nonewkeyring" => self.runc.no_new_keyring = switch()?,
+            "root" => self.runc.root = text()?,
+            "iouid" => self.runc.io_uid = id()?,
+            "iogid" => self.runc.io_gid = id()?,
+            "criuimagepath" => self.runc.criu_image_path = text()?,
+            "criuworkpath" => self.runc.criu_work_path = text()?,
             other => return Ok(UNUSED.contains(&other)),
         }
         Ok(true)
@@ -143,7 +123,11 @@ pub fn checkpoint(path: String, any: &Any) -> Result<Checkpoint> {
         .map(|(name, value)| format!("--{name}={value}"));
     let switches =
         switches.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.to_owned());
-    Ok(Checkpoint { path, exit: options.exit, flags: switches.chain(values).collect() })
+    let mut checkpoint = Checkpoint::default();
+    checkpoint.path = path;
+    checkpoint.exit = options.exit;
+    checkpoint.flags = switches.chain(values).collect();
+    Ok(checkpoint)
 }
 
 #[cfg(test)]
@@ -156,7 +140,7 @@ mod tests {
 
     #[test]
     fn fuzz_the_settings_are_no_more_than_the_message_holds() {
-        crate::fuzz::fuzz(&["\x0a\x01t\x12\x02/p\x1a\x01b", "\x32\x04crun"], |bytes, _| {
+        berth_fuzz::fuzz(&["\x0a\x01t\x12\x02/p\x1a\x01b", "\x32\x04crun"], |bytes, _| {
             let Source { path, body } =
                 decode("runtimeoptions.v1.Options", bytes).unwrap_or_default().settings;
             assert!(path.len() + body.len() <= bytes.len());
@@ -178,7 +162,7 @@ mod tests {
 
     #[test]
     fn runcs_options_mean_the_same_in_either_message_and_in_any_letter_case() {
-        let runc = RuncOptions {
+        let runc = RuncMessage {
             binary_name: "crun".into(),
             shim_cgroup: "/shims".into(),
             no_pivot_root: true,
@@ -188,17 +172,20 @@ mod tests {
             io_gid: 16,
             criu_image_path: "/i".into(),
             criu_work_path: "/w".into(),
-            ..RuncOptions::default()
+            ..RuncMessage::default()
         };
         let typed = decode("containerd.runc.v1.Options", &runc.write_to_bytes().unwrap()).unwrap();
-        assert_eq!((&*typed.root, typed.io_uid, &*typed.criu_work_path), ("/r", 5, "/w"));
+        assert_eq!(
+            (&*typed.runc.root, typed.runc.io_uid, &*typed.runc.criu_work_path),
+            ("/r", 5, "/w")
+        );
         let body = "BinaryName = 'crun'\nShimCgroup = '/shims'\nNoPivotRoot = true\n\
                     NoNewKeyring = true\nRoot = '/r'\nIoUID = 5\nIoGid = 0x10\nCriuPath = ''\n\
                     CriuImagePath = '/i'\nCriuWorkPath = '/w'\nSystemdCgroup = true\nNextYear = 1";
         assert_eq!(decode_body(body).unwrap(), typed);
         assert_eq!(decode_body(&body.to_lowercase()).unwrap(), typed);
         // containerd's empty default stands beside the operator's spelling.
-        assert_eq!(decode_body("binaryName = 'a'\nBinaryName = ''").unwrap().binary_name, "a");
+        assert_eq!(decode_body("binaryName = 'a'\nBinaryName = ''").unwrap().runc.binary_name, "a");
     }
 
     #[test]
@@ -211,7 +198,7 @@ mod tests {
     }
 
     #[test]
-    fn unknown_types_are_passed_over_and_broken_messages_are_not() {
+    fn unknown_types_are_ignored_and_broken_messages_are_not() {
         assert_eq!(
             decode("containerd.linux.runc.CreateOptions", b"\xff").unwrap(),
             Options::default()

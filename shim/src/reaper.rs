@@ -1,49 +1,37 @@
 //! The one place where children are waited for.
 //!
-//! Workers, inits and execs are all children of the server, and orphans become so. Since nobody
-//! else reaps, a pid means its process until the reaper has seen it go, and signalling is safe.
+//! Workers, inits and execs are all children of the server, and so are the orphans that it
+//! inherits as a subreaper. Nobody else reaps, so a pid is not reused until the reaper has seen its
+//! process exit, and signalling it is safe.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
+use std::pin::Pin;
 use std::rc::{Rc, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use berth_io::ready;
+use berth_sys::process::{self, Reaped};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::getsid;
 use rustix::process::{Pid, PidfdFlags};
-use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::sync::watch;
 
-use crate::ready::ready;
-use crate::sys::{self, Reaped};
+use crate::exit::Exit;
 
 /// Bounds the time that [`Child::kill_tree`] takes from the event loop.
 const MAX_TREE: usize = 1024;
 
-type Exits = RefCell<Vec<(u32, Death)>>;
+type Exits = RefCell<Vec<(u32, ExitInfo)>>;
 
-/// How and when a process ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Exit {
-    /// Its exit code, or 128 plus the signal that killed it.
-    pub status: u32,
-    pub at: SystemTime,
-}
-
-impl Exit {
-    pub fn now(status: u32) -> Self {
-        Self { status, at: SystemTime::now() }
-    }
-}
-
-/// All that the kernel tells of a child's end.
+/// What wait4(2) reports of a child.
 #[derive(Debug, Clone, Copy)]
-pub struct Death {
+pub struct ExitInfo {
     pub exit: Exit,
     pub by_signal: bool,
     pub cpu: Duration,
@@ -52,26 +40,26 @@ pub struct Death {
 
 pub struct Reaper {
     signals: SignalFd,
-    children: RefCell<BTreeMap<u32, watch::Sender<Option<Death>>>>,
-    windows: RefCell<Vec<Weak<Exits>>>,
+    children: RefCell<BTreeMap<u32, watch::Sender<Option<ExitInfo>>>>,
+    buffers: RefCell<Vec<Weak<Exits>>>,
 }
 
 /// A child of the server, alive or dead.
 #[derive(Clone)]
 pub struct Child {
     pid: u32,
-    exit: watch::Receiver<Option<Death>>,
+    exit: watch::Receiver<Option<ExitInfo>>,
 }
 
-/// Remembers the exits of unknown children for as long as it exists.
-pub struct Window<'a> {
+/// Keeps the exits of children whose pids are not known yet, for as long as it exists.
+pub struct ExitBuffer<'a> {
     reaper: &'a Reaper,
     exits: Rc<Exits>,
 }
 
 impl Reaper {
     /// Makes this process the parent of its orphaned descendants. The signals that would end it are
-    /// taken too, and passed over as the stock shim does: its containers depend on it.
+    /// blocked and ignored, since its containers depend on it.
     pub fn install() -> io::Result<Rc<Self>> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         let handled =
@@ -79,18 +67,18 @@ impl Reaper {
         handled.thread_set_mask()?;
         let signals =
             SignalFd::with_flags(&handled, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        Ok(Rc::new(Self { signals, children: RefCell::default(), windows: RefCell::default() }))
+        Ok(Rc::new(Self { signals, children: RefCell::default(), buffers: RefCell::default() }))
     }
 
     /// Reaps for as long as the server lives.
     pub async fn run(self: Rc<Self>) {
         loop {
             while let Ok(Some(_)) = self.signals.read_signal() {}
-            while let Some(Reaped { pid, status, cpu, peak_bytes }) = sys::reap() {
+            while let Some(Reaped { pid, status, cpu, peak_bytes, .. }) = process::reap() {
                 let code = status.code().or(status.signal().map(|signal| 128 + signal));
                 let exit = Exit::now(code.unwrap_or(255) as u32);
                 let by_signal = status.signal().is_some();
-                self.record(pid, Death { exit, by_signal, cpu, peak_bytes });
+                self.record(pid, ExitInfo { exit, by_signal, cpu, peak_bytes });
             }
             if let Err(error) = ready(&self.signals, Interest::READABLE).await {
                 // The kernel is short of memory. Exits must still be noticed.
@@ -108,28 +96,28 @@ impl Reaper {
     }
 
     /// For a child whose pid will be learned later.
-    pub fn watch_for_strangers(&self) -> Window<'_> {
+    pub fn buffer_unknown_exits(&self) -> ExitBuffer<'_> {
         let exits = Rc::default();
-        let mut windows = self.windows.borrow_mut();
-        windows.retain(|window| window.strong_count() > 0);
-        windows.push(Rc::downgrade(&exits));
-        Window { reaper: self, exits }
+        let mut buffers = self.buffers.borrow_mut();
+        buffers.retain(|buffer| buffer.strong_count() > 0);
+        buffers.push(Rc::downgrade(&exits));
+        ExitBuffer { reaper: self, exits }
     }
 
-    fn record(&self, pid: u32, exit: Death) {
+    fn record(&self, pid: u32, exit: ExitInfo) {
         if let Some(child) = self.children.borrow_mut().remove(&pid) {
             child.send_replace(Some(exit));
             return;
         }
-        for window in self.windows.borrow().iter().filter_map(Weak::upgrade) {
-            window.borrow_mut().push((pid, exit));
+        for buffer in self.buffers.borrow().iter().filter_map(Weak::upgrade) {
+            buffer.borrow_mut().push((pid, exit));
         }
     }
 }
 
-impl Window<'_> {
+impl ExitBuffer<'_> {
     pub fn adopt(self, pid: u32) -> Child {
-        match self.exits.borrow().iter().rev().find(|(dead, _)| *dead == pid) {
+        match self.exits.borrow().iter().rev().find(|(exited, _)| *exited == pid) {
             Some(&(_, exit)) => Child { pid, exit: watch::channel(Some(exit)).1 },
             None => self.reaper.adopt(pid),
         }
@@ -146,10 +134,10 @@ impl Child {
     }
 
     pub async fn exit(&self) -> Exit {
-        self.death().await.exit
+        self.exit_info().await.exit
     }
 
-    pub async fn death(&self) -> Death {
+    pub async fn exit_info(&self) -> ExitInfo {
         let mut exit = self.exit.clone();
         match exit.wait_for(Option::is_some).await.ok().and_then(|exit| *exit) {
             Some(exit) => exit,
@@ -157,9 +145,9 @@ impl Child {
         }
     }
 
-    /// Signalling the dead does nothing, as it does to a zombie.
+    /// A signal to a child that has been reaped does nothing, like one to a zombie.
     pub fn signal(&self, signal: u32) -> io::Result<()> {
-        if self.is_reaped() { Ok(()) } else { sys::kill(self.pid, signal) }
+        if self.is_reaped() { Ok(()) } else { process::kill(self.pid, signal) }
     }
 
     /// Kills the process group that this child leads.
@@ -173,16 +161,16 @@ impl Child {
     /// before its children are listed, so that it neither forks nor reaps meanwhile.
     pub fn kill_tree(&self) {
         let mut found = BTreeSet::new();
-        // A parent that was exiting has passed its children up, so the second round starts again.
+        // The children of a process that was exiting have been reparented, so there are two passes.
         for _ in (0..2).filter(|_| !self.is_reaped()) {
             let mut pending = vec![self.pid];
             while let Some(pid) = pending.pop().filter(|_| found.len() < MAX_TREE) {
-                let _ = sys::kill(pid, libc::SIGSTOP as u32);
+                let _ = process::kill(pid, libc::SIGSTOP as u32);
                 found.insert(pid);
                 pending.extend(children_of(pid));
             }
         }
-        found.into_iter().for_each(|pid| drop(sys::kill(pid, sys::SIGKILL)));
+        found.into_iter().for_each(|pid| drop(process::kill(pid, process::SIGKILL)));
         self.kill_group();
     }
 
@@ -201,6 +189,26 @@ impl Child {
 
     fn live_pid(&self) -> Option<Pid> {
         Pid::from_raw(self.pid as i32).filter(|_| !self.is_reaped())
+    }
+}
+
+impl berth_io::Reaper for Reaper {
+    fn watch(&self, pid: u32) -> Rc<dyn berth_io::ChildProcess> {
+        Rc::new(self.adopt(pid))
+    }
+}
+
+impl berth_io::ChildProcess for Child {
+    fn exit_status(&self) -> Pin<Box<dyn Future<Output = u32> + '_>> {
+        Box::pin(async { self.exit().await.status })
+    }
+
+    fn signal(&self, signal: u32) -> io::Result<()> {
+        Child::signal(self, signal)
+    }
+
+    fn kill_group(&self) {
+        Child::kill_group(self);
     }
 }
 

@@ -1,7 +1,7 @@
 //! The server's socket. Binding and removing a dead one happen under a lock on its directory, so
-//! that two commands never both take the other's socket for a dead one.
+//! that two commands never both mistake the other's socket for a dead one.
 //!
-//! containerd runs `delete` only for a shim that it has reached. So a socket is listed as new until
+//! containerd runs `delete` only for a shim that it has reached. So a socket is marked as new until
 //! then, and whoever binds another removes the new ones that have died.
 
 use std::cell::Cell;
@@ -12,18 +12,18 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use berth_hooks::files;
+use berth_sys::files;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with};
 
-use crate::wire::{Client, SHIM};
+use crate::wire::{BERTH_SERVICE, Client};
 
-const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_millis(500);
-/// A server that is exiting can be met once; more often, something else is listening.
+/// An attempt can meet a server that is exiting. If all fail, something else is listening.
 const ATTEMPTS: u32 = 5;
 const NEW: &str = ".berth-new";
-const SILENT: &str = "the pod's shim does not answer";
+const NO_ANSWER: &str = "the pod's shim does not answer";
 
 /// The file of a socket that this process listens on.
 pub struct Socket {
@@ -37,15 +37,15 @@ impl Socket {
     }
 
     /// containerd has called, and will clean up after this server.
-    pub fn reached(&self) {
+    pub fn mark_reached(&self) {
         if self.is_new.take() {
-            let _ = fs::remove_file(listing(&self.path));
+            let _ = fs::remove_file(marker(&self.path));
         }
     }
 
     /// Call it while still listening, or this could be the socket of a successor.
     pub fn remove(&self) {
-        self.reached();
+        self.mark_reached();
         let _ = fs::remove_file(&self.path);
     }
 }
@@ -54,21 +54,21 @@ pub fn path(address: &str) -> &Path {
     Path::new(address.strip_prefix("unix://").unwrap_or(address))
 }
 
-/// A listener at `path`, or `None` if the server that is there has promised to stay for `id`.
-pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<(UnixListener, Socket)>> {
+/// A listener at `path`, or `None` if the server that is there will wait for the `Create` of `id`.
+pub fn bind_or_join(path: &Path, id: &str) -> Result<Option<(UnixListener, Socket)>> {
     let dir = path.parent().context("the socket has no directory")?;
     DirBuilder::new().recursive(true).mode(0o711).create(dir.join(NEW))?;
     for _ in 0..ATTEMPTS {
         let lock = lock(dir)?;
         let Some(server) = connect_or_remove(path)? else {
-            remove_stillborn(dir)?;
-            File::create(listing(path))?;
+            remove_dead_new_sockets(dir)?;
+            File::create(marker(path))?;
             let listener = UnixListener::bind(path)?;
             fs::set_permissions(path, Permissions::from_mode(0o600))?;
             return Ok(Some((listener, Socket { path: path.to_owned(), is_new: Cell::new(true) })));
         };
         drop(lock);
-        if answers(server, "Lease", id, LEASE_TIMEOUT)? {
+        if answers(server, "Lease", id, JOIN_TIMEOUT)? {
             return Ok(None);
         }
     }
@@ -76,14 +76,14 @@ pub fn bind_or_lease(path: &Path, id: &str) -> Result<Option<(UnixListener, Sock
 }
 
 /// The file that says that the socket at `path` is new.
-fn listing(path: &Path) -> PathBuf {
+fn marker(path: &Path) -> PathBuf {
     path.with_file_name(NEW).join(path.file_name().unwrap_or_default())
 }
 
-fn remove_stillborn(dir: &Path) -> Result<()> {
+fn remove_dead_new_sockets(dir: &Path) -> Result<()> {
     for entry in fs::read_dir(dir.join(NEW))?.flatten() {
         let path = dir.join(entry.file_name());
-        if let Err(Errno::CONNREFUSED | Errno::NOENT) = reach(&path) {
+        if let Err(Errno::CONNREFUSED | Errno::NOENT) = connect_nonblocking(&path) {
             files::remove(&path).and_then(|()| files::remove(&entry.path()))?;
         }
     }
@@ -111,29 +111,29 @@ fn lock(dir: &Path) -> Result<File> {
 }
 
 fn connect_or_remove(path: &Path) -> Result<Option<UnixStream>> {
-    match reach(path) {
+    match connect_nonblocking(path) {
         Ok(server) => return Ok(Some(server)),
         Err(Errno::NOENT) => {}
         Err(Errno::CONNREFUSED) => files::remove(path)?,
-        Err(Errno::AGAIN) => bail!(SILENT),
+        Err(Errno::AGAIN) => bail!(NO_ANSWER),
         Err(errno) => return Err(errno.into()),
     }
     Ok(None)
 }
 
 /// Connects without blocking: a server that is stuck must not hold up those who wait for the lock.
-fn reach(path: &Path) -> Result<UnixStream, Errno> {
+fn connect_nonblocking(path: &Path) -> Result<UnixStream, Errno> {
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
     connect(&socket, &SocketAddrUnix::new(path)?).map(|()| socket.into())
 }
 
 /// Whether the server answers one of berth's own calls, rather than going away.
-fn answers(server: UnixStream, method: &str, payload: &str, patience: Duration) -> Result<bool> {
+fn answers(server: UnixStream, method: &str, payload: &str, timeout: Duration) -> Result<bool> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut client = Client::new(tokio::net::UnixStream::from_std(server)?);
         let answer =
-            tokio::time::timeout(patience, client.call(SHIM, method, payload.into())).await;
-        Ok(matches!(answer.context(SILENT)?, Ok(Ok(_))))
+            tokio::time::timeout(timeout, client.call(BERTH_SERVICE, method, payload.into())).await;
+        Ok(matches!(answer.context(NO_ANSWER)?, Ok(Ok(_))))
     })
 }

@@ -6,14 +6,18 @@ use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use ttrpc::proto::{MESSAGE_HEADER_LENGTH, MESSAGE_LENGTH_MAX};
-use ttrpc::{Code, MessageHeader, Request, Response};
+use ttrpc::{MessageHeader, Request, Response};
 
-use crate::fault::{Fault, Kind};
+use crate::status::{Code, Status};
 
-/// berth's own service. `Lease` keeps a pod's server alive for the container whose id is the
-/// payload, `Account` gives what has been counted for that container, and `Ping` follows each
-/// `delete` command.
-pub const SHIM: &str = "berth.Shim";
+/// berth's own service. Shims and tools of different releases call each other, so its names stay.
+///
+/// | Method | Payload | Does |
+/// |---|---|---|
+/// | `Lease` | a container's id | Keeps a pod's server alive until that container's `Create`. |
+/// | `Account` | a container's id | Returns its counters, as JSON. |
+/// | `Ping` | none | Has the server look for abandoned containers, after a `delete` command. |
+pub const BERTH_SERVICE: &str = "berth.Shim";
 
 /// containerd looks types up by their bare names, without a URL in front.
 pub fn pack(type_name: &str, message: &impl Message) -> Result<Any> {
@@ -36,11 +40,11 @@ pub async fn read(stream: &mut (impl AsyncRead + Unpin)) -> std::io::Result<Fram
     Ok((header, Some(body)))
 }
 
-/// The frame that answers a request. This is where a fault becomes a status.
-pub fn response(stream_id: u32, result: Result<Vec<u8>, Fault>) -> Result<Vec<u8>> {
+/// The frame that answers a request.
+pub fn response(stream_id: u32, result: Result<Vec<u8>, Status>) -> Result<Vec<u8>> {
     let (code, message, payload) = match result {
-        Ok(payload) => (Code::OK, String::new(), payload),
-        Err(Fault { kind, message }) => (code(kind), message, Vec::new()),
+        Ok(payload) => (ttrpc::Code::OK, String::new(), payload),
+        Err(Status { code, message }) => (ttrpc_code(code), message, Vec::new()),
     };
     let status = ttrpc::get_status(code, message);
     let body = Response { status: Some(status).into(), payload, ..Response::default() }
@@ -48,16 +52,16 @@ pub fn response(stream_id: u32, result: Result<Vec<u8>, Fault>) -> Result<Vec<u8
     Ok([MessageHeader::new_response(stream_id, body.len().try_into()?).into(), body].concat())
 }
 
-fn code(kind: Kind) -> Code {
-    match kind {
-        Kind::InvalidArgument => Code::INVALID_ARGUMENT,
-        Kind::NotFound => Code::NOT_FOUND,
-        Kind::AlreadyExists => Code::ALREADY_EXISTS,
-        Kind::FailedPrecondition => Code::FAILED_PRECONDITION,
-        Kind::ResourceExhausted => Code::RESOURCE_EXHAUSTED,
-        Kind::Cancelled => Code::CANCELLED,
-        Kind::Unimplemented => Code::UNIMPLEMENTED,
-        Kind::Unknown => Code::UNKNOWN,
+fn ttrpc_code(code: Code) -> ttrpc::Code {
+    match code {
+        Code::InvalidArgument => ttrpc::Code::INVALID_ARGUMENT,
+        Code::NotFound => ttrpc::Code::NOT_FOUND,
+        Code::AlreadyExists => ttrpc::Code::ALREADY_EXISTS,
+        Code::FailedPrecondition => ttrpc::Code::FAILED_PRECONDITION,
+        Code::ResourceExhausted => ttrpc::Code::RESOURCE_EXHAUSTED,
+        Code::Cancelled => ttrpc::Code::CANCELLED,
+        Code::Unimplemented => ttrpc::Code::UNIMPLEMENTED,
+        Code::Unknown => ttrpc::Code::UNKNOWN,
     }
 }
 
@@ -96,7 +100,7 @@ impl Client {
         ensure!(header.stream_id == id, "the answer is for stream {}, not {id}", header.stream_id);
         let Response { status, payload, .. } =
             Response::parse_from_bytes(&body.context("the answer is too long")?)?;
-        Ok(if status.code.value() == Code::OK as i32 {
+        Ok(if status.code.value() == ttrpc::Code::OK as i32 {
             Ok(payload)
         } else {
             Err(status.message.clone())
@@ -111,7 +115,7 @@ mod tests {
     #[test]
     fn fuzz_a_frame_takes_its_own_bytes_and_no_more() {
         let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        crate::fuzz::fuzz(&["\0\0\0\x02\0\0\0\x01\x01\0ab\0\0\0\0\0\0\0\x03\x01\0"], |bytes, _| {
+        berth_fuzz::fuzz(&["\0\0\0\x02\0\0\0\x01\x01\0ab\0\0\0\0\0\0\0\x03\x01\0"], |bytes, _| {
             let mut rest = bytes;
             if let Ok((header, Some(body))) = runtime.block_on(read(&mut rest)) {
                 assert_eq!(body.len(), header.length as usize);

@@ -1,5 +1,5 @@
-//! Parses `berth.*` annotations into a [`Request`]. A new annotation needs an entry in [`KEYS`], a
-//! field, and an arm in [`Request::set`].
+//! Parses `berth.*` annotations into a [`Request`]. docs/architecture.md lists the files that a new
+//! one changes.
 
 use super::error::RequestError;
 use super::exec::{ExecCpus, ExecOom};
@@ -12,7 +12,8 @@ use crate::text::Quoted;
 
 const PREFIX: &str = "berth.";
 const MAX_VALUE_BYTES: usize = 32 << 10;
-pub(super) const KEYS: [&str; 10] = [
+/// Every annotation that berth knows.
+pub const KEYS: &[&str] = &[
     "berth.cores",
     "berth.cpuset",
     "berth.smt",
@@ -100,7 +101,7 @@ impl Request {
         Ok(request)
     }
 
-    /// Whether `key` starts with `berth.`, ignoring case and leading white space. It need not be valid.
+    /// Whether `key`, valid or not, starts with `berth.`, ignoring case and leading white space.
     pub fn is_key(key: &str) -> bool {
         key.trim_start().get(..PREFIX.len()).is_some_and(|it| it.eq_ignore_ascii_case(PREFIX))
     }
@@ -136,7 +137,11 @@ impl Request {
             "berth.log-full" => self.log_full = Some(text.parse().map_err(bad)?),
             name => {
                 let (key, value) = (Quoted::new(key), Quoted::new(value));
-                return Err(RequestError::UnknownKey { key, value, nearest: nearest(name, KEYS) });
+                return Err(RequestError::UnknownKey {
+                    key,
+                    value,
+                    nearest: nearest(name, KEYS.iter().copied()),
+                });
             }
         }
         Ok(())
@@ -160,13 +165,6 @@ mod tests {
 
     fn cores(count: u32) -> Option<Reservation> {
         Some(Reservation::Count(count.try_into().unwrap()))
-    }
-
-    #[test]
-    fn the_manual_lists_exactly_the_keys() {
-        let rows = include_str!("../../../docs/settings.md").lines();
-        let keys = rows.filter_map(|row| row.strip_prefix("| `")?.split('`').next());
-        assert_eq!(Vec::from_iter(keys.filter(|key| key.starts_with(PREFIX))), KEYS);
     }
 
     #[test]
@@ -253,7 +251,7 @@ mod tests {
             "berth.cgroup-parent=/a",
             "NOMAD_META_berth_log=both",
         ];
-        crate::fuzz::fuzz(&samples, |_, text| {
+        berth_fuzz::fuzz(&samples, |_, text| {
             let annotations = Vec::from_iter(text.split_once('='));
             let requests = [
                 Request::parse(annotations.clone(), Scope::InPod("app")),

@@ -6,7 +6,7 @@ mod exec;
 mod nomad_meta;
 mod reservation;
 
-pub use annotations::{Request, Scope};
+pub use annotations::{KEYS, Request, Scope};
 pub use error::RequestError;
 pub use exec::{ExecCpus, ExecOom};
 pub use reservation::Reservation;

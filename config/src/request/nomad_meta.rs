@@ -38,10 +38,13 @@ fn annotation_of(variable: &str, value: &str) -> Result<Option<&'static str>, Re
     let normalize = |name: &str| name.to_ascii_lowercase().replace(['.', '-'], "_");
     let name = variable.strip_prefix(VARIABLE_PREFIX).map(normalize);
     let Some(name) = name.filter(|name| name.starts_with("berth_")) else { return Ok(None) };
-    let problem = match KEYS.into_iter().find(|key| normalize(key) == name) {
+    let problem = match KEYS.iter().copied().find(|key| normalize(key) == name) {
         Some(key) if !UNSUPPORTED_KEYS.contains(&key) => return Ok(Some(key)),
         Some(_) => "Nomad chooses a task's CPUs; ask it with resources.cores".to_owned(),
-        None => format!("the nearest valid meta key is {}", normalize(nearest(&name, KEYS))),
+        None => format!(
+            "the nearest valid meta key is {}",
+            normalize(nearest(&name, KEYS.iter().copied()))
+        ),
     };
     Err(RequestError::bad_value(variable, value, problem))
 }

@@ -262,7 +262,7 @@ mod tests {
 
     #[test]
     fn fuzz_settings_parse_or_fail_with_a_one_line_error() {
-        crate::fuzz::fuzz(
+        berth_fuzz::fuzz(
             &[
                 "[cores]\nsystem = '0-1'\nmax_reserved = 4",
                 "[logs]\nmax_size = '1m'\nto = 'file'\ndir = '/a'",

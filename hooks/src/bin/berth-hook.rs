@@ -1,5 +1,5 @@
-//! berth's placement as OCI hooks, for engines other than containerd.
+//! berth's placement as OCI hooks, for container managers other than containerd.
 
 fn main() -> std::process::ExitCode {
-    berth_hooks::hook_main()
+    berth_hooks::program::main()
 }

@@ -61,7 +61,7 @@ fn a_nomad_task_may_take_a_system_cpu_but_not_a_reserved_one() -> Result<()> {
     env.set_settings("max_reserved = 1")?;
     let owner = env.launch("owner", &reserving(&env, IDLE)?)?;
     let refusal = Status::of(env.create("task", &nomad_task(&env, "1")?))?.message;
-    assert_contains(&refusal, "default/owner holds 1");
+    assert_contains(&refusal, "CPU 1 is reserved by default/owner");
     owner.remove()?;
 
     let shared = env.launch("shared", &env.spec(IDLE)?)?;
@@ -106,7 +106,7 @@ fn an_update_moves_an_adopted_reservation_and_the_pool_with_it() -> Result<()> {
 
     shared.remove()?;
     let owner = env.launch("owner", &reserving(&env, IDLE)?)?;
-    assert_contains(&Status::of(move_to("1"))?.message, "default/owner holds 1");
+    assert_contains(&Status::of(move_to("1"))?.message, "CPU 1 is reserved by default/owner");
     assert_eq!([env.mask(task.pid)?, env.mask(owner.pid)?], ["0", "1"]);
     Ok(())
 }

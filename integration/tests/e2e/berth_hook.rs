@@ -89,7 +89,7 @@ fn without_a_container_manager(runtime: &str, program: &str) -> Result<()> {
     })?;
     assert_contains(
         &Status::of(env.create("rival", &reserving(&env, IDLE)?))?.message,
-        "oci/db holds 1",
+        "CPU 1 is reserved by oci/db",
     );
     standalone.run("delete -f db")?;
     assert_eq!(masks()?, ["0-1", "0-1"], "{runtime}");
@@ -100,7 +100,7 @@ fn without_a_container_manager(runtime: &str, program: &str) -> Result<()> {
         "{:#}",
         standalone.create("db", &spec).err().context("the CPU was reserved twice")?
     );
-    assert_contains(&refusal, "default/owner holds 1");
+    assert_contains(&refusal, "CPU 1 is reserved by default/owner");
     standalone.run("delete -f shared")?;
 
     // `precreate` injects the reduced cpuset, and the runtime may write it to any level of the
@@ -148,7 +148,7 @@ fn a_lease_expires_if_its_container_is_never_created() -> Result<()> {
     assert_eq!(env.mask(shared.pid)?, "0");
     assert_contains(
         &Status::of(env.create("rival", &reserving(&env, IDLE)?))?.message,
-        "oci/c holds 1",
+        "CPU 1 is reserved by oci/c",
     );
 
     // A second attempt replaces the first one's lease.
@@ -233,10 +233,10 @@ fn under_podman(runtime: &str, program: &str) -> Result<()> {
     assert_eq!(podman.run("exec db sh -c", &[MASK])?.ok()?, "1");
     assert_eq!(podman.run("stats --no-stream --format {{.PIDs}} db", &[])?.ok()?, "1");
     let refusal = Status::of(env.create("rival", &reserving(&env, IDLE)?))?.message;
-    assert_contains(&refusal, &format!("podman/{id} holds 1"));
+    assert_contains(&refusal, &format!("CPU 1 is reserved by podman/{id}"));
     let rival = podman.run("run --rm --annotation berth.cores=1", &[IMAGE, "true"])?;
     assert_ne!(rival.status, 0);
-    assert_contains(&rival.stderr, &format!("podman/{id} holds 1"));
+    assert_contains(&rival.stderr, &format!("CPU 1 is reserved by podman/{id}"));
 
     // As Quadlet runs it: in a child of the cgroup that Podman itself is started in.
     if env.is_cgroup_v2() {

@@ -57,10 +57,10 @@ fn drift_from_the_ledger_is_found_and_repaired() -> Result<()> {
 
     // A reserved container dies while its shim is stopped.
     env.kill("STOP", shim)?;
-    assert_contains(&findings(&env, "warn")?, "no answer for default/db");
+    assert_contains(&findings(&env, "warn")?, "no response for default/db");
     env.kill("KILL", db.pid)?;
     berth_integration::await_eq(|| Ok(env.status(db.pid, "State")?.remove(0)), 'Z')?;
-    assert_contains(&findings(&env, "fail")?, "default/db has ended, and still holds 1");
+    assert_contains(&findings(&env, "fail")?, "default/db has exited, but still reserves CPUs 1");
     env.berth("doctor --repair")?.ok()?;
     assert_eq!(env.mask(web.pid)?, "0-1");
     env.kill("CONT", shim).and_then(|()| await_exit(&env, db.pid))?;
@@ -112,8 +112,7 @@ fn containerd_is_asked_for_what_it_has_loaded() -> Result<()> {
             .and_then(|_| restart())?;
         let not_default =
             "kubernetes: CRI's default handler is \"runc\", whose pods stay on reserved CPUs\n";
-        let stale =
-            "kubernetes: containerd has not loaded what \"/run/containerd.toml\" says of berth\n";
+        let stale = "kubernetes: containerd has not loaded berth's configuration from \"/run/containerd.toml\"\n";
         let await_warnings =
             |text: &str| berth_integration::await_eq(|| findings(&env, "warn"), text);
         await_warnings(not_default)?;

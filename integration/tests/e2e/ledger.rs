@@ -34,7 +34,7 @@ fn of_32_concurrent_claims_as_many_win_as_there_are_cpus() -> Result<()> {
     let run = format!("ctr run -d --null-io --runtime {BERTH} --annotation berth.cores=1 {IMAGE}");
     let outcomes =
         env.sh(&format!("for n in $(seq 32); do ({run} c$n 2>&1 || true) & done; wait"))?;
-    let refusal = "too few are free (free: none; system: 0; default/c";
+    let refusal = "too few are free (free: none; system: 0; CPU ";
     assert_eq!(outcomes.matches(refusal).count(), 32 - free, "{outcomes}");
     let inits = env.processes().into_iter().filter(|process| process.command == "sleep 86400");
     let mut masks = inits.map(|init| env.mask(init.pid)).collect::<Result<Vec<_>>>()?;
@@ -103,7 +103,7 @@ fn a_hook_killed_at_any_step_of_a_claim_or_a_release_loses_no_cpu() -> Result<()
                     );
                     rival.remove()?;
                 }
-                Err(error) => assert_contains(&error.to_string(), "oci/c holds 1"),
+                Err(error) => assert_contains(&error.to_string(), "CPU 1 is reserved by oci/c"),
             }
             hook("", "poststop")?.ok()?;
             assert_eq!(
@@ -247,7 +247,7 @@ fn a_claim_is_kept_for_its_creator_and_not_for_a_process_that_reuses_the_pid() -
     // No host that runs these tests has CPU 8000.
     env.write(&path, claim_by_pid_1(&env, "1,8000", 0)?.to_string())?;
     let shared = env.launch("shared", &env.spec(IDLE)?)?;
-    assert_contains(&refusal(&env)?, "old/db holds 1,8000, with 8000 offline");
+    assert_contains(&refusal(&env)?, "CPUs 1,8000 are reserved by old/db, with 8000 offline");
     assert_eq!(env.mask(shared.pid)?, "0");
 
     env.write(&path, claim_by_pid_1(&env, "1", 1)?.to_string())?;

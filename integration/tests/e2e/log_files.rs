@@ -257,7 +257,7 @@ fn a_log_directory_that_cannot_be_created_fails_the_create() -> Result<()> {
     let message = Status::of(env.create("c", &spec))?.message;
     assert_contains(
         &message,
-        r#"open the log folder "/run/berth.toml/logs/default/c": not a directory"#,
+        r#"open the log directory "/run/berth.toml/logs/default/c": not a directory"#,
     );
     env.assert_clean()
 }

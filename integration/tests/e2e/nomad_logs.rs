@@ -139,7 +139,7 @@ fn neither_a_tasks_name_nor_its_directories_lead_outside_the_root() -> Result<()
     };
     assert_contains(&refusal("../../../../../outside/x")?, "cannot be part of a file's name");
     env.sh(&format!("rmdir {LOGS}; ln -s /run/outside {LOGS}"))?;
-    assert_contains(&refusal("app")?, "open the log folder");
+    assert_contains(&refusal("app")?, "open the log directory");
 
     env.sh("mkdir /run/other; ln -s /run/outside /run/other/logs")?;
     for source in ["/run/other", "/run/nomad/alloc/../../other"] {

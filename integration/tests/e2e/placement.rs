@@ -95,7 +95,10 @@ fn an_update_neither_moves_a_reservation_nor_intrudes_on_one() -> Result<()> {
     for new in ["0", "0-1"] {
         assert_contains(&Status::of(owner.update(&cpus(new)))?.message, "has reserved 1");
     }
-    assert_contains(&Status::of(other.update(&cpus("1")))?.message, "default/owner holds 1");
+    assert_contains(
+        &Status::of(other.update(&cpus("1")))?.message,
+        "CPU 1 is reserved by default/owner",
+    );
     other.update(&cpus("0-1"))?;
     assert_eq!([env.mask(owner.pid)?, env.mask(other.pid)?], ["1", "0"]);
     Ok(())

@@ -127,7 +127,7 @@ fn two_containerds_share_one_pool() -> Result<()> {
     assert_eq!((env.mask(web)?, env.shim_masks()?), ("0".into(), vec!["0".into()]));
     let rival =
         env.ctr(&format!("{run} --rm --annotation berth.cores=1 --rootfs {root} rival true"), &[])?;
-    crate::assert_contains(&rival.stderr, "default/owner holds 1");
+    crate::assert_contains(&rival.stderr, "CPU 1 is reserved by default/owner");
     owner.remove()?;
     assert_eq!(env.mask(web)?, "0-1");
     Ok(())

@@ -27,7 +27,7 @@ fn a_task_keeps_its_cpu_and_its_execs_through_a_restart_of_every_containerd() ->
         assert_eq!(task.exec(MASK)?, "1", "{containerd}");
         assert_contains(
             &Status::of(env.create("rival", &reserving(&env, IDLE)?))?.message,
-            "default/c holds 1",
+            "CPU 1 is reserved by default/c",
         );
         exec.kill(SIGKILL)?;
         assert_eq!(exec.wait()?, 137);

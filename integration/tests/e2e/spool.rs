@@ -106,7 +106,7 @@ fn a_full_spool_blocks_the_application_until_a_reader_comes() -> Result<()> {
     env.set_settings("[logs]\nspool = '300k'")?;
     let (task, path) = writing(&env, "seq 1000000", "block")?;
     task.start()?;
-    env.await_log("output is held until the engine reads it")?;
+    env.await_log("output is held until the container manager reads it")?;
     assert_eq!((spooled(&env)?, task.state()?.status), (300 << 10, 2));
     // Readers that leave again make the spool wrap around.
     let mut text = String::new();

@@ -69,9 +69,11 @@ fn plan_says_what_a_create_then_does_and_changes_nothing() -> Result<()> {
 
     let db = env.launch("db", &reserving(&env, IDLE)?)?;
     assert_eq!(planned["cpus"], env.mask(db.pid)?);
-    for (request, reason) in
-        [("cores=1", "default/db holds 1"), ("core=1", "nearest valid key"), ("cores", "KEY=VALUE")]
-    {
+    for (request, reason) in [
+        ("cores=1", "CPU 1 is reserved by default/db"),
+        ("core=1", "nearest valid key"),
+        ("cores", "KEY=VALUE"),
+    ] {
         let refused = env.berth(&format!("plan {request}"))?;
         assert!(refused.status > 0 && refused.stderr.contains(reason), "{refused:?}");
     }

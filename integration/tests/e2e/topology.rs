@@ -39,7 +39,7 @@ fn whole_cores_fill_the_host_and_are_the_same_after_a_restart() -> Result<()> {
     env.start_containerd()?;
     let refusal = Status::of(whole("d", 1))?.message;
     assert_contains(&refusal, "1 CPUs in whole cores: too few are free (free: 1;");
-    assert_contains(&refusal, "default/b holds 4-5");
+    assert_contains(&refusal, "CPUs 4-5 are reserved by default/b");
     assert_contains(&Status::of(launch(&env, "d", "berth.cpuset=5"))?.message, "not free");
     assert_eq!(masks()?, ["2-3", "4", "6-7", "0-1"]);
     Ok(())
@@ -112,7 +112,10 @@ fn an_offline_cpu_stays_reserved_and_is_given_to_nobody_else() -> Result<()> {
     let owner = launch(&env, "owner", "berth.cpuset=4-5")?;
     let offline = [Offline::take(5)?, Offline::take(7)?];
     let refusal = Status::of(launch(&env, "c", "berth.cores=5"))?.message;
-    assert_contains(&refusal, "(free: 1-3,6; system: 0; default/owner holds 4-5, with 5 offline)");
+    assert_contains(
+        &refusal,
+        "(free: 1-3,6; system: 0; CPUs 4-5 are reserved by default/owner, with 5 offline)",
+    );
     assert_contains(&Status::of(launch(&env, "c", "berth.cpuset=7"))?.message, "offline");
     let other = launch(&env, "other", "berth.cores=4")?;
     assert_eq!([env.mask(other.pid)?, env.mask(owner.pid)?], ["1-3,6", "4"]);

@@ -1,7 +1,9 @@
 //! Checks the pages under `docs/` against the code. These tests need neither root nor containerd.
 
 mod compatibility;
+mod metrics;
 mod settings;
+mod tool;
 
 use anyhow::{Context, Result};
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use berth_config::{Request, Scope, Settings, Source};
+use berth_config::request::{KEYS, Request, Scope};
+use berth_config::settings::{Settings, Source};
 use berth_integration::read_example;
 
 use crate::read_page;
@@ -18,10 +19,10 @@ fn rows(page: &str, heading: &str) -> Vec<(String, String)> {
     section.lines().filter_map(row).collect()
 }
 
-fn load(text: &str) -> Result<(Settings, berth_config::Logs), String> {
+fn load(text: &str) -> Result<Settings, String> {
     // With a blank body, the host's own settings file would be read.
     let body = format!("cgroups.allowed_parents = []\n{text}").into();
-    Settings::load_with_logs(&Source { body, ..Source::default() }).map_err(|it| it.to_string())
+    Settings::load(&Source { body, ..Source::default() }).map_err(|it| it.to_string())
 }
 
 /// The keys of a table, as the error about an unknown table in it lists them.
@@ -86,5 +87,13 @@ fn the_manuals_values_of_annotations_are_accepted_and_its_defaults_are_the_defau
             );
         }
     }
+    Ok(())
+}
+
+#[test]
+fn the_manual_lists_exactly_the_annotations() -> Result<()> {
+    let page = read_page("settings.md")?;
+    let keys = page.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next());
+    assert_eq!(Vec::from_iter(keys.filter(|key| key.starts_with("berth."))), KEYS);
     Ok(())
 }

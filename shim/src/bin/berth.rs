@@ -1,5 +1,5 @@
 //! berth's tool for operators.
 
 fn main() -> std::process::ExitCode {
-    berth::tool_main()
+    berth::tool::main()
 }

@@ -1,5 +1,5 @@
 //! The runtime `io.containerd.berth.v2`.
 
 fn main() -> std::process::ExitCode {
-    berth::shim_main()
+    berth::command::main()
 }

@@ -5,41 +5,42 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use berth_cgroups::{Cgroup, Driver, Layout};
 use berth_config::CgroupPath;
-use berth_hooks::cgroup::Layout;
-use berth_hooks::files;
+use berth_engine::Bundle;
+use berth_sys::process::{self, Fork};
+use berth_sys::{attributes, files, logger};
 use containerd_shim::{Flags, StartOpts};
 
 use super::bootstrap::Bootstrap;
-use super::print;
-use crate::bundle::Bundle;
+use super::invocation::{bundle_dir, print};
 use crate::options::Options;
-use crate::sys::{self, Side};
-use crate::{logger, rpc, socket};
+use crate::{rpc, socket};
 
-/// Containers that agree in the first of these annotations share a server, as under the stock shim.
+/// Containers that agree in the first of these annotations share a server, as under the stock shim
+/// (its `groupLabels`).
 const GROUP_KEYS: [&str; 2] = ["io.containerd.runc.v2.group", "io.kubernetes.cri.sandbox-id"];
 
 pub fn start(flags: &Flags, input: &[u8]) -> Result<()> {
     let bootstrap =
         Bootstrap::read(flags, input, std::env::var("TTRPC_ADDRESS").unwrap_or_default())?;
     let opts = &bootstrap.opts;
-    let bundle = Bundle::new(super::bundle_dir()?);
+    let bundle = Bundle::new(bundle_dir()?);
     // With the prefix, a group never finds a stock shim, which would start it unpinned.
     let address =
         opts.socket_address(&format!("berth/{}", group(&bundle).as_deref().unwrap_or(&opts.id)));
     bundle.write_address(&address)?;
     let answer = bootstrap.answer(&address)?;
 
-    let bound = socket::bind_or_lease(socket::path(&address), &opts.id)
+    let bound = socket::bind_or_join(socket::path(&address), &opts.id)
         .with_context(|| format!("listen on {address}"))?;
     let Some((listener, socket)) = bound else { return print(&answer) };
-    // The server is this same image: there is nothing that a second execution would shed.
-    match prepare(opts).and_then(|()| Ok(sys::fork()?)) {
-        Ok(Side::Parent { .. }) => print(&answer),
-        Ok(Side::Child) => {
+    // The server is a plain fork: this process holds nothing that an execve would free.
+    match prepare(opts).and_then(|()| Ok(process::fork()?)) {
+        Ok(Fork::Parent { .. }) => print(&answer),
+        Ok(Fork::Child) => {
             detach()?;
-            logger::init(opts.debug, &opts.id);
+            logger::init_for_shim(opts.debug, &opts.id);
             let events_socket = socket::path(&opts.ttrpc_address).to_owned();
             let (namespace, id) = (opts.namespace.clone(), opts.id.clone());
             let bundle = bundle.dir().to_owned();
@@ -60,11 +61,12 @@ fn group(bundle: &Bundle) -> Option<String> {
 
 /// Sets what the server inherits, while a failure can still be reported.
 fn prepare(opts: &StartOpts) -> Result<()> {
-    // Under memory pressure the kernel should take a shim before containerd.
+    // Under memory pressure the kernel should kill a shim before containerd, as
+    // `AdjustOOMScore` has it for the stock shim.
     let score = Path::new("/proc/self/oom_score_adj");
     files::write(score, (files::parse::<i32>(score)? + 1).min(1000))?;
     if std::env::var_os("SCHED_CORE").is_some_and(|value| !value.is_empty()) {
-        sys::new_core_schedule().context("enable core scheduling")?;
+        attributes::enable_core_scheduling().context("enable core scheduling")?;
     }
     for extension in &opts.extensions {
         let Options { shim_cgroup, .. } = Options::decode(extension)?;
@@ -77,11 +79,7 @@ fn prepare(opts: &StartOpts) -> Result<()> {
 
 /// On v1 the operator chooses the hierarchies, by where the cgroup exists.
 fn join(path: &str) -> Result<()> {
-    let cgroup = Layout::detect()?.cgroup(CgroupPath::root().join(path)?);
-    let dirs = cgroup.layout().hierarchies().iter().map(|hierarchy| cgroup.dir_in(hierarchy));
-    let dirs: Vec<_> = dirs.filter(|dir| dir.exists()).collect();
-    anyhow::ensure!(!dirs.is_empty(), "cgroup {} does not exist", cgroup.path());
-    Ok(dirs.iter().try_for_each(|dir| files::write(&dir.join("cgroup.procs"), 0))?)
+    Ok(Cgroup::new(&Layout::detect()?, CgroupPath::root().join(path)?, Driver::Cgroupfs).join()?)
 }
 
 /// containerd reads `start`'s output to its end, so the server must not keep it open.

@@ -1,9 +1,9 @@
-//! The circumstances of one call.
+//! Whether the caller of one call is still waiting for it.
 
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use crate::fault::{Fault, Kind};
+use crate::status::{Code, Status};
 
 /// A call always runs to its end; those that can wait long ask here whether anyone still waits for
 /// them.
@@ -15,11 +15,11 @@ pub struct Call {
 
 impl Call {
     /// Returns when the caller has gone or has given up.
-    pub async fn abandoned(mut self) -> Fault {
+    pub async fn cancelled(mut self) -> Status {
         tokio::select! {
-            _ = self.connection.changed() => Kind::Cancelled.because("the caller has gone"),
+            _ = self.connection.changed() => Status::new(Code::Cancelled, "the caller has gone"),
             () = sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() => {
-                Kind::Cancelled.because("the call ran past its deadline")
+                Status::new(Code::Cancelled, "the call ran past its deadline")
             }
         }
     }

@@ -1,7 +1,6 @@
 //! containerd's task protocol, over ttrpc.
 
 mod call;
-mod lifetime;
 mod server;
 mod service;
 

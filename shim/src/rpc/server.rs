@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use berth_engine::Bundle;
 use containerd_shim_protos::protobuf::Message;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
@@ -16,11 +17,10 @@ use ttrpc::Request;
 use ttrpc::proto::MESSAGE_TYPE_REQUEST;
 
 use super::call::Call;
-use super::lifetime::Lifetime;
 use super::service::Service;
-use crate::fault::{Fault, Kind};
 use crate::reaper::Reaper;
 use crate::socket::Socket;
+use crate::status::{Code, Status};
 use crate::task::{Events, Registry, Shared};
 use crate::wire;
 use crate::worker::Workers;
@@ -36,7 +36,7 @@ pub struct Setup {
     pub bundle: PathBuf,
 }
 
-/// Serves until the server has no containers and containerd has let it go.
+/// Serves until the server has no containers and containerd needs it no more.
 pub fn serve(setup: Setup) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -56,8 +56,8 @@ async fn run(setup: Setup) -> Result<()> {
     let workers = Workers::new(Rc::clone(&reaper), socket.dir());
     let tasks = Registry::new(Shared { namespace, reaper, workers, events });
     let bundles = bundle.parent().unwrap_or(&bundle).to_owned();
-    let service = Rc::new(Service { tasks, socket, bundles, lifetime: Lifetime::default() });
-    service.lifetime.lease(id, Some(bundle));
+    let service = Rc::new(Service { tasks, socket, bundles });
+    service.tasks.lifetime.add_pending(id, Some(Bundle::new(bundle)));
 
     loop {
         tokio::select! {
@@ -69,7 +69,7 @@ async fn run(setup: Setup) -> Result<()> {
                     sleep(Duration::from_millis(100)).await;
                 }
             },
-            () = service.lifetime.ended(|| service.tasks.is_empty()) => break,
+            () = service.tasks.finished() => break,
         }
     }
     service.socket.remove();
@@ -81,17 +81,17 @@ fn accept(service: &Rc<Service>, stream: UnixStream) {
         return log::warn!("refused a connection from another user");
     }
     let service = Rc::clone(service);
-    service.lifetime.count_connection(1);
-    service.tasks.shared.events.engine_connected();
+    service.tasks.lifetime.count_connection(1);
+    service.tasks.shared.events.containerd_connected();
     spawn_local(async move {
-        converse(&service, stream).await;
-        if service.lifetime.count_connection(-1) == 0 && !service.tasks.is_empty() {
-            service.tasks.shared.events.engine_left();
+        serve_connection(&service, stream).await;
+        if service.tasks.lifetime.count_connection(-1) == 0 && !service.tasks.is_empty() {
+            service.tasks.shared.events.containerd_disconnected();
         }
     });
 }
 
-async fn converse(service: &Rc<Service>, stream: UnixStream) {
+async fn serve_connection(service: &Rc<Service>, stream: UnixStream) {
     let (mut reader, writer) = stream.into_split();
     let writer = Rc::new(Mutex::new(writer));
     let open = watch::Sender::new(());
@@ -101,14 +101,14 @@ async fn converse(service: &Rc<Service>, stream: UnixStream) {
         }
         let (service, writer, connection) =
             (Rc::clone(service), Rc::clone(&writer), open.subscribe());
-        service.lifetime.count_call(1);
+        service.tasks.lifetime.count_call(1);
         spawn_local(async move {
             let result = answer(&service, body, connection).await;
             match wire::response(header.stream_id, result) {
                 Ok(frame) => drop(writer.lock().await.write_all(&frame).await),
                 Err(error) => log::error!("encode a response: {error:#}"),
             }
-            service.lifetime.count_call(-1);
+            service.tasks.lifetime.count_call(-1);
         });
     }
 }
@@ -117,21 +117,21 @@ async fn answer(
     service: &Service,
     body: Option<Vec<u8>>,
     connection: watch::Receiver<()>,
-) -> Result<Vec<u8>, Fault> {
-    let body =
-        body.ok_or_else(|| Kind::ResourceExhausted.because("the request is larger than 4 MiB"))?;
-    let request =
-        Request::parse_from_bytes(&body).map_err(|error| Kind::InvalidArgument.because(error))?;
+) -> Result<Vec<u8>, Status> {
+    let body = body
+        .ok_or_else(|| Status::new(Code::ResourceExhausted, "the request is larger than 4 MiB"))?;
+    let request = Request::parse_from_bytes(&body)
+        .map_err(|error| Status::new(Code::InvalidArgument, error))?;
     drop(body);
     let timeout = u64::try_from(request.timeout_nano).ok().filter(|&nanoseconds| nanoseconds > 0);
     let deadline = timeout
         .and_then(|nanoseconds| Instant::now().checked_add(Duration::from_nanos(nanoseconds)));
     let result =
-        service.dispatch(&request, Call { connection, deadline }).await.map_err(Fault::from);
+        service.dispatch(&request, Call { connection, deadline }).await.map_err(Status::from);
     match &result {
-        // The caller has the error; only what it cannot have caused is worth the operator's time.
-        Err(fault) if fault.kind == Kind::Unknown => log::warn!("{}: {fault}", request.method),
-        Err(fault) => log::debug!("{}: {fault}", request.method),
+        // The caller gets every error, so only those that it cannot have caused are warnings.
+        Err(status) if status.code == Code::Unknown => log::warn!("{}: {status}", request.method),
+        Err(status) => log::debug!("{}: {status}", request.method),
         Ok(_) => log::debug!("{}", request.method),
     }
     result

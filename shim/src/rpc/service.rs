@@ -3,7 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use containerd_shim_protos::api::{self, Empty, Status};
+use berth_engine::Bundle;
+use berth_engine::snapshot::Mount;
+use berth_io::{Endpoints, WindowSize};
+use containerd_shim_protos::api::{self, Empty};
 use containerd_shim_protos::events::task::{TaskCreate, TaskIO};
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use containerd_shim_protos::protobuf::{Message, MessageField};
@@ -11,17 +14,13 @@ use containerd_shim_protos::shim::oci::ProcessDetails;
 use ttrpc::Request;
 
 use super::call::Call;
-use super::lifetime::Lifetime;
-use crate::VERSION;
-use crate::bundle::Bundle;
-use crate::cgroup::controls;
-use crate::fault::{Fault, Kind};
+use crate::metrics;
 use crate::options::{self, Options};
 use crate::socket::Socket;
-use crate::stdio::{Endpoints, WindowSize};
-use crate::task::{Phase, Registry};
-use crate::wire::{SHIM, pack};
-use crate::worker::{Create, Mount};
+use crate::status::{Code, Status};
+use crate::task::{CreateTask, Phase, Registry};
+use crate::wire::{BERTH_SERVICE, pack};
+use crate::worker::Create;
 
 /// Version 2 is the one that every containerd from 1.6 on accepts.
 const TASK: &str = "containerd.task.v2.Task";
@@ -32,14 +31,13 @@ pub struct Service {
     pub socket: Socket,
     /// Where containerd keeps the bundles of this namespace, each under its container's id.
     pub bundles: PathBuf,
-    pub lifetime: Lifetime,
 }
 
 impl Service {
     pub async fn dispatch(&self, request: &Request, call: Call) -> Result<Vec<u8>> {
         let (service, method) = (request.service.as_str(), request.method.as_str());
         if service == TASK {
-            self.socket.reached();
+            self.socket.mark_reached();
         }
         // containerd makes only the other calls of its own accord, when it reconnects.
         if service == TASK
@@ -49,19 +47,20 @@ impl Service {
         }
         // The long calls are boxed, so that a pending Wait does not take as much memory as they do.
         match (service, method) {
-            (SHIM, "Lease") => {
+            (BERTH_SERVICE, "Lease") => {
                 let id = str::from_utf8(&request.payload)?;
-                self.lifetime
-                    .lease(id.to_owned(), Some(self.bundles.join(id)).filter(|it| it.exists()));
+                let bundle =
+                    Some(self.bundles.join(id)).filter(|dir| dir.exists()).map(Bundle::new);
+                self.tasks.lifetime.add_pending(id.to_owned(), bundle);
                 Ok(Vec::new())
             }
-            (SHIM, "Ping") => {
-                self.tasks.forget_removed();
+            (BERTH_SERVICE, "Ping") => {
+                self.tasks.drop_abandoned();
                 Ok(Vec::new())
             }
-            (SHIM, "Account") => {
+            (BERTH_SERVICE, "Account") => {
                 let container = self.tasks.get(str::from_utf8(&request.payload)?)?;
-                Ok(serde_json::to_vec(&container.account())?)
+                Ok(serde_json::to_vec(&container.counters())?)
             }
             (TASK, "Create") => encode(Box::pin(self.create(decode(request)?, call)).await),
             (TASK, "Start") => encode(Box::pin(self.start(decode(request)?, call)).await),
@@ -84,9 +83,11 @@ impl Service {
             (TASK, "Stats") => encode(self.stats(&decode(request)?)),
             (TASK, "Connect") => encode(Ok(self.connect(&decode(request)?))),
             (TASK, "Shutdown") => encode(Ok(self.shutdown(&decode(request)?))),
-            _ => Err(Kind::Unimplemented
-                .because(format_args!("berth does not serve {service:?} {method:?}"))
-                .into()),
+            _ => Err(Status::new(
+                Code::Unimplemented,
+                format_args!("berth does not serve {service:?} {method:?}"),
+            )
+            .into()),
         }
     }
 
@@ -95,7 +96,7 @@ impl Service {
         request: api::CreateTaskRequest,
         call: Call,
     ) -> Result<api::CreateTaskResponse> {
-        self.lifetime.end_lease(&request.id);
+        self.tasks.lifetime.remove_pending(&request.id);
         let api::CreateTaskRequest {
             id,
             bundle,
@@ -108,51 +109,29 @@ impl Service {
             checkpoint,
             ..
         } = request;
-        let mount = |mount: &api::Mount| Mount {
-            kind: mount.type_.clone(),
-            source: mount.source.clone(),
-            target: mount.target.clone(),
-            options: mount.options.clone(),
-        };
-        let io = TaskIO {
-            stdin: stdin.clone(),
-            stdout: stdout.clone(),
-            stderr: stderr.clone(),
-            terminal,
-            ..Default::default()
-        };
-        let endpoints = Endpoints { stdin, stdout, stderr, terminal };
+        let endpoints = Endpoints::new(stdin.clone(), stdout.clone(), stderr.clone(), terminal);
         let job = Create {
             namespace: self.tasks.shared.namespace.clone(),
             id: id.clone(),
-            rootfs: rootfs.iter().map(mount).collect(),
+            rootfs: rootfs.iter().map(snapshot_mount).collect(),
             terminal,
             options: Options::decode(&options)?,
-            restore: checkpoint.clone(),
+            checkpoint: Some(checkpoint.clone()).filter(|dir| !dir.is_empty()),
             outputs: endpoints.outputs()?,
         };
-        let container =
-            self.tasks.create(Bundle::new(&bundle), job, endpoints, call.abandoned()).await?;
-        // Nothing has been awaited since the container came to exist, so this event is its first.
-        let pid = container.init.pid();
-        let event = TaskCreate {
-            container_id: id,
-            bundle,
-            rootfs,
-            io: Some(io).into(),
-            checkpoint,
-            pid,
-            ..Default::default()
-        };
-        self.tasks.shared.events.publish(container.id(), &event);
-        Ok(api::CreateTaskResponse { pid, ..Default::default() })
+        let io = Some(TaskIO { stdin, stdout, stderr, terminal, ..Default::default() }).into();
+        let event =
+            TaskCreate { container_id: id, bundle, rootfs, io, checkpoint, ..Default::default() };
+        let request = CreateTask { bundle: Bundle::new(&event.bundle), job, endpoints, event };
+        let container = self.tasks.create(request, call.cancelled()).await?;
+        Ok(api::CreateTaskResponse { pid: container.init.pid(), ..Default::default() })
     }
 
     async fn start(&self, request: api::StartRequest, call: Call) -> Result<api::StartResponse> {
         let container = self.tasks.get(&request.id)?;
         let pid = match request.exec_id.as_str() {
             "" => container.start_init().await?,
-            exec_id => container.start_exec(container.process(exec_id)?, call.abandoned()).await?,
+            exec_id => container.start_exec(container.process(exec_id)?, call.cancelled()).await?,
         };
         Ok(api::StartResponse { pid, ..Default::default() })
     }
@@ -161,16 +140,16 @@ impl Service {
         let container = self.tasks.get(&request.id)?;
         let process = container.process(&request.exec_id)?;
         let status = match process.phase() {
-            Phase::Created | Phase::Starting => Status::CREATED,
+            Phase::Created | Phase::Starting => api::Status::CREATED,
             Phase::Running | Phase::Paused if container.init.phase() == Phase::Paused => {
-                Status::PAUSED
+                api::Status::PAUSED
             }
-            Phase::Running | Phase::Paused | Phase::Exiting(_) => Status::RUNNING,
+            Phase::Running | Phase::Paused | Phase::Exiting(_) => api::Status::RUNNING,
             // As under the stock shim, an exec that could not be started stays so.
-            Phase::Stopped(_) if process.pid() == 0 => Status::CREATED,
-            Phase::Stopped(_) => Status::STOPPED,
+            Phase::Stopped(_) if process.pid() == 0 => api::Status::CREATED,
+            Phase::Stopped(_) => api::Status::STOPPED,
         };
-        let Endpoints { stdin, stdout, stderr, terminal } = process.endpoints.clone();
+        let Endpoints { stdin, stdout, stderr, terminal, .. } = process.endpoints.clone();
         let exit = process.phase().exit();
         Ok(api::StateResponse {
             id: process.id.clone(),
@@ -193,7 +172,7 @@ impl Service {
         let exit = tokio::select! {
             biased;
             exit = process.wait() => exit,
-            fault = call.abandoned() => return Err(fault.into()),
+            status = call.cancelled() => return Err(status.into()),
         };
         Ok(api::WaitResponse {
             exit_status: exit.status,
@@ -204,9 +183,11 @@ impl Service {
 
     async fn kill(&self, request: api::KillRequest) -> Result<Empty> {
         if request.signal > MAX_SIGNAL {
-            return Err(Kind::InvalidArgument
-                .because(format_args!("{} is not a signal", request.signal))
-                .into());
+            return Err(Status::new(
+                Code::InvalidArgument,
+                format_args!("{} is not a signal", request.signal),
+            )
+            .into());
         }
         let container = self.tasks.get(&request.id)?;
         container.kill(&*container.process(&request.exec_id)?, request.signal, request.all).await?;
@@ -233,7 +214,7 @@ impl Service {
     fn exec(&self, request: api::ExecProcessRequest) -> Result<Empty> {
         let api::ExecProcessRequest { id, exec_id, terminal, stdin, stdout, stderr, spec, .. } =
             request;
-        let endpoints = Endpoints { stdin, stdout, stderr, terminal };
+        let endpoints = Endpoints::new(stdin, stdout, stderr, terminal);
         self.tasks.get(&id)?.add_exec(exec_id, endpoints, json(spec, "process")?)?;
         Ok(Empty::new())
     }
@@ -242,13 +223,13 @@ impl Service {
         let container = self.tasks.get(&request.id)?;
         let mut pids = container.cgroup.processes()?;
         if pids.is_empty() {
-            // A restarting containerd takes a task without processes for a leak, and its exit
-            // status would go with it.
+            // A restarting containerd deletes a task that has no processes (`ShimManager.loadShim`),
+            // and its exit status would be lost.
             pids.push(container.init.pid());
         }
         let execs = container.execs();
         let describe = |pid| {
-            let exec = execs.iter().find(|exec| exec.pid() == pid && !exec.phase().is_dead());
+            let exec = execs.iter().find(|exec| exec.pid() == pid && !exec.phase().has_exited());
             let details =
                 exec.map(|exec| ProcessDetails { exec_id: exec.id.clone(), ..Default::default() });
             let info = details.map(|details| pack("containerd.runc.v1.ProcessDetails", &details));
@@ -268,10 +249,13 @@ impl Service {
     fn resize_pty(&self, request: &api::ResizePtyRequest) -> Result<Empty> {
         let cells = |count: u32| {
             u16::try_from(count).map_err(|_| {
-                Kind::InvalidArgument.because(format_args!("a terminal cannot be {count} across"))
+                Status::new(
+                    Code::InvalidArgument,
+                    format_args!("a terminal cannot be {count} across"),
+                )
             })
         };
-        let size = WindowSize { rows: cells(request.height)?, columns: cells(request.width)? };
+        let size = WindowSize::new(cells(request.height)?, cells(request.width)?);
         self.tasks
             .get(&request.id)?
             .process(&request.exec_id)?
@@ -289,11 +273,14 @@ impl Service {
     }
 
     async fn update(&self, request: api::UpdateTaskRequest) -> Result<Empty> {
-        if let Some(key) = request.annotations.keys().find(|key| berth_config::Request::is_key(key))
+        if let Some(key) =
+            request.annotations.keys().find(|key| berth_config::request::Request::is_key(key))
         {
-            return Err(Kind::InvalidArgument
-                .because(format_args!("annotation {key:?} cannot be updated"))
-                .into());
+            return Err(Status::new(
+                Code::InvalidArgument,
+                format_args!("annotation {key:?} cannot be updated"),
+            )
+            .into());
         }
         self.tasks.get(&request.id)?.update(json(request.resources, "resources")?).await?;
         Ok(Empty::new())
@@ -306,7 +293,7 @@ impl Service {
     }
 
     fn stats(&self, request: &api::StatsRequest) -> Result<api::StatsResponse> {
-        let stats = controls(&self.tasks.get(&request.id)?.cgroup).stats()?;
+        let stats = metrics::read(&self.tasks.get(&request.id)?.cgroup)?;
         Ok(api::StatsResponse { stats: Some(stats).into(), ..Default::default() })
     }
 
@@ -314,20 +301,29 @@ impl Service {
         api::ConnectResponse {
             shim_pid: std::process::id(),
             task_pid: self.tasks.get(&request.id).map_or(0, |container| container.init.pid()),
-            version: VERSION.to_owned(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
             ..Default::default()
         }
     }
 
     fn shutdown(&self, request: &api::ShutdownRequest) -> Empty {
-        self.lifetime.dismiss(&request.id);
+        self.tasks.lifetime.request_shutdown(&request.id);
         Empty::new()
     }
 }
 
-fn decode<M: Message>(request: &Request) -> Result<M, Fault> {
+fn snapshot_mount(message: &api::Mount) -> Mount {
+    let mut mount = Mount::default();
+    mount.kind.clone_from(&message.type_);
+    mount.source.clone_from(&message.source);
+    mount.target.clone_from(&message.target);
+    mount.options.clone_from(&message.options);
+    mount
+}
+
+fn decode<M: Message>(request: &Request) -> Result<M, Status> {
     M::parse_from_bytes(&request.payload)
-        .map_err(|error| Kind::InvalidArgument.because(format_args!("{}: {error}", M::NAME)))
+        .map_err(|error| Status::new(Code::InvalidArgument, format_args!("{}: {error}", M::NAME)))
 }
 
 fn encode(response: Result<impl Message>) -> Result<Vec<u8>> {
@@ -335,9 +331,9 @@ fn encode(response: Result<impl Message>) -> Result<Vec<u8>> {
 }
 
 /// Parts of a spec travel as JSON inside an `Any`.
-fn json(any: MessageField<Any>, what: &str) -> Result<String, Fault> {
+fn json(any: MessageField<Any>, what: &str) -> Result<String, Status> {
     let text = any.into_option().and_then(|any| String::from_utf8(any.value).ok());
     text.ok_or_else(|| {
-        Kind::InvalidArgument.because(format_args!("the request has no {what} in JSON"))
+        Status::new(Code::InvalidArgument, format_args!("the request has no {what} in JSON"))
     })
 }

@@ -1,4 +1,4 @@
-//! Task events, sent to containerd in order from a queue that outlasts its restarts.
+//! Task events, sent to containerd in order from a queue that survives its restarts.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -60,7 +60,7 @@ struct Queued {
 /// Whether anyone can be listening. containerd keeps no event for a subscriber that is away, and
 /// Docker learns of exits in no other way.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Audience {
+enum Subscribers {
     Present,
     /// containerd went away at this time.
     Gone(SystemTime),
@@ -77,19 +77,19 @@ pub struct Events {
     socket: PathBuf,
     namespace: String,
     queue: RefCell<VecDeque<Rc<Queued>>>,
-    audience: Cell<Audience>,
-    /// Rung whenever the queue or the audience changes.
+    subscribers: Cell<Subscribers>,
+    /// Notified whenever the queue or `subscribers` changes.
     changed: Notify,
 }
 
 impl Events {
     pub fn new(socket: PathBuf, namespace: String) -> Rc<Self> {
-        let audience = Cell::new(Audience::Present);
+        let subscribers = Cell::new(Subscribers::Present);
         Rc::new(Self {
             socket,
             namespace,
             queue: RefCell::default(),
-            audience,
+            subscribers,
             changed: Notify::new(),
         })
     }
@@ -116,10 +116,10 @@ impl Events {
         self.changed.notify_waiters();
     }
 
-    /// Waits, at most for `patience`, until containerd has all of a container's events.
-    pub async fn flush(&self, container: &str, patience: Duration) -> bool {
+    /// Waits, at most for `limit`, until containerd has all of a container's events.
+    pub async fn flush(&self, container: &str, limit: Duration) -> bool {
         let is_sent = || self.queue.borrow().iter().all(|queued| queued.container != container);
-        timeout(patience, self.until(is_sent)).await.is_ok()
+        timeout(limit, self.until(is_sent)).await.is_ok()
     }
 
     /// Drops a deleted container's events. Docker reuses an id when it restarts a container, and
@@ -130,31 +130,33 @@ impl Events {
     }
 
     /// containerd's last connection has closed under running tasks.
-    pub fn engine_left(&self) {
-        self.catch_up();
-        self.set_audience(match self.audience.get() {
-            Audience::Gone(gone) | Audience::Returning { gone, .. } => Audience::Gone(gone),
-            Audience::Present | Audience::Due(_) => Audience::Gone(SystemTime::now()),
+    pub fn containerd_disconnected(&self) {
+        self.expire_wait();
+        self.set_subscribers(match self.subscribers.get() {
+            Subscribers::Gone(gone) | Subscribers::Returning { gone, .. } => {
+                Subscribers::Gone(gone)
+            }
+            Subscribers::Present | Subscribers::Due(_) => Subscribers::Gone(SystemTime::now()),
         });
     }
 
-    pub fn engine_connected(&self) {
-        if let Audience::Gone(gone) = self.audience.get() {
-            self.set_audience(Audience::Returning { gone, seen: SystemTime::now() });
+    pub fn containerd_connected(&self) {
+        if let Subscribers::Gone(gone) = self.subscribers.get() {
+            self.set_subscribers(Subscribers::Returning { gone, seen: SystemTime::now() });
         }
     }
 
     /// A call has come that only containerd's client would cause, so that client is back.
     pub fn client_called(&self) {
-        self.catch_up();
-        if let Audience::Returning { .. } = self.audience.get() {
-            self.set_audience(Audience::Due(SystemTime::now() + RESUBSCRIBE));
+        self.expire_wait();
+        if let Subscribers::Returning { .. } = self.subscribers.get() {
+            self.set_subscribers(Subscribers::Due(SystemTime::now() + RESUBSCRIBE));
         }
     }
 
     /// Whether containerd is away, or so recently back that its clients may still be.
-    pub fn engine_is_away(&self) -> bool {
-        matches!(self.audience.get(), Audience::Gone(_))
+    pub fn containerd_is_away(&self) -> bool {
+        matches!(self.subscribers.get(), Subscribers::Gone(_))
             || self.time_until_due().is_some_and(|wait| !wait.is_zero())
     }
 
@@ -163,7 +165,8 @@ impl Events {
         let mut retry = FIRST_RETRY;
         loop {
             let can_send = || {
-                !self.queue.borrow().is_empty() && !matches!(self.audience.get(), Audience::Gone(_))
+                !self.queue.borrow().is_empty()
+                    && !matches!(self.subscribers.get(), Subscribers::Gone(_))
             };
             self.until(can_send).await;
             match self.send_queue().await {
@@ -182,16 +185,18 @@ impl Events {
         let mut client = Client::new(UnixStream::connect(&self.socket).await?);
         loop {
             let _ = timeout(LINGER, self.until(|| !self.queue.borrow().is_empty())).await;
-            let audience = self.audience.get();
+            let subscribers = self.subscribers.get();
             if let Some(wait) = self.time_until_due() {
-                let _ = timeout(wait, self.until(|| self.audience.get() != audience)).await;
-                if self.audience.get() == audience {
-                    self.set_audience(Audience::Present);
+                let _ = timeout(wait, self.until(|| self.subscribers.get() != subscribers)).await;
+                if self.subscribers.get() == subscribers {
+                    self.set_subscribers(Subscribers::Present);
                 }
                 return Ok(());
             }
             let next = self.queue.borrow().front().cloned();
-            let Some(next) = next.filter(|_| audience == Audience::Present) else { return Ok(()) };
+            let Some(next) = next.filter(|_| subscribers == Subscribers::Present) else {
+                return Ok(());
+            };
             if let Err(refusal) = client.call(SERVICE, "Forward", next.request.clone()).await? {
                 log::error!("containerd refused an event of {}: {refusal}", next.container);
             }
@@ -202,10 +207,10 @@ impl Events {
 
     /// How long clients may still need, if containerd has just returned.
     fn time_until_due(&self) -> Option<Duration> {
-        let due = match self.audience.get() {
-            Audience::Present | Audience::Gone(_) => return None,
-            Audience::Due(due) => due,
-            Audience::Returning { gone, seen } => {
+        let due = match self.subscribers.get() {
+            Subscribers::Present | Subscribers::Gone(_) => return None,
+            Subscribers::Due(due) => due,
+            Subscribers::Returning { gone, seen } => {
                 // containerd connects to its shims first, and opens its sockets later.
                 let opened =
                     self.socket.metadata().and_then(|meta| meta.modified()).unwrap_or(seen);
@@ -221,14 +226,14 @@ impl Events {
     }
 
     /// Ends a wait for clients that has run out while there was nothing to send.
-    fn catch_up(&self) {
+    fn expire_wait(&self) {
         if self.time_until_due() == Some(Duration::ZERO) {
-            self.set_audience(Audience::Present);
+            self.set_subscribers(Subscribers::Present);
         }
     }
 
-    fn set_audience(&self, audience: Audience) {
-        self.audience.set(audience);
+    fn set_subscribers(&self, subscribers: Subscribers) {
+        self.subscribers.set(subscribers);
         self.changed.notify_waiters();
     }
 
@@ -241,7 +246,7 @@ impl Events {
 
 /// The longest that a gRPC client waits between two attempts, `outage` after it lost its server.
 /// Its delay starts at 1 s and grows by 1.6, which makes it 0.6 times the time so far plus 1 s,
-/// give or take a fifth. Docker caps it at a minute.
+/// with 20% jitter (doc/connection-backoff.md in gRPC). Docker caps it at a minute.
 fn redial_delay(outage: Duration) -> Duration {
     let delay = (outage.as_secs_f64() * 0.6 + 1.0).min(60.0) * 1.2;
     Duration::from_secs_f64(delay) + RESUBSCRIBE
@@ -255,13 +260,13 @@ mod tests {
     fn an_outage_that_ended_long_ago_delays_nothing_after_the_next() {
         let events = Events::new("/missing".into(), String::new());
         let long_ago = SystemTime::now() - Duration::from_secs(86_400);
-        events.set_audience(Audience::Returning { gone: long_ago, seen: long_ago });
-        events.engine_left();
-        events.engine_connected();
+        events.set_subscribers(Subscribers::Returning { gone: long_ago, seen: long_ago });
+        events.containerd_disconnected();
+        events.containerd_connected();
         assert!(events.time_until_due().unwrap() < redial_delay(Duration::from_secs(60)));
 
-        events.set_audience(Audience::Returning { gone: long_ago, seen: long_ago });
+        events.set_subscribers(Subscribers::Returning { gone: long_ago, seen: long_ago });
         events.client_called();
-        assert!(!events.engine_is_away());
+        assert!(!events.containerd_is_away());
     }
 }

@@ -4,15 +4,18 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use berth_hooks::cgroup::Cgroup;
+use berth_cgroups::{Cgroup, KernelLog, OomNotifier};
+use berth_io::ready;
+use berth_sys::describe;
 use containerd_shim_protos::events::task::TaskOOM;
+use tokio::io::Interest;
 use tokio::task::JoinSet;
 
-use super::Events;
+use super::events::Events;
 use super::process::Process;
-use crate::cgroup::{Alarm, Controls, KernelLog, controls};
 
-/// On v1 the alarm goes off before a victim has been chosen, let alone counted.
+/// On v1 the notification comes before a victim has been chosen and counted
+/// (`mem_cgroup_oom_notify` in mm/memcontrol-v1.c).
 const RECHECKS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(200)];
 
 /// Watches one container until it is dropped.
@@ -23,7 +26,7 @@ pub struct OomWatch {
 
 struct Counter {
     id: String,
-    controls: Box<dyn Controls>,
+    cgroup: Cgroup,
     /// For when systemd has removed the cgroup.
     log: Option<RefCell<KernelLog>>,
     events: Rc<Events>,
@@ -32,19 +35,22 @@ struct Counter {
 
 impl OomWatch {
     pub fn start(init: &Process, cgroup: &Cgroup, events: Rc<Events>) -> Self {
-        let (id, controls) = (&init.id, controls(cgroup));
-        let alarm = controls.oom_alarm();
-        let reported = Cell::new(controls.oom_kills().unwrap_or(0));
-        let log = cgroup.scope().and_then(|_| {
+        let id = &init.id;
+        let notifier = cgroup.oom_notifier();
+        let reported = Cell::new(cgroup.oom_kills().unwrap_or(0));
+        let log = cgroup.is_scope().then(|| {
             let opened = KernelLog::open(cgroup.path().leaf(), init.pid());
             opened.inspect_err(|error| log::debug!("open the kernel's log: {error}")).ok()
         });
-        let log = log.map(RefCell::new);
-        let counter = Rc::new(Counter { id: id.clone(), controls, log, events, reported });
+        let log = log.flatten().map(RefCell::new);
+        let counter =
+            Rc::new(Counter { id: id.clone(), cgroup: cgroup.clone(), log, events, reported });
         let mut task = JoinSet::new();
-        match alarm {
-            Ok(alarm) => drop(task.spawn_local(Rc::clone(&counter).follow(alarm))),
-            Err(error) => log::warn!("{id}: OOM kills will be noticed only at an exit: {error:#}"),
+        match notifier {
+            Ok(notifier) => drop(task.spawn_local(Rc::clone(&counter).watch(notifier))),
+            Err(error) => {
+                log::warn!("{id}: OOM kills will be noticed only at an exit: {}", describe(&error))
+            }
         }
         Self { counter, _task: task }
     }
@@ -57,8 +63,10 @@ impl OomWatch {
 }
 
 impl Counter {
-    async fn follow(self: Rc<Self>, alarm: Alarm) {
-        while alarm.rung().await.is_ok() {
+    async fn watch(self: Rc<Self>, notifier: OomNotifier) {
+        let interest =
+            if notifier.uses_pollpri() { Interest::PRIORITY } else { Interest::READABLE };
+        while ready(&notifier, interest).await.and_then(|()| notifier.rearm()).is_ok() {
             for pause in RECHECKS {
                 if self.check() {
                     break;
@@ -71,7 +79,7 @@ impl Counter {
 
     fn check(&self) -> bool {
         let logged = || Some(self.log.as_ref()?.borrow_mut().oom_kills());
-        let kills = self.controls.oom_kills().or_else(logged).unwrap_or(0);
+        let kills = self.cgroup.oom_kills().or_else(logged).unwrap_or(0);
         let grew = kills > self.reported.get();
         if grew {
             self.reported.set(kills);

@@ -1,17 +1,17 @@
 //! A process's life as a function of values.
 
-use crate::fault::{Fault, Kind};
-use crate::reaper::Exit;
+use crate::exit::Exit;
+use crate::status::{Code, Status};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
     Created,
-    /// An exit waits for this to end, so that it is never announced before the start.
+    /// An exit waits for this to end, so that it is never published before the start.
     Starting,
     Running,
     /// Only init is ever paused; its execs are frozen with it.
     Paused,
-    /// Dead, but not yet announced: its output, its execs and its CPUs come first.
+    /// Exited, but not yet published: its output, its execs and its CPUs come first.
     Exiting(Exit),
     Stopped(Exit),
 }
@@ -22,43 +22,42 @@ pub enum Event {
     Started,
     Pause,
     Resume,
-    Died(Exit),
-    /// Everything that precedes the announcement has been done.
-    Settled,
-    /// An exec that never came to run is given up.
-    Abandon(Exit),
+    Exited(Exit),
+    /// Everything that must precede the `TaskExit` event has been done, and it has been published.
+    Published,
+    /// An exec that never ran is deleted, or has failed to start.
+    Cancel(Exit),
 }
 
 impl Phase {
-    pub fn next(self, event: Event) -> Result<Self, Fault> {
-        use Event::{Abandon, Died, Pause, Resume, Settled, Start, Started};
+    pub fn next(self, event: Event) -> Result<Self, Status> {
+        use Event::{Cancel, Exited, Pause, Published, Resume, Start, Started};
         use Phase::{Created, Exiting, Paused, Running, Starting, Stopped};
         let action = match (self, event) {
             (Created, Start) => return Ok(Starting),
             (Starting, Started) | (Paused, Resume) => return Ok(Running),
             (Running, Pause) => return Ok(Paused),
             // Init can be killed before anyone starts it.
-            (Created | Running | Paused, Died(exit)) => return Ok(Exiting(exit)),
-            (Exiting(exit), Settled) | (Created | Starting, Abandon(exit)) => {
+            (Created | Running | Paused, Exited(exit)) => return Ok(Exiting(exit)),
+            (Exiting(exit), Published) | (Created | Starting, Cancel(exit)) => {
                 return Ok(Stopped(exit));
             }
             // The first report wins.
-            (Exiting(_) | Stopped(_), Died(_)) | (Stopped(_), Abandon(_)) => return Ok(self),
+            (Exiting(_) | Stopped(_), Exited(_)) | (Stopped(_), Cancel(_)) => return Ok(self),
 
             (Starting | Running | Paused | Exiting(_) | Stopped(_), Start) => "start",
             (Created | Running | Paused | Exiting(_) | Stopped(_), Started) => "finish starting",
             (Created | Starting | Paused | Exiting(_) | Stopped(_), Pause) => "pause",
             (Created | Starting | Running | Exiting(_) | Stopped(_), Resume) => "resume",
-            (Running | Paused | Exiting(_), Abandon(_)) => "delete",
-            (Starting, Died(_)) | (Created | Starting | Running | Paused | Stopped(_), Settled) => {
-                "stop"
-            }
+            (Running | Paused | Exiting(_), Cancel(_)) => "delete",
+            (Starting, Exited(_))
+            | (Created | Starting | Running | Paused | Stopped(_), Published) => "stop",
         };
-        Err(self.refuse(action))
+        Err(self.refusal(action))
     }
 
     /// The error for an `action` that this phase does not allow.
-    pub fn refuse(self, action: &str) -> Fault {
+    pub fn refusal(self, action: &str) -> Status {
         let state = match self {
             Self::Created => "not started",
             Self::Starting => "starting",
@@ -66,10 +65,13 @@ impl Phase {
             Self::Paused => "paused",
             Self::Exiting(_) | Self::Stopped(_) => "stopped",
         };
-        Kind::FailedPrecondition.because(format_args!("cannot {action} a process that is {state}"))
+        Status::new(
+            Code::FailedPrecondition,
+            format_args!("cannot {action} a process that is {state}"),
+        )
     }
 
-    /// The exit, once it has been announced.
+    /// The exit, once it has been published.
     pub fn exit(self) -> Option<Exit> {
         match self {
             Self::Stopped(exit) => Some(exit),
@@ -79,7 +81,7 @@ impl Phase {
         }
     }
 
-    pub fn is_dead(self) -> bool {
+    pub fn has_exited(self) -> bool {
         matches!(self, Self::Exiting(_) | Self::Stopped(_))
     }
 }
@@ -92,31 +94,40 @@ mod tests {
         Exit { status, at: std::time::SystemTime::UNIX_EPOCH }
     }
 
-    fn after(events: &[Event]) -> Result<Phase, Fault> {
+    fn after(events: &[Event]) -> Result<Phase, Status> {
         events.iter().try_fold(Phase::Created, |phase, &event| phase.next(event))
     }
 
     #[test]
     fn exit_before_start_keeps_its_code() {
-        assert_eq!(after(&[Event::Died(exit(137)), Event::Settled]), Ok(Phase::Stopped(exit(137))));
-        let late_start = after(&[Event::Died(exit(137)), Event::Start]).unwrap_err();
+        assert_eq!(
+            after(&[Event::Exited(exit(137)), Event::Published]),
+            Ok(Phase::Stopped(exit(137)))
+        );
+        let late_start = after(&[Event::Exited(exit(137)), Event::Start]).unwrap_err();
         assert_eq!(
             late_start,
-            Kind::FailedPrecondition.because("cannot start a process that is stopped")
+            Status::new(Code::FailedPrecondition, "cannot start a process that is stopped")
         );
     }
 
     #[test]
     fn no_order_of_events_changes_an_exit_or_revives_a_process() {
-        let mut rng = fastrand::Rng::with_seed(3);
-        let mut stopped = 0;
-        for _ in 0..2000 {
+        let stopped = std::cell::Cell::new(0);
+        berth_fuzz::check_cases(2000, proptest::collection::vec(0..7_usize, 12), |choices| {
             let mut phase = Phase::Created;
-            for step in 0..12 {
-                use Event::{Abandon, Died, Pause, Resume, Settled, Start, Started};
-                let events =
-                    [Start, Started, Pause, Resume, Died(exit(step)), Settled, Abandon(exit(step))];
-                let next = phase.next(events[rng.usize(..events.len())]).unwrap_or(phase);
+            for (step, choice) in (0..).zip(choices) {
+                use Event::{Cancel, Exited, Pause, Published, Resume, Start, Started};
+                let events = [
+                    Start,
+                    Started,
+                    Pause,
+                    Resume,
+                    Exited(exit(step)),
+                    Published,
+                    Cancel(exit(step)),
+                ];
+                let next = phase.next(events[choice]).unwrap_or(phase);
                 match phase {
                     Phase::Stopped(_) => assert_eq!(next, phase),
                     Phase::Exiting(first) => {
@@ -127,8 +138,9 @@ mod tests {
                 }
                 phase = next;
             }
-            stopped += u32::from(phase.exit().is_some());
-        }
-        assert!(stopped > 1000, "only {stopped} lives reached their end");
+            stopped.set(stopped.get() + u32::from(phase.exit().is_some()));
+        });
+        let stopped = stopped.get();
+        assert!(stopped > 1000, "only {stopped} processes stopped");
     }
 }

@@ -3,17 +3,17 @@
 use std::cell::{Cell, OnceCell, RefCell};
 
 use anyhow::{Context, Result, bail};
+use berth_io::{Endpoints, StreamCounters, Streams, WindowSize, ready};
+use berth_sys::Channel;
+use berth_sys::process::SIGKILL;
 use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::sync::watch;
 
 use super::phase::{Event, Phase};
-use crate::channel::Channel;
-use crate::fault::{Fault, Kind};
-use crate::ready::ready;
-use crate::reaper::{Child, Death, Exit};
-use crate::stdio::{Endpoints, Streams, Tally, WindowSize};
-use crate::sys::SIGKILL;
+use crate::exit::Exit;
+use crate::reaper::{Child, ExitInfo};
+use crate::status::{Code, Status};
 use crate::worker::Launched;
 
 const MAX_REASON_BYTES: usize = 8 << 10;
@@ -26,7 +26,7 @@ pub struct Process {
     /// The JSON of an exec's OCI process, until it starts.
     definition: RefCell<String>,
     live: OnceCell<Live>,
-    gate: RefCell<Option<Channel>>,
+    start_socket: RefCell<Option<Channel>>,
     /// Requests that came before the process did.
     early_size: Cell<Option<WindowSize>>,
     early_close: Cell<bool>,
@@ -45,7 +45,7 @@ impl Process {
             phase: watch::Sender::new(Phase::Created),
             definition: RefCell::new(definition),
             live: OnceCell::new(),
-            gate: RefCell::default(),
+            start_socket: RefCell::default(),
             early_size: Cell::default(),
             early_close: Cell::default(),
         }
@@ -60,7 +60,7 @@ impl Process {
         self.child().map_or(0, Child::pid)
     }
 
-    /// Returns once the exit has been announced.
+    /// Returns once the exit has been published.
     pub async fn wait(&self) -> Exit {
         loop {
             if let Some(exit) = self.until(|phase| phase.exit().is_some()).await.exit() {
@@ -71,7 +71,7 @@ impl Process {
 
     pub fn resize(&self, size: WindowSize) -> Result<()> {
         self.early_size.set(Some(size));
-        self.live.get().map_or(Ok(()), |live| live.streams.resize(size))
+        Ok(self.live.get().map_or(Ok(()), |live| live.streams.resize(size))?)
     }
 
     pub fn close_stdin(&self) {
@@ -79,18 +79,18 @@ impl Process {
         self.live.get().inspect(|live| live.streams.close_stdin());
     }
 
-    /// A process that is only waiting for its exit to be announced takes the signal like a zombie,
-    /// so that engines go on to wait rather than to delete.
-    pub(super) fn signal(&self, signal: u32) -> Result<(), Fault> {
+    /// A process that is only waiting for its exit to be published takes the signal like a zombie,
+    /// so that clients go on to wait rather than to delete.
+    pub(super) fn signal(&self, signal: u32) -> Result<(), Status> {
         let live = match (self.phase(), self.live.get()) {
             (Phase::Stopped(_), _) => {
-                return Err(Kind::NotFound.because("process already finished"));
+                return Err(Status::new(Code::NotFound, "process already finished"));
             }
-            (phase, None) => return Err(phase.refuse("signal")),
+            (phase, None) => return Err(phase.refusal("signal")),
             (_, Some(live)) => live,
         };
         if signal == SIGKILL {
-            live.streams.hurry();
+            live.streams.note_killed();
         }
         Ok(live.child.signal(signal).with_context(|| format!("send signal {signal}"))?)
     }
@@ -99,7 +99,7 @@ impl Process {
         self.live.get().map(|live| &live.child)
     }
 
-    pub(super) fn advance(&self, event: Event) -> Result<(), Fault> {
+    pub(super) fn advance(&self, event: Event) -> Result<(), Status> {
         self.phase.send_replace(self.phase().next(event)?);
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Process {
         (self.definition.take(), self.early_size.take())
     }
 
-    /// Takes over a process that a worker has parked. On failure its gate, if it has one, closes.
+    /// Takes over a process that a worker has created. On failure its start socket, if it has one, closes.
     pub(super) fn attach(&self, launched: Launched, streams: Streams) -> Result<()> {
         if let Some(size) = self.early_size.get() {
             streams.resize(size)?;
@@ -123,21 +123,24 @@ impl Process {
         if self.early_close.get() {
             streams.close_stdin();
         }
-        launched.gate.iter().try_for_each(|gate| rustix::io::ioctl_fionbio(gate, true))?;
-        self.gate.replace(launched.gate.map(Channel::from));
+        launched
+            .start_socket
+            .iter()
+            .try_for_each(|start_socket| rustix::io::ioctl_fionbio(start_socket, true))?;
+        self.start_socket.replace(launched.start_socket.map(Channel::from));
         self.live.get_or_init(|| Live { child: launched.child, streams });
         Ok(())
     }
 
-    /// Lets a process that is at a gate go, and returns once it runs its program.
-    pub(super) async fn open_gate(&self) -> Result<()> {
-        let Some(gate) = self.gate.take() else { return Ok(()) };
-        gate.go().ok().context("the process died before it was started")?;
+    /// Starts a process that waits at its start socket, and returns once it runs its program.
+    pub(super) async fn start(&self) -> Result<()> {
+        let Some(start_socket) = self.start_socket.take() else { return Ok(()) };
+        start_socket.sync().ok().context("the process died before it was started")?;
         let mut reason = Vec::new();
         while reason.len() < MAX_REASON_BYTES {
-            ready(&gate, Interest::READABLE).await?;
+            ready(&start_socket, Interest::READABLE).await?;
             let mut chunk = [0; 512];
-            match rustix::io::read(&gate, &mut chunk) {
+            match rustix::io::read(&start_socket, &mut chunk) {
                 Ok(0) | Err(Errno::CONNRESET) => break,
                 Ok(count) => reason.extend(&chunk[..count]),
                 Err(Errno::AGAIN) => {}
@@ -150,27 +153,29 @@ impl Process {
         Ok(())
     }
 
-    /// Has a process that waits at its gate exit, if `signal` would end one of runc's there. It has no
-    /// handlers, and the kernel drops such signals for the init of a PID namespace.
-    pub(super) fn end_if_unstarted(&self, signal: u32) {
+    /// Makes a process that has not been started exit, if `signal` would kill `runc init` in the same
+    /// state. It has no handlers, and the kernel drops such signals for the init of a PID namespace
+    /// (pid_namespaces(7)).
+    pub(super) fn exit_if_unstarted(&self, signal: u32) {
         let fatal = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGABRT, libc::SIGTERM];
-        if let Some(gate) = self.gate.borrow().as_ref().filter(|_| fatal.contains(&(signal as i32)))
+        if let Some(start_socket) =
+            self.start_socket.borrow().as_ref().filter(|_| fatal.contains(&(signal as i32)))
         {
-            let _ = rustix::net::shutdown(gate, rustix::net::Shutdown::Write);
+            let _ = rustix::net::shutdown(start_socket, rustix::net::Shutdown::Write);
         }
     }
 
-    /// Returns when the process has died and its start, if under way, has been announced.
-    pub(super) async fn death(&self) -> Result<Death> {
-        let death = self.child().context("the process was never launched")?.death().await;
+    /// Returns when the process has died and its start, if under way, has been published.
+    pub(super) async fn exited(&self) -> Result<ExitInfo> {
+        let info = self.child().context("the process was never launched")?.exit_info().await;
         self.until(|phase| phase != Phase::Starting).await;
-        self.gate.take();
-        self.advance(Event::Died(death.exit))?;
-        Ok(death)
+        self.start_socket.take();
+        self.advance(Event::Exited(info.exit))?;
+        Ok(info)
     }
 
-    pub(super) fn tallies(&self) -> [Option<Tally>; 2] {
-        self.live.get().map(|live| live.streams.tallies()).unwrap_or_default()
+    pub(super) fn counters(&self) -> [Option<StreamCounters>; 2] {
+        self.live.get().map(|live| live.streams.counters()).unwrap_or_default()
     }
 
     pub(super) async fn close_streams(&self) {
@@ -179,9 +184,9 @@ impl Process {
         }
     }
 
-    pub(super) async fn settle_output(&self, engine_is_away: impl Fn() -> bool) {
+    pub(super) async fn drain_output(&self, reader_is_away: impl Fn() -> bool) {
         if let Some(live) = self.live.get() {
-            live.streams.settle(engine_is_away).await;
+            live.streams.drain(reader_is_away).await;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The server's containers by id, including those that are still coming or already going.
+//! The server's containers by id, including those that are being created or deleted.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -7,12 +7,12 @@ use std::rc::Rc;
 use anyhow::Result;
 use tokio::sync::{Mutex, Notify};
 
-use super::{Container, Shared};
-use crate::bundle::Bundle;
-use crate::fault::{Fault, Kind};
-use crate::reaper::Exit;
-use crate::stdio::Endpoints;
-use crate::worker::{Create, Job};
+use super::container::{Container, CreateTask};
+use super::lifetime::Lifetime;
+use super::shared::Shared;
+use crate::exit::Exit;
+use crate::status::{Code, Status};
+use crate::worker::Job;
 
 #[derive(Default)]
 struct Slot {
@@ -20,55 +20,58 @@ struct Slot {
     container: RefCell<Option<Rc<Container>>>,
     /// Held by the create or delete that is under way.
     busy: Mutex<()>,
-    unwanted: Notify,
+    delete_requested: Notify,
 }
 
 pub struct Registry {
     pub shared: Rc<Shared>,
+    pub lifetime: Lifetime,
     slots: RefCell<BTreeMap<String, Rc<Slot>>>,
 }
 
 impl Registry {
     pub fn new(shared: Shared) -> Self {
-        Self { shared: Rc::new(shared), slots: RefCell::default() }
+        Self { shared: Rc::new(shared), lifetime: Lifetime::default(), slots: RefCell::default() }
     }
 
     pub fn is_empty(&self) -> bool {
         self.slots.borrow().is_empty()
     }
 
-    pub fn get(&self, id: &str) -> Result<Rc<Container>, Fault> {
+    pub fn get(&self, id: &str) -> Result<Rc<Container>, Status> {
         self.slot(id)?.container.borrow().clone().ok_or_else(|| not_found(id))
     }
 
     /// Either the container exists afterwards, or nothing of it does.
     pub async fn create(
         &self,
-        bundle: Bundle,
-        request: Create,
-        endpoints: Endpoints,
-        cancelled: impl Future<Output = Fault>,
+        request: CreateTask,
+        cancelled: impl Future<Output = Status>,
     ) -> Result<Rc<Container>> {
-        let id = request.id.clone();
+        let (id, bundle) = (request.job.id.clone(), request.bundle.clone());
         if self.slot(&id).is_ok() {
-            return Err(Kind::AlreadyExists
-                .because(format_args!("task {id:?} already exists"))
-                .into());
+            return Err(Status::new(
+                Code::AlreadyExists,
+                format_args!("task {id:?} already exists"),
+            )
+            .into());
         }
         let slot = Rc::new(Slot::default());
         self.slots.borrow_mut().insert(id.clone(), Rc::clone(&slot));
         let _busy = slot.busy.lock().await;
         let cancelled = async {
             tokio::select! {
-                fault = cancelled => fault,
-                () = slot.unwanted.notified() => Kind::Cancelled.because("the task was deleted while it was being created"),
+                status = cancelled => status,
+                () = slot.delete_requested.notified() => Status::new(Code::Cancelled, "the task was deleted while it was being created"),
             }
         };
         let shared = Rc::clone(&self.shared);
-        let created =
-            Container::create(shared, bundle.clone(), request, endpoints, cancelled).await;
+        let created = Container::create(shared, request, cancelled).await;
         match &created {
-            Ok(container) => drop(slot.container.replace(Some(Rc::clone(container)))),
+            Ok(container) => {
+                slot.container.replace(Some(Rc::clone(container)));
+                container.watch_init();
+            }
             Err(_) => {
                 if let Err(error) = self.shared.workers.run(&bundle, Job::Delete).await {
                     log::error!("{id}: clean up after a failed create: {error:#}");
@@ -79,10 +82,10 @@ impl Registry {
         created
     }
 
-    /// Returns init's pid and exit. A create that is under way is cut short.
+    /// Returns init's pid and exit. A create that is under way is cancelled.
     pub async fn delete(&self, id: &str) -> Result<(u32, Exit)> {
         let slot = self.slot(id)?;
-        slot.unwanted.notify_one();
+        slot.delete_requested.notify_one();
         let _busy = slot.busy.lock().await;
         let container = slot.container.borrow().clone().ok_or_else(|| not_found(id))?;
         let exit = container.delete().await?;
@@ -91,22 +94,26 @@ impl Registry {
         Ok((container.init.pid(), exit))
     }
 
-    /// Lets go of the containers that the `delete` command has taken off the host. containerd runs
-    /// that, and announces their end itself, when a server does not answer in time after a restart.
-    pub fn forget_removed(&self) {
+    /// Drops the containers that containerd has abandoned.
+    pub fn drop_abandoned(&self) {
         self.slots.borrow_mut().retain(|_, slot| {
-            let is_removed = |container: &mut Rc<Container>| {
-                slot.busy.try_lock().is_ok() && matches!(container.bundle.read_record(), Ok(None))
+            let is_abandoned = |container: &mut Rc<Container>| {
+                slot.busy.try_lock().is_ok() && container.bundle_state().is_abandoned()
             };
-            slot.container.borrow_mut().take_if(is_removed).inspect(|it| it.forget()).is_none()
+            slot.container.borrow_mut().take_if(is_abandoned).inspect(|it| it.abandon()).is_none()
         });
     }
 
-    fn slot(&self, id: &str) -> Result<Rc<Slot>, Fault> {
+    /// Returns when the server has no containers, expects none, and may exit.
+    pub async fn finished(&self) {
+        self.lifetime.ended(|| self.is_empty()).await;
+    }
+
+    fn slot(&self, id: &str) -> Result<Rc<Slot>, Status> {
         self.slots.borrow().get(id).cloned().ok_or_else(|| not_found(id))
     }
 }
 
-fn not_found(id: &str) -> Fault {
-    Kind::NotFound.because(format_args!("task {id:?} does not exist"))
+fn not_found(id: &str) -> Status {
+    Status::new(Code::NotFound, format_args!("task {id:?} does not exist"))
 }

@@ -8,19 +8,19 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 use berth_config::CpuSet;
-use berth_hooks::affinity;
+use berth_config::names::SHIM_BINARY;
+use berth_engine::Bundle;
+use berth_io::{ChildFds, ready};
+use berth_sys::poll::peek;
+use berth_sys::{Channel, affinity, logger};
 use rustix::event::PollFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::Interest;
 
-use super::{ACTION, Created, Done, Job, Order, seal};
-use crate::bundle::Bundle;
-use crate::channel::Channel;
-use crate::fault::Fault;
-use crate::ready::{peek, ready};
+use super::job::{ACTION, Created, Job, Request, Response};
+use super::seal;
 use crate::reaper::{Child, Reaper};
-use crate::stdio::ChildEnds;
-use crate::{BINARY, logger};
+use crate::status::Status;
 
 /// Starts workers.
 pub struct Workers {
@@ -28,13 +28,13 @@ pub struct Workers {
     /// `None` where each worker needs a copy instead, which is too large to keep.
     executable: Option<OwnedFd>,
     open_files: Option<u64>,
-    mask: CpuSet,
+    affinity: CpuSet,
 }
 
-/// A process that a worker has parked.
+/// A process that a worker has created.
 pub struct Launched {
     pub child: Child,
-    pub gate: Option<OwnedFd>,
+    pub start_socket: Option<OwnedFd>,
     pub terminal: Option<OwnedFd>,
     pub created: Option<Created>,
 }
@@ -49,61 +49,66 @@ impl Workers {
         // limit from workers, which go back to the old one.
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-        let mask = affinity::get(0).unwrap_or_else(|_| CpuSet::every());
-        Self { reaper, executable: executable.ok(), open_files: limit.current, mask }
+        let affinity = affinity::get(0).unwrap_or_else(|_| CpuSet::every());
+        Self { reaper, executable: executable.ok(), open_files: limit.current, affinity }
     }
 
-    /// Runs a job that launches nothing.
+    /// Runs a job that creates no process.
     pub async fn run(&self, bundle: &Bundle, job: Job) -> Result<()> {
-        self.call(bundle, job, ChildEnds::default(), None, std::future::pending()).await.map(drop)
+        self.call(bundle, job, ChildFds::default(), None, std::future::pending()).await.map(drop)
     }
 
-    /// Runs a job that parks a process. If `cancelled` comes first, the worker and all that it
+    /// Runs a job that creates a process. If `cancelled` comes first, the worker and all that it
     /// has started are killed, and it has stopped by the time this returns.
     pub async fn launch(
         &self,
         bundle: &Bundle,
         job: Job,
-        streams: ChildEnds,
+        streams: ChildFds,
         init: Option<OwnedFd>,
-        cancelled: impl Future<Output = Fault>,
+        cancelled: impl Future<Output = Status>,
     ) -> Result<Launched> {
         // The process can die, and be reaped, before the worker has told us its pid.
-        let window = self.reaper.watch_for_strangers();
-        let (done, fds) = self.call(bundle, job, streams, init, cancelled).await?;
+        let early_exits = self.reaper.buffer_unknown_exits();
+        let (response, fds) = self.call(bundle, job, streams, init, cancelled).await?;
         let mut fds = fds.into_iter();
-        let pid = done.pid.context("the worker launched nothing")?;
-        let gate = done.has_gate.then(|| fds.next()).flatten();
-        Ok(Launched { child: window.adopt(pid), gate, terminal: fds.next(), created: done.created })
+        let pid = response.pid.context("the worker created no process")?;
+        let start_socket = response.has_start_socket.then(|| fds.next()).flatten();
+        Ok(Launched {
+            child: early_exits.adopt(pid),
+            start_socket,
+            terminal: fds.next(),
+            created: response.created,
+        })
     }
 
     async fn call(
         &self,
         bundle: &Bundle,
         job: Job,
-        streams: ChildEnds,
+        streams: ChildFds,
         init: Option<OwnedFd>,
-        cancelled: impl Future<Output = Fault>,
-    ) -> Result<(Done, Vec<OwnedFd>)> {
+        cancelled: impl Future<Output = Status>,
+    ) -> Result<(Response, Vec<OwnedFd>)> {
         let (worker, channel) = self.spawn().context("start a worker")?;
-        let order = Order {
+        let request = Request {
             bundle: bundle.clone(),
             debug: logger::is_debug(),
             open_files: self.open_files,
-            mask: self.mask.clone(),
+            affinity: self.affinity.clone(),
             job,
             streams: streams.each_ref().map(Option::is_some),
         };
         let fds: Vec<BorrowedFd<'_>> =
             streams.iter().chain([&init]).flatten().map(AsFd::as_fd).collect();
-        // The worker reads its order first and writes its answer last, so neither keeps us waiting.
-        channel.send(&order, &fds).context("send to the worker")?;
-        drop((order, streams, init));
+        // The worker reads its request first and writes its answer last, so neither keeps us waiting.
+        channel.send(&request, &fds).context("send to the worker")?;
+        drop((request, streams, init));
 
         tokio::select! {
             biased;
             answered = ready(&channel, Interest::READABLE) => answered?,
-            fault = cancelled => {
+            status = cancelled => {
                 // Once it has answered it may exit, and what it launched is no longer below it.
                 let _ = worker.signal(libc::SIGSTOP as u32);
                 if peek(&channel, PollFlags::IN).is_ok_and(|now| now.contains(PollFlags::IN)) {
@@ -111,11 +116,11 @@ impl Workers {
                 } else {
                     worker.kill_tree();
                     worker.exit().await;
-                    return Err(fault.into());
+                    return Err(status.into());
                 }
             }
         }
-        match channel.receive::<Result<Done, Fault>>().context("hear from the worker")? {
+        match channel.receive::<Result<Response, Status>>().context("receive from the worker")? {
             Some((answer, fds)) => Ok((answer?, fds)),
             None => bail!("the worker died with status {}", worker.exit().await.status),
         }
@@ -133,7 +138,7 @@ impl Workers {
         let (ours, theirs) = Channel::pair()?;
         #[allow(clippy::zombie_processes, reason = "the reaper waits for every child")]
         let child = Command::new(format!("/proc/self/fd/{}", executable.as_raw_fd()))
-            .arg0(BINARY)
+            .arg0(SHIM_BINARY)
             .arg(ACTION)
             // Capturing a backtrace reads files, which a confined process must not try.
             .env_remove("RUST_BACKTRACE")

@@ -1,166 +1,208 @@
-//! The path of one create: request, placement, injected spec, cgroup, launch.
+//! The worker's part of a create. Its steps are those of "The path of a create" in
+//! docs/architecture.md.
 //!
 //! Nothing is undone here. After any failure, the worker's own death included, the server has the
 //! container deleted, which needs only the bundle's record.
 
 use anyhow::{Context, Result};
-use berth_config::{CpuSet, Engine, Isolation, Settings};
-use berth_hooks::cgroup::{Driver, Layout};
-use berth_hooks::placement::Class;
-use berth_hooks::{Applicant, Node};
-use oci_spec::runtime::LinuxResources;
+use berth_cgroups::{Cgroup, DevicePolicy, Layout};
+use berth_config::CpuSet;
+use berth_config::settings::Settings;
+use berth_engine::snapshot::{self, Mount};
+use berth_engine::{Bundle, Container, CreatedProcess, Engine, Record, StdioFds, spec};
+use berth_io::logs::LogConfig;
+use berth_ledger::{ContainerRef, Ledger, Plan, RawSpec};
+use oci_spec::runtime::{LinuxResources, Spec};
 
-use super::{Create, Created, docker, snapshot};
-use crate::bundle::{Bundle, Record};
-use crate::cgroup::{DevicePolicy, Placeholder, controls, scope_devices};
-use crate::engine::{self, Needs, Parked, Subject};
-use crate::fault::Kind;
-use crate::spec::resources;
-use crate::stdio::ChildEnds;
-use crate::{logs, spec};
+use super::job::{Create, Created};
+use crate::docker;
+use crate::status::{Code, Status};
 
-/// `mask` is the CPU affinity that the server was started with.
+/// `shim_affinity` is the CPU affinity that the server was started with.
 pub fn create(
     bundle: Bundle,
-    request: Create,
-    mut streams: ChildEnds,
-    mask: &CpuSet,
-) -> Result<(Created, Parked)> {
-    let Create { namespace, id, rootfs, terminal, options, restore, outputs } = request;
+    request: &Create,
+    mut stdio: StdioFds,
+    shim_affinity: &CpuSet,
+) -> Result<(Created, CreatedProcess)> {
+    let mut checked = check_request(bundle, request, &mut stdio)?;
+    let engine = &mut *berth_engine::of(&checked.record);
+    place(&mut checked, engine, shim_affinity)?;
+    let (mut container, devices, logs) = write_spec(checked, engine)?;
+    mount_rootfs(&mut container, &request.rootfs)?;
+    engine.set_limits(&container, &devices)?;
+    let init = create_init(&container, engine, stdio, request)?;
+    finish_cgroup(&container, engine, &devices)?;
+    container.bundle.write_pid(init.pid)?;
+    Ok((response(&container, engine, logs, request), init))
+}
 
-    // The request. Nothing changes until all of it has been checked.
-    let (settings, logs) = Settings::load_with_logs(&options.settings)?;
-    let mut raw = bundle.read_spec()?;
-    if !engine::kernel_is_too_old() {
-        docker::make_read_only_recursive(&mut raw, &namespace, &id);
+/// A create that has passed every check that can be made without changing the host.
+struct Checked {
+    bundle: Bundle,
+    settings: Settings,
+    /// `config.json`, into which the placement is injected.
+    json: RawSpec,
+    resources: Option<LinuxResources>,
+    plan: Plan,
+    record: Record,
+    cgroup: Cgroup,
+    devices: DevicePolicy,
+    logs: LogConfig,
+}
+
+/// Reads the settings and the spec, chooses the engine, and checks the annotations and the limits.
+fn check_request(bundle: Bundle, request: &Create, stdio: &mut StdioFds) -> Result<Checked> {
+    let Create { namespace, id, options, .. } = request;
+    let settings = Settings::load(&options.settings)?;
+    let mut json = RawSpec::from(bundle.read_spec()?);
+    if !berth_engine::kernel_is_too_old() {
+        docker::make_read_only_recursive(&mut json, namespace, id);
     }
-    let (checked, unknown) = spec::check(&raw)?;
-    let restores = !restore.is_empty();
-    let needs =
-        Needs { id: &id, spec: &checked, unknown: unknown.as_deref(), options: &options, restores };
-    let runtime = engine::select(&settings.engine, &needs)?;
-    let process = checked.process().as_ref().context("config.json has no process")?;
-    if process.terminal().unwrap_or(false) != terminal {
-        return Err(Kind::InvalidArgument
-            .because("process.terminal and the task's I/O disagree")
-            .into());
-    }
-    let applicant = Applicant { namespace: &namespace, id: &id, bundle: bundle.dir() };
-    let plan = berth_hooks::plan(&settings, applicant, &raw)?;
-    let output = logs::Plan::new(logs, &plan.request, &checked, &namespace, &id)?;
-    for (pipe, is_wanted) in streams[1..].iter_mut().zip(outputs) {
-        pipe.take_if(|_| !is_wanted && !output.has_files());
-    }
-    let io_owner = (options.io_uid, options.io_gid);
-    engine::give_pipes(&streams, &checked, process, io_owner)?;
-    let path = |text: &str| (!text.is_empty()).then(|| text.into());
-    let mut record = Record {
-        namespace: namespace.clone(),
-        id: id.clone(),
-        state_dir: settings.state_dir.clone(),
-        cgroup: plan.location.path.clone(),
-        driver: plan.location.driver,
-        runtime,
-        mounts_rootfs: !rootfs.is_empty(),
-        reserved: None,
-        has_partition: false,
-        quota: resources(&checked).and_then(|resources| resources.cpu().as_ref()?.quota()),
-        exec_cpus: plan.request.exec_cpus,
-        exec_oom: plan.request.exec_oom,
-        no_new_keyring: options.no_new_keyring,
-        no_pivot_root: options.no_pivot_root,
-        native_only: settings.engine == Engine::Native,
-        pipes: streams.each_ref().map(|pipe| Some(rustix::fs::fstat(pipe.as_ref()?).ok()?.st_ino)),
-        memory: None,
-        period: None,
-        skips_poststop: engine::has_poststop(&checked),
-        runtime_root: path(&options.root),
-        criu_work_path: path(&options.criu_work_path),
-        io_owner,
-    };
-    let layout = Layout::detect()?;
-    let cgroup = record.cgroup_in(&layout);
-    let controls = controls(&cgroup);
-    resources(&checked).map_or(Ok(()), |resources| controls.check(resources))?;
-    let rules = resources(&checked).and_then(|resources| resources.devices().as_deref());
+    let checked = spec::check(json.value())?;
+    let restores = request.checkpoint.is_some();
+    let runtime = berth_engine::select(&settings.engine, &options.runc, id, &checked, restores)?;
+    let spec = &checked.spec;
+    check_terminal(spec, request)?;
+
+    let plan = Plan::new(&settings, ContainerRef::new(namespace, id, bundle.dir()), &json)?;
+    let logs = LogConfig::new(settings.logs.clone(), &plan.request, spec, namespace, id)?;
+    prepare_pipes(stdio, spec, &logs, request)?;
+
+    let cgroup = plan.cgroup_in(&Layout::detect()?);
+    let resources = spec::resources(spec).cloned();
+    resources.iter().try_for_each(|resources| cgroup.check_limits(resources))?;
+    let rules = resources.as_ref().and_then(|resources| resources.devices().as_deref());
     let devices = DevicePolicy::new(rules.unwrap_or_default())?;
 
-    // Placement. A runtime opens its own scope, and sets the limits itself.
-    let is_native = record.runtime.is_none();
-    let opens_scope = is_native && record.driver == Driver::Systemd;
-    let placeholder = opens_scope
-        .then(|| Placeholder::fork(&cgroup, resources(&checked), &devices))
-        .transpose()?;
-    let opening = placeholder.as_ref().map(|placeholder| &placeholder.opening);
-    let mut node = Node::lock(&settings.state_dir, &layout)?;
-    // The record licenses a later delete to kill whatever is in the cgroup, so this comes first.
-    node.check_vacant(&cgroup)?;
-    bundle.write_record(&record)?;
-    node.enlist_shim(bundle.dir(), std::os::unix::process::parent_id(), mask)?;
-    let admitted =
-        berth_hooks::admit(&mut node, &settings, applicant, &plan, &cgroup, opening, &mut raw)?;
-    drop(node);
-    log::debug!("{id} is {:?} on CPUs {} in {}", admitted.class, admitted.cpus, record.cgroup);
-    if admitted.class == Class::Reserved {
-        record.reserved = Some(admitted.cpus);
-        record.has_partition = plan.request.isolation == Isolation::Host;
-        bundle.write_record(&record)?;
-    }
-    let runtime = record.runtime.as_ref().and_then(|path| path.file_name()?.to_str());
-    if cgroup.scope().is_some() && runtime.is_some_and(|name| name.contains("crun")) {
-        // It would keep a second copy of every limit in a child of the scope, beyond any update.
-        raw.annotate("run.oci.systemd.subgroup", "")?;
-    }
-    bundle.write_spec(&raw)?;
-    let spec = spec::reread(&raw)?;
-    snapshot::mount(&rootfs, &bundle.rootfs())?;
-    engine::rootfs_path(&bundle, &spec)?;
-    // From here on, runc would have a container to destroy.
-    if std::mem::take(&mut record.skips_poststop) {
-        bundle.write_record(&record)?;
-    }
-    let (mut limits, mut last_limits) =
-        (resources(&spec).cloned().unwrap_or_default(), LinuxResources::default());
-    if placeholder.is_some() {
-        // It would take one of the container's pids.
-        last_limits.set_pids(limits.pids_mut().take());
-    }
-    if is_native {
-        controls.apply(&limits, &devices)?;
-        controls.restrict_devices(&devices)?;
-    }
+    let mut record =
+        Record::new(namespace, id, &cgroup, &settings, &options.runc, &plan.request, spec);
+    record.runtime = runtime;
+    record.mounts_rootfs = !request.rootfs.is_empty();
+    record.pipes =
+        stdio.each_ref().map(|pipe| Some(rustix::fs::fstat(pipe.as_ref()?).ok()?.st_ino));
+    Ok(Checked { bundle, settings, json, resources, plan, record, cgroup, devices, logs })
+}
 
-    // The launch.
-    std::env::set_current_dir(bundle.dir())?;
-    let engine = engine::of(&record);
-    let subject = Subject { bundle, record, spec, cgroup };
-    let kills_before = controls.oom_kills().unwrap_or(0);
-    let parked = match engine.create(&subject, streams, &restore) {
-        Err(error) if controls.oom_kills() > Some(kills_before) => {
+fn check_terminal(spec: &Spec, request: &Create) -> Result<(), Status> {
+    let wanted = spec.process().as_ref().and_then(|process| process.terminal()).unwrap_or(false);
+    if wanted != request.terminal {
+        return Err(Status::new(
+            Code::InvalidArgument,
+            "process.terminal and the task's I/O disagree",
+        ));
+    }
+    Ok(())
+}
+
+/// Closes the pipes whose output nobody wants, and gives the others to init's user.
+fn prepare_pipes(
+    stdio: &mut StdioFds,
+    spec: &Spec,
+    logs: &LogConfig,
+    request: &Create,
+) -> Result<()> {
+    for (pipe, is_wanted) in stdio[1..].iter_mut().zip(request.outputs) {
+        pipe.take_if(|_| !is_wanted && !logs.has_files());
+    }
+    let process = spec.process().as_ref().context("config.json has no process")?;
+    let io_owner = (request.options.runc.io_uid, request.options.runc.io_gid);
+    Ok(berth_engine::chown_pipes(stdio, spec, process, io_owner)?)
+}
+
+/// Under the ledger's lock: writes `berth.json`, records the claim, moves the neighbours and the
+/// shims, and creates the cgroup with its cpuset.
+fn place(checked: &mut Checked, engine: &mut dyn Engine, shim_affinity: &CpuSet) -> Result<()> {
+    let Checked { bundle, settings, json, resources, plan, record, cgroup, devices, .. } = checked;
+    let scope_start = engine.prepare_scope(cgroup, resources.as_ref(), devices)?;
+
+    let mut ledger = Ledger::lock(&settings.state_dir, cgroup.layout())?;
+    // Once the record exists, a delete kills whatever is in the cgroup. So this check comes first.
+    ledger.check_unused(cgroup.path())?;
+    bundle.write_record(record)?;
+    ledger.register_shim(bundle.dir(), std::os::unix::process::parent_id(), shim_affinity)?;
+    let container = ContainerRef::new(&record.namespace, &record.id, bundle.dir());
+    let (claim, cpus) =
+        ledger.admit(settings, container, plan, cgroup, scope_start.as_ref(), json)?;
+    drop(ledger);
+
+    log::debug!("{} is {:?} on CPUs {cpus} in {}", record.id, claim.placement.class, record.cgroup);
+    if claim.is_reserved() {
+        record.reserved = Some(cpus);
+        record.has_partition = claim.terms.partition;
+        bundle.write_record(record)?;
+    }
+    Ok(())
+}
+
+/// Replaces `config.json` with the injected spec, which hooks and OCI runtimes read.
+fn write_spec(
+    checked: Checked,
+    engine: &dyn Engine,
+) -> Result<(Container, DevicePolicy, LogConfig)> {
+    let Checked { bundle, mut json, record, cgroup, devices, logs, .. } = checked;
+    for (key, value) in engine.annotations(&cgroup) {
+        json.annotate(key, value)?;
+    }
+    bundle.write_spec(json.value())?;
+    Ok((Container::new(bundle, record, json.value(), cgroup)?, devices, logs))
+}
+
+fn mount_rootfs(container: &mut Container, mounts: &[Mount]) -> Result<()> {
+    snapshot::mount(mounts, &container.bundle.rootfs())?;
+    container.rootfs_path()?;
+    // From here on runc would have a container to destroy, and so would run the poststop hooks.
+    if std::mem::take(&mut container.record.skips_poststop) {
+        container.bundle.write_record(&container.record)?;
+    }
+    Ok(())
+}
+
+/// Returns when init is confined and waits to be started.
+fn create_init(
+    container: &Container,
+    engine: &mut dyn Engine,
+    stdio: StdioFds,
+    request: &Create,
+) -> Result<CreatedProcess> {
+    container.bundle.enter()?;
+    let kills_before = container.cgroup.oom_kills().unwrap_or(0);
+    match engine.create(container, stdio, request.checkpoint.as_deref()) {
+        Err(error) if container.cgroup.oom_kills() > Some(kills_before) => {
             Err(error).context("init was OOM-killed; the memory limit may be too low")
         }
-        result => result,
-    }?;
-    drop(placeholder);
-    controls.apply(&last_limits, &devices)?;
-    let Subject { bundle, record, cgroup, .. } = &subject;
-    if !is_native {
-        scope_devices::recapture(cgroup)?;
-        // The runtime has written the cpuset of the spec, which a reservation may have outdated.
-        let node = Node::lock(&record.state_dir, &layout)?;
-        node.fit(&node.claim(&record.cgroup, bundle.dir())?.record)?;
+        result => Ok(result?),
     }
-    bundle.write_pid(parked.pid)?;
-    let needs_start = restore.is_empty() && engine.needs_start(&subject);
-    Ok((
-        Created {
-            cgroup: record.cgroup.clone(),
-            driver: record.driver,
-            is_reserved: record.reserved.is_some(),
-            needs_start,
-            output,
-            memory_limit: limits.memory().as_ref().and_then(|memory| memory.limit()),
-        },
-        parked,
-    ))
+}
+
+fn finish_cgroup(
+    container: &Container,
+    engine: &mut dyn Engine,
+    devices: &DevicePolicy,
+) -> Result<()> {
+    let Container { bundle, record, cgroup, .. } = container;
+    let reconcile_cpuset = || {
+        let mut ledger = Ledger::lock(&record.state_dir, cgroup.layout())?;
+        let claim = ledger.claim(&record.cgroup, bundle.dir())?;
+        Ok(ledger.reconcile_cpuset(&claim)?)
+    };
+    Ok(engine.finish_cgroup(container, devices, &reconcile_cpuset)?)
+}
+
+/// What the server needs to know.
+fn response(
+    container: &Container,
+    engine: &dyn Engine,
+    logs: LogConfig,
+    request: &Create,
+) -> Created {
+    Created {
+        cgroup: container.record.cgroup.clone(),
+        driver: container.record.driver,
+        is_reserved: container.record.reserved.is_some(),
+        // A restored container is running already.
+        needs_start: request.checkpoint.is_none() && engine.needs_start(container),
+        logs,
+        memory_limit: container.resources().and_then(|it| it.memory().as_ref()?.limit()),
+    }
 }

@@ -1,60 +1,57 @@
-//! Changing a running container's resources. Engines resend whole blocks, so whatever repeats the
-//! present state changes nothing.
+//! Changing a running container's resources. Docker and kubelet resend whole blocks, so whatever
+//! repeats the present state changes nothing.
 
 use anyhow::Result;
+use berth_cgroups::{DevicePolicy, oom_group};
 use berth_config::CpuSet;
-use berth_hooks::ledger::Claim;
-use berth_hooks::placement::Class;
-use berth_hooks::{Node, quota_is_redundant};
+use berth_engine::{Container, MemoryLimits, spec};
+use berth_ledger::{Claim, Ledger, quota_is_redundant};
+use berth_sys::describe;
 use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
 
-use crate::bundle::MemoryLimits;
-use crate::cgroup::{DevicePolicy, controls, kills_as_group};
-use crate::engine::Subject;
-use crate::fault::{Fault, Kind};
-use crate::spec;
+use crate::status::{Code, Status};
 
-pub fn update(mut subject: Subject, json: &str) -> Result<()> {
+pub fn update(mut container: Container, json: &str) -> Result<()> {
     let json = spec::parse::<LinuxResources>(json.as_bytes())?.into();
-    let mut resources = spec::read::<LinuxResources>(&json)?.accept(subject.record.native_only)?;
-    let created_with = spec::resources(&subject.spec).cloned().unwrap_or_default();
-    let remembered = subject.record.memory.unwrap_or_else(|| limits_of(created_with.memory()));
-    let memory = resources.memory_mut().as_mut().and_then(|it| complete(it, remembered));
-    let controls = controls(&subject.cgroup);
-    controls.check(&resources)?;
-    warn_of_unchangeable(&subject, &created_with, &resources);
+    let mut resources =
+        spec::read::<LinuxResources>(&json)?.accept(container.record.native_only)?;
+    let created_with = spec::resources(&container.spec).cloned().unwrap_or_default();
+    let last_memory = container.record.memory.unwrap_or_else(|| limits_of(created_with.memory()));
+    let memory = resources.memory_mut().as_mut().and_then(|it| complete(it, last_memory));
+    container.cgroup.check_limits(&resources)?;
+    warn_of_unchangeable(&container, &created_with, &resources);
     let devices = DevicePolicy::new(created_with.devices().as_deref().unwrap_or_default())?;
 
-    let last_period = subject.record.period.or_else(|| period_of(&created_with));
+    let last_period = container.record.period.or_else(|| period_of(&created_with));
     let period = period_of(&resources).or(last_period);
-    let (mut quota, mut old_claim) = (subject.record.quota, None);
+    let (mut quota, mut old_claim) = (container.record.quota, None);
     if let Some(cpu) = resources.cpu_mut() {
-        old_claim = place(&mut subject, cpu)?;
-        if let Some(own) = &subject.record.reserved {
-            // A quota that was lifted counts again once the CPUs or the period have outgrown it.
+        old_claim = update_placement(&mut container, cpu)?;
+        if let Some(own) = &container.record.reserved {
+            // A quota that was removed as redundant applies again once it is less than the CPUs deliver.
             quota = cpu.quota().filter(|&quota| quota != 0).or(quota);
-            let period = period.or_else(|| controls.cpu_period());
+            let period = period.or_else(|| container.cgroup.cpu_period());
             cpu.set_quota(if quota_is_redundant(quota, period, own) { Some(-1) } else { quota });
         }
         // systemd resets the period of a cgroup that has no quota.
-        if subject.cgroup.scope().is_some() && cpu.quota() > Some(0) {
+        if container.cgroup.is_scope() && cpu.quota() > Some(0) {
             cpu.set_period(period);
         }
     }
-    let extras = take_extras(&mut resources);
-    if let Err(error) = controls.update(&resources, &devices) {
-        if let Some(Err(error)) = old_claim.map(|claim| restore_cpus(&mut subject, &claim)) {
+    let best_effort = take_best_effort(&mut resources);
+    if let Err(error) = container.cgroup.update_limits(&resources, &devices) {
+        if let Some(Err(error)) = old_claim.map(|claim| restore_cpus(&mut container, &claim)) {
             log::warn!("undo an update that failed: {error:#}");
         }
-        return Err(error);
+        return Err(error.into());
     }
-    if let Err(error) = controls.apply(&extras, &devices) {
-        log::warn!("ignoring a part of the update, as runc does: {error:#}");
+    if let Err(error) = container.cgroup.set_limits(&best_effort, &devices) {
+        log::warn!("ignoring a part of the update, as runc does: {}", describe(&error));
     }
 
-    let Subject { bundle, mut record, .. } = subject;
+    let Container { bundle, mut record, .. } = container;
     if (quota, period) != (record.quota, last_period)
-        || memory.is_some_and(|memory| memory != remembered)
+        || memory.is_some_and(|memory| memory != last_memory)
     {
         (record.quota, record.period, record.memory) = (quota, period, memory.or(record.memory));
         bundle.write_record(&record)?;
@@ -71,11 +68,11 @@ fn period_of(resources: &LinuxResources) -> Option<u64> {
 
 fn limits_of(memory: &Option<LinuxMemory>) -> MemoryLimits {
     let memory = memory.unwrap_or_default();
-    MemoryLimits { limit: memory.limit().unwrap_or(0), swap: memory.swap().unwrap_or(0) }
+    MemoryLimits::new(memory.limit().unwrap_or(0), memory.swap().unwrap_or(0))
 }
 
-/// The swap limit includes memory, so each of the two is set in the light of the other. As in
-/// `runc update`, one that is not named keeps its last value, but lifting the memory limit lifts
+/// The swap limit includes memory, so the two are always set together. As in
+/// `runc update`, one that is not named keeps its last value, but removing the memory limit removes
 /// both. Returns the two, if either was named.
 fn complete(memory: &mut LinuxMemory, last: MemoryLimits) -> Option<MemoryLimits> {
     // Older versions of dockerd send a limit of 0 with every update that leaves it alone.
@@ -84,59 +81,59 @@ fn complete(memory: &mut LinuxMemory, last: MemoryLimits) -> Option<MemoryLimits
     let limit = named.unwrap_or(last.limit);
     let swap = memory.swap().unwrap_or(if named == Some(-1) { 0 } else { last.swap });
     memory.set_limit(Some(limit)).set_swap(Some(swap));
-    Some(MemoryLimits { limit, swap })
+    Some(MemoryLimits::new(limit, swap))
 }
 
-/// What runc leaves out of an update. berth sets it where it can, and the update does not fail for it.
-fn take_extras(resources: &mut LinuxResources) -> LinuxResources {
-    let mut extras = LinuxResources::default();
-    extras.set_hugepage_limits(resources.hugepage_limits_mut().take());
-    extras.set_network(resources.network_mut().take()).set_rdma(resources.rdma_mut().take());
-    extras
+/// What `runc update` ignores. berth sets it where it can, and the update does not fail for it.
+fn take_best_effort(resources: &mut LinuxResources) -> LinuxResources {
+    let mut best_effort = LinuxResources::default();
+    best_effort.set_hugepage_limits(resources.hugepage_limits_mut().take());
+    best_effort.set_network(resources.network_mut().take()).set_rdma(resources.rdma_mut().take());
+    best_effort
 }
 
-fn warn_of_unchangeable(subject: &Subject, old: &LinuxResources, new: &LinuxResources) {
+fn warn_of_unchangeable(container: &Container, old: &LinuxResources, new: &LinuxResources) {
     if new.devices().as_ref().is_some_and(|rules| !rules.is_empty())
         && new.devices() != old.devices()
     {
         log::warn!("ignoring the device rules of an update, as runc does");
     }
-    let was_grouped = kills_as_group(old).unwrap_or(false);
-    if subject.cgroup.scope().is_some() && kills_as_group(new).is_some_and(|is| is != was_grouped) {
+    let was_grouped = oom_group(old).unwrap_or(false);
+    if container.cgroup.is_scope() && oom_group(new).is_some_and(|is| is != was_grouped) {
         log::warn!("systemd will undo the change of memory.oom.group when it reloads");
     }
 }
 
-/// Deals with the cpuset, and takes out memory nodes that are not to be applied. Returns the claim
+/// Applies the cpuset, and takes out memory nodes that are not to be applied. Returns the claim
 /// as it was, if it may have changed.
-fn place(subject: &mut Subject, cpu: &mut LinuxCpu) -> Result<Option<Claim>> {
+fn update_placement(container: &mut Container, cpu: &mut LinuxCpu) -> Result<Option<Claim>> {
     let (cpus, mems) = (list("cpus", cpu.cpus())?, list("mems", cpu.mems())?);
     cpu.set_mems(None);
     if cpus.is_empty() && mems.is_empty() {
         return Ok(None);
     }
-    let layout = subject.cgroup.layout().clone();
-    let mut node = Node::lock(&subject.record.state_dir, &layout)?;
-    let claim = node.claim(&subject.record.cgroup, subject.bundle.dir())?;
-    if !mems.is_empty() && berth_hooks::takes_mems(&claim, &mems)? {
+    let layout = container.cgroup.layout().clone();
+    let mut ledger = Ledger::lock(&container.record.state_dir, &layout)?;
+    let claim = ledger.claim(&container.record.cgroup, container.bundle.dir())?;
+    if !mems.is_empty() && claim.accepts_mems(&mems)? {
         cpu.set_mems(Some(mems.to_string()));
     }
     if cpus.is_empty() {
         return Ok(None);
     }
-    reassign(subject, &mut node, cpus, cpu.shares())?;
+    update_cpuset(container, &mut ledger, cpus, cpu.shares())?;
     Ok(Some(claim))
 }
 
-fn reassign(
-    subject: &mut Subject,
-    node: &mut Node<'_>,
+fn update_cpuset(
+    container: &mut Container,
+    ledger: &mut Ledger<'_>,
     cpus: CpuSet,
     shares: Option<u64>,
 ) -> Result<()> {
-    let Subject { bundle, record, cgroup, .. } = subject;
-    berth_hooks::reassign(node, cgroup, bundle.dir(), cpus, shares)?;
-    let own = node.claim(&record.cgroup, bundle.dir())?.own_cpus();
+    let Container { bundle, record, .. } = container;
+    ledger.update_cpuset(&record.cgroup, bundle.dir(), cpus, shares)?;
+    let own = ledger.claim(&record.cgroup, bundle.dir())?.own_cpus();
     if record.reserved.as_ref().is_some_and(|before| *before != own) {
         record.reserved = Some(own);
         bundle.write_record(record)?;
@@ -145,18 +142,18 @@ fn reassign(
 }
 
 /// A reservation goes back only if nobody has taken its old CPUs meanwhile.
-fn restore_cpus(subject: &mut Subject, old: &Claim) -> Result<()> {
-    let layout = subject.cgroup.layout().clone();
-    let mut node = Node::lock(&subject.record.state_dir, &layout)?;
-    match old.placement.class {
-        Class::Reserved => reassign(subject, &mut node, old.own_cpus(), None),
-        Class::Pinned | Class::Shared => Ok(node.change(&old.record)?),
+fn restore_cpus(container: &mut Container, old: &Claim) -> Result<()> {
+    let layout = container.cgroup.layout().clone();
+    let mut ledger = Ledger::lock(&container.record.state_dir, &layout)?;
+    match old.is_reserved() {
+        true => update_cpuset(container, &mut ledger, old.own_cpus(), None),
+        false => Ok(ledger.update_claim(old)?),
     }
 }
 
-fn list(field: &str, text: &Option<String>) -> Result<CpuSet, Fault> {
-    let parsed = berth_hooks::parse_cpuset(field, text.as_deref().unwrap_or_default());
-    parsed.map_err(|error| Kind::InvalidArgument.because(format_args!("cpu.{field}: {error}")))
+fn list(field: &str, text: &Option<String>) -> Result<CpuSet, Status> {
+    let parsed = berth_ledger::parse_cpuset(field, text.as_deref().unwrap_or_default());
+    parsed.map_err(|error| Status::new(Code::InvalidArgument, format_args!("cpu.{field}: {error}")))
 }
 
 #[cfg(test)]

@@ -1,23 +1,26 @@
-//! What a reservation costs: choosing its CPUs, and clearing them.
+//! What a reservation costs: choosing its CPUs, and moving the neighbours off them.
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::Result;
-use berth_config::{Cores, CpuSet, Numa, Reservation, Smt};
-use berth_hooks::placement::{Class, Conditions, Demand, Placement, Tenant, grant};
-use berth_hooks::{Locality, Topology};
-use berth_integration::Bed;
+use berth_config::CpuSet;
+use berth_config::request::{Numa, Reservation, Smt};
+use berth_config::settings::Cores;
+use berth_integration::TestEnv;
+use berth_placement::{
+    Class, Constraints, CpuRequest, Locality, PlacedContainer, Placement, Topology, allocate,
+};
 
 use crate::measure::{OURS, Rig, Samples, WITH_RUNC, in_turn, medians, milliseconds};
 use crate::page::{Table, figure, ratio};
 
 const ROUNDS: usize = 50;
 const CORES: u32 = 1024;
-const CROWDS: [usize; 4] = [0, 50, 100, 200];
+const NEIGHBOUR_COUNTS: [usize; 4] = [0, 50, 100, 200];
 
 /// 8 packages, 16 nodes, 128 caches and 2,048 CPUs, numbered as on x86.
-fn large_machine() -> (Topology, Locality) {
+fn large_host() -> (Topology, Locality) {
     let groups = |cores: u32| {
         let group = move |at| (at..at + cores).flat_map(|core| [core, core + CORES]).collect();
         (0..CORES).step_by(cores as usize).map(group)
@@ -30,16 +33,18 @@ fn large_machine() -> (Topology, Locality) {
     (topology, locality)
 }
 
-/// Times the choice alone, on a made-up machine that is empty and one that is in use.
+/// Times the choice alone, on a synthetic host: once empty, and once in use.
 pub fn choice() -> Result<String> {
-    let (topology, locality) = large_machine();
-    let tenant =
-        |class, cpus| Tenant { name: "c".to_owned(), placement: Placement { class, cpus } };
-    // Owners of two CPUs each, strewn over the machine, and shared containers.
-    let owner = |n: u32| (0..2).map(|k| 1 + (2 * n + k) * 617 % (2 * CORES - 1)).collect();
-    let owners = (0..200).map(|n| tenant(Class::Reserved, owner(n)));
-    let shared = (0..200).map(|_| tenant(Class::Shared, topology.online.clone()));
-    let in_use: Vec<_> = owners.chain(shared).collect();
+    let (topology, locality) = large_host();
+    let container = |class, cpus| PlacedContainer {
+        name: "c".to_owned(),
+        placement: Placement { class, cpus },
+    };
+    // Reservations of two CPUs each, scattered over the host, and shared containers.
+    let pair = |n: u32| (0..2).map(|k| 1 + (2 * n + k) * 617 % (2 * CORES - 1)).collect();
+    let reserved = (0..200).map(|n| container(Class::Reserved, pair(n)));
+    let shared = (0..200).map(|_| container(Class::Shared, topology.online.clone()));
+    let in_use: Vec<_> = reserved.chain(shared).collect();
 
     let mut table = Table::new(&["A choice on 2,048 CPUs, ms", "empty", "beside 400 containers"]);
     for (name, count, smt, numa) in [
@@ -50,13 +55,20 @@ pub fn choice() -> Result<String> {
         ("1,000 CPUs", 1000, Smt::Pack, Numa::Prefer),
     ] {
         let reservation = Some(Reservation::Count(count.try_into()?));
-        let demand = Demand { reservation, pinned: None, within: CpuSet::every() };
-        let mut conditions = Conditions::default();
-        (conditions.smt, conditions.numa) = (smt, numa);
-        let time = |tenants: &[Tenant]| {
+        let request = CpuRequest { reservation, pinned: None, within: CpuSet::every() };
+        let mut constraints = Constraints::default();
+        (constraints.smt, constraints.numa) = (smt, numa);
+        let time = |containers: &[PlacedContainer]| {
             let samples = (0..ROUNDS).map(|_| {
-                let (policy, began) = (Cores::default(), Instant::now());
-                black_box(grant(&topology, &locality, &policy, tenants, &demand, &conditions)?);
+                let (settings, began) = (Cores::default(), Instant::now());
+                black_box(allocate(
+                    &topology,
+                    &locality,
+                    &settings,
+                    containers,
+                    &request,
+                    &constraints,
+                )?);
                 Ok(milliseconds(began.elapsed()))
             });
             anyhow::Ok(format!("{:.2}", Samples::new(samples.collect::<Result<_>>()?).median()))
@@ -68,22 +80,22 @@ pub fn choice() -> Result<String> {
 
 /// Times the start of a reserved container beside ever more shared ones, all of which must move.
 pub fn crowd() -> Result<String> {
-    let rig = Rig::new(Bed::new()?)?;
+    let rig = Rig::new(TestEnv::new()?)?;
     let mut reserving = rig.spec.clone();
     reserving["annotations"]["berth.cores"] = "1".into();
     let mut table =
         Table::new(&["Create + Start, ms", WITH_RUNC.name, "berth, reserving", "ratio"]);
     let mut running = 0;
-    for crowd in CROWDS {
-        for index in running..crowd {
+    for neighbours in NEIGHBOUR_COUNTS {
+        for index in running..neighbours {
             rig.launch(OURS, &format!("c{index}"), &rig.spec)?;
         }
-        running = crowd;
+        running = neighbours;
         let stacks = [(WITH_RUNC, &rig.spec), (OURS, &reserving)];
         let [times] = in_turn(ROUNDS, |at| Ok([rig.time_start(stacks[at].0, stacks[at].1)?]))?;
         let [stock, berth] = medians(&times);
         table.row(
-            &format!("beside {crowd} containers"),
+            &format!("beside {neighbours} containers"),
             [figure(stock), figure(berth), ratio(berth, stock)],
         );
     }

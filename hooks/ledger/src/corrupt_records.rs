@@ -1,0 +1,38 @@
+//! Finding the container and the CPUs of a record that cannot be read.
+
+use berth_config::{CgroupPath, CpuSet};
+use serde::Deserialize;
+
+use crate::error::Error;
+use crate::host::Host;
+use crate::store::{CorruptRecord, Folder, Store};
+
+/// The CPUs that the record names, if it is whole and merely of another format. Otherwise those of
+/// its [`cgroup_of`].
+pub fn cpus_of(record: &CorruptRecord, store: &Store, host: &dyn Host) -> Result<CpuSet, Error> {
+    /// The field that every format has.
+    #[derive(Deserialize)]
+    struct AnyFormat {
+        cpus: CpuSet,
+    }
+    let bytes = std::fs::read(&record.path).unwrap_or_default();
+    if let Ok(AnyFormat { cpus }) = serde_json::from_slice(&bytes) {
+        return Ok(cpus);
+    }
+    cgroup_of(record, store, host)?.map_or(Ok(CpuSet::default()), |it| host.effective_cpus(&it))
+}
+
+/// The cgroup that the record's file is named after, if that has processes.
+pub fn cgroup_of(
+    record: &CorruptRecord,
+    store: &Store,
+    host: &dyn Host,
+) -> Result<Option<CgroupPath>, Error> {
+    let is_named = |path: &CgroupPath| {
+        [Folder::Reserved, Folder::Pooled].into_iter().any(|it| store.path(it, path) == record.path)
+    };
+    match host.subtree(&CgroupPath::root())?.into_iter().find(is_named) {
+        Some(cgroup) if host.is_populated(&cgroup)? => Ok(Some(cgroup)),
+        _ => Ok(None),
+    }
+}

@@ -1,0 +1,56 @@
+//! A container's own cgroup, and its unit's `AllowedCPUs` under the systemd driver.
+//!
+//! Whoever admits a container creates its cgroup, and whoever deletes it removes that.
+
+use std::fmt;
+
+use berth_cgroups::{Cgroup, Driver, Layout};
+use berth_config::{CgroupPath, CpuSet};
+
+use super::interface::{Effect, Released};
+use crate::claim::Claim;
+use crate::claims::Claims;
+use crate::error::Error;
+use crate::pool::desired_cpus;
+
+pub struct ContainerCgroup<'a>(pub &'a Layout);
+
+#[derive(Debug)]
+pub enum CgroupState {
+    Cpuset { cgroup: CgroupPath, driver: Driver, cpus: CpuSet },
+    Absent { cgroup: CgroupPath, driver: Driver },
+}
+
+impl Effect for ContainerCgroup<'_> {
+    type Change = CgroupState;
+
+    fn desired(&self, claims: &Claims<'_>, claim: &Claim) -> Result<Vec<CgroupState>, Error> {
+        let cpus = desired_cpus(claims, claim)?;
+        Ok(vec![CgroupState::Cpuset { cgroup: claim.cgroup.clone(), driver: claim.driver, cpus }])
+    }
+
+    /// If the `precreate` hook made a cgroup and the container never came, nobody else removes it.
+    fn restored(&self, _: &Claims<'_>, released: &[Released]) -> Result<Vec<CgroupState>, Error> {
+        let unused = released.iter().filter(|it| it.terms.lease.is_some_and(|it| it.has_cgroup));
+        let removal =
+            |it: &Released| CgroupState::Absent { cgroup: it.cgroup.clone(), driver: it.driver };
+        Ok(unused.map(removal).collect())
+    }
+
+    fn apply(&self, change: &CgroupState) -> Result<(), Error> {
+        let at = |path: &CgroupPath, driver: &Driver| Cgroup::new(self.0, path.clone(), *driver);
+        Ok(match change {
+            CgroupState::Cpuset { cgroup, driver, cpus } => at(cgroup, driver).set_cpus(cpus),
+            CgroupState::Absent { cgroup, driver } => at(cgroup, driver).remove(),
+        }?)
+    }
+}
+
+impl fmt::Display for CgroupState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpuset { cgroup, cpus, .. } => write!(f, "move cgroup {cgroup} to CPUs {cpus}"),
+            Self::Absent { cgroup, .. } => write!(f, "remove cgroup {cgroup}"),
+        }
+    }
+}

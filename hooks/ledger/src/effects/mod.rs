@@ -1,0 +1,36 @@
+//! What claims change on the host. Each effect is one file that implements [`Effect`], and one entry
+//! in [`Effects::on_host`].
+
+pub mod container_cgroup;
+mod interface;
+pub mod neighbour_cpusets;
+pub mod partition;
+pub mod shim_affinity;
+
+use berth_cgroups::Layout;
+
+use self::container_cgroup::ContainerCgroup;
+pub use self::interface::{Effect, EffectList, OnFailure, Released};
+use self::neighbour_cpusets::NeighbourCpusets;
+use self::partition::Partition;
+use self::shim_affinity::ShimAffinity;
+
+/// The effects, in the order in which a claim has them.
+pub struct Effects<'a> {
+    /// Move others off reserved CPUs. The owner's cgroup may not exist yet.
+    pub evictions: EffectList<'a>,
+    /// Give a container its own CPUs.
+    pub container: EffectList<'a>,
+    /// Need the owner's cgroup to have its CPUs.
+    pub isolation: EffectList<'a>,
+}
+
+impl<'a> Effects<'a> {
+    pub fn on_host(layout: &'a Layout) -> Self {
+        Self {
+            evictions: EffectList::default().with(NeighbourCpusets(layout)).with(ShimAffinity),
+            container: EffectList::default().with(ContainerCgroup(layout)),
+            isolation: EffectList::default().with(Partition(layout)),
+        }
+    }
+}

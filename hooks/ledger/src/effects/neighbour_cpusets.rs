@@ -1,0 +1,88 @@
+//! The cpusets of the pinned and shared containers, which leave out every reserved CPU.
+//!
+//! Under the systemd driver each includes its unit's `AllowedCPUs`. The property and the file are
+//! one change: the file is written last, so that it shows whether systemd has been told.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::rc::Rc;
+
+use berth_cgroups::{Cgroup, Driver, Layout, Systemd};
+use berth_config::{CgroupPath, CpuSet};
+use berth_sys::describe;
+
+use super::interface::{Effect, Released};
+use crate::claim::Claim;
+use crate::claims::Claims;
+use crate::error::Error;
+use crate::pool::SharedPool;
+
+pub struct NeighbourCpusets<'a>(pub &'a Layout);
+
+pub struct Cpuset {
+    pub name: String,
+    pub cgroup: CgroupPath,
+    pub driver: Driver,
+    pub cpus: CpuSet,
+    /// The CPUs that have just been released. On v1, child cgroups may be waiting for them.
+    pub released: CpuSet,
+    /// One connection serves the changes that are computed together, and closes with them.
+    systemd: Rc<RefCell<Systemd>>,
+}
+
+impl Effect for NeighbourCpusets<'_> {
+    type Change = Cpuset;
+
+    fn desired(&self, claims: &Claims<'_>, _: &Claim) -> Result<Vec<Cpuset>, Error> {
+        let (mut pool, systemd) = (SharedPool::new(claims)?, Rc::default());
+        let neighbours = claims.pool()?.live.iter();
+        neighbours.map(|claim| Cpuset::of(claim, &mut pool, CpuSet::default(), &systemd)).collect()
+    }
+
+    fn restored(&self, claims: &Claims<'_>, released: &[Released]) -> Result<Vec<Cpuset>, Error> {
+        let (mut pool, systemd) = (SharedPool::new(claims)?, Rc::default());
+        let released: CpuSet = released.iter().map(|it| &it.cpus).sum();
+        let cpuset = |claim: &Claim| {
+            Cpuset::of(claim, &mut pool, released.clone(), &systemd)
+                .inspect_err(|error| {
+                    log::warn!("find CPUs for {}: {}", claim.name(), describe(error))
+                })
+                .ok()
+        };
+        Ok(claims.pool()?.live.iter().filter_map(cpuset).collect())
+    }
+
+    fn apply(&self, change: &Cpuset) -> Result<(), Error> {
+        let cgroup = Cgroup::new(self.0, change.cgroup.clone(), change.driver);
+        Ok(cgroup.set_cpus_with(
+            &change.cpus,
+            &change.released,
+            &mut change.systemd.borrow_mut(),
+        )?)
+    }
+}
+
+impl Cpuset {
+    fn of(
+        claim: &Claim,
+        pool: &mut SharedPool<'_>,
+        released: CpuSet,
+        systemd: &Rc<RefCell<Systemd>>,
+    ) -> Result<Self, Error> {
+        let (cgroup, cpus) = (claim.cgroup.clone(), pool.desired_cpus(claim)?);
+        Ok(Self {
+            name: claim.name(),
+            cgroup,
+            driver: claim.driver,
+            cpus,
+            released,
+            systemd: Rc::clone(systemd),
+        })
+    }
+}
+
+impl fmt::Display for Cpuset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "move {} to CPUs {}", self.name, self.cpus)
+    }
+}

@@ -1,0 +1,58 @@
+//! Why a container could not be placed or released.
+
+use std::path::PathBuf;
+
+use berth_config::request::RequestError;
+use berth_config::{CgroupPath, CpuListError};
+use berth_placement::Refusal;
+use berth_sys::files::FileError;
+
+use crate::cgroup_parent::ParentError;
+use crate::store::CorruptRecord;
+
+/// Why a container could not be placed or released.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    #[error(transparent)]
+    Parent(#[from] ParentError),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// Of the ledger, of a cgroup or of the kernel.
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error(transparent)]
+    Cgroup(berth_cgroups::Error),
+    #[error("config.json")]
+    SpecSyntax(#[source] serde_json::Error),
+    #[error("config.json: linux.resources.cpu.{field}")]
+    SpecCpuList { field: &'static str, source: CpuListError },
+    #[error("config.json: {0}")]
+    Spec(String),
+    #[error("cgroup {0} is in use by another container")]
+    CgroupInUse(CgroupPath),
+    #[error("the ledger has no record of cgroup {0}")]
+    NotRecorded(CgroupPath),
+    #[error("no CPUs can be reserved while ledger record {path:?} is unreadable: {problem}")]
+    CorruptRecord { path: PathBuf, problem: String },
+    #[error("annotation berth.isolation = \"host\" needs the setting cores.allow_host_isolation")]
+    HostIsolationForbidden,
+}
+
+impl From<berth_cgroups::Error> for Error {
+    fn from(error: berth_cgroups::Error) -> Self {
+        match error {
+            berth_cgroups::Error::File(error) => Self::File(error),
+            other => Self::Cgroup(other),
+        }
+    }
+}
+
+impl From<CorruptRecord> for Error {
+    fn from(CorruptRecord { path, problem }: CorruptRecord) -> Self {
+        Self::CorruptRecord { path, problem }
+    }
+}

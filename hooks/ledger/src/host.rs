@@ -1,0 +1,100 @@
+//! What the ledger reads from the host. It writes to the host only through its effects.
+
+use berth_cgroups::{Cgroup, Driver, Layout, Version};
+use berth_config::{CgroupPath, CpuSet};
+use berth_placement::Topology;
+
+use crate::claim::Claim;
+use crate::error::Error;
+
+/// The host's CPUs, cgroups and processes. [`Layout`] is the real one, and the tests have a fake.
+pub trait Host {
+    fn online_cpus(&self) -> Result<CpuSet, Error>;
+
+    /// The CPUs that `isolcpus` names.
+    fn isolated_cpus(&self) -> Result<CpuSet, Error>;
+
+    /// Whether a claim counts: its cgroup has processes, its creator lives or its lease runs.
+    fn is_alive(&self, claim: &Claim) -> Result<bool, Error>;
+
+    fn exists(&self, cgroup: &CgroupPath) -> bool;
+
+    fn is_populated(&self, cgroup: &CgroupPath) -> Result<bool, Error>;
+
+    /// `cgroup` and all that are below it.
+    fn subtree(&self, cgroup: &CgroupPath) -> Result<Vec<CgroupPath>, Error>;
+
+    fn effective_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error>;
+
+    fn cpus_of_parent(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error>;
+
+    /// Those of `cpus` that are in every ancestor's `cpuset.cpus`.
+    fn allowed_by_ancestors(&self, cgroup: &CgroupPath, cpus: CpuSet) -> Result<CpuSet, Error>;
+
+    /// The CPUs of the cgroup's partitions, as the kernel has them.
+    fn partition_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error>;
+}
+
+impl Host for Layout {
+    fn online_cpus(&self) -> Result<CpuSet, Error> {
+        Ok(berth_sys::online_cpus()?)
+    }
+
+    fn isolated_cpus(&self) -> Result<CpuSet, Error> {
+        Ok(Topology::read_outline()?.isolated)
+    }
+
+    /// A creator exits only after it has populated the cgroup. So the cgroup is read again after
+    /// the creator is seen dead, in case it did both since the first reading.
+    fn is_alive(&self, claim: &Claim) -> Result<bool, Error> {
+        let cgroup = claim.cgroup_in(self);
+        if cgroup.is_populated()? {
+            return Ok(true);
+        }
+        if let Some(lease) = claim.terms.lease {
+            return Ok(lease.is_running() && (!lease.has_cgroup || cgroup.exists()));
+        }
+        Ok(match claim.creator.is_alive()? {
+            Some(true) => true,
+            // On v1, a runtime can have put the container on this path in the cpuset hierarchy alone.
+            Some(false) if self.version() == Version::V1 => {
+                cgroup.is_populated()? || !cgroup.processes()?.is_empty()
+            }
+            Some(false) => cgroup.is_populated()?,
+            None => cgroup.exists(),
+        })
+    }
+
+    fn exists(&self, cgroup: &CgroupPath) -> bool {
+        at(self, cgroup).exists()
+    }
+
+    fn is_populated(&self, cgroup: &CgroupPath) -> Result<bool, Error> {
+        Ok(at(self, cgroup).is_populated()?)
+    }
+
+    fn subtree(&self, cgroup: &CgroupPath) -> Result<Vec<CgroupPath>, Error> {
+        Ok(at(self, cgroup).subtree()?)
+    }
+
+    fn effective_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error> {
+        Ok(at(self, cgroup).effective_cpus()?)
+    }
+
+    fn cpus_of_parent(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error> {
+        Ok(at(self, cgroup).cpus_of_parent()?)
+    }
+
+    fn allowed_by_ancestors(&self, cgroup: &CgroupPath, cpus: CpuSet) -> Result<CpuSet, Error> {
+        Ok(at(self, cgroup).allowed_by_ancestors(cpus)?)
+    }
+
+    fn partition_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error> {
+        Ok(at(self, cgroup).partition_cpus()?)
+    }
+}
+
+/// Reading a cgroup is the same under either driver.
+fn at(layout: &Layout, path: &CgroupPath) -> Cgroup {
+    Cgroup::new(layout, path.clone(), Driver::Cgroupfs)
+}

@@ -1,0 +1,337 @@
+//! Changes to the claims, each under the ledger's lock and followed by its effects on the host.
+//!
+//! Any step can be the last before a crash. A reservation is recorded before its first effect, and
+//! its record is removed only after its last effect has been undone. So whoever takes the lock next
+//! finds a stale record, and finishes the work.
+
+use std::fmt;
+use std::path::Path;
+
+use berth_cgroups::Layout;
+use berth_config::{CgroupPath, CpuSet};
+use berth_placement::PlacedContainer;
+use berth_sys::files;
+
+use crate::claim::{Claim, Terms};
+use crate::claims::Claims;
+use crate::effects::shim_affinity::{Affinity, ShimAffinity};
+use crate::effects::{Effect, Effects, OnFailure, Released};
+use crate::error::Error;
+use crate::host::Host;
+use crate::process_id::ProcessId;
+use crate::shims::{self, Shim};
+use crate::store::{Folder, Store};
+use crate::{corrupt_records, pool};
+
+/// The ledger, locked for as long as this value lives.
+pub struct Ledger<'a> {
+    pub(crate) claims: Claims<'a>,
+    effects: Effects<'a>,
+}
+
+// Taking the lock, and reading.
+impl<'a> Ledger<'a> {
+    /// Waits for the lock, and releases the reservations that are stale.
+    pub fn lock(state_dir: &Path, layout: &'a Layout) -> Result<Self, Error> {
+        Self::lock_with(state_dir, layout, Effects::on_host(layout))
+    }
+
+    pub(crate) fn lock_with(
+        state_dir: &Path,
+        host: &'a dyn Host,
+        effects: Effects<'a>,
+    ) -> Result<Self, Error> {
+        let (claims, stale) = Claims::read(Store::lock(state_dir)?, host)?;
+        let mut ledger = Self { claims, effects };
+        // The container of an unreadable record may have ended too.
+        if !stale.is_empty() || !ledger.claims.corrupt.is_empty() {
+            ledger.release_reservations(&stale)?;
+        }
+        Ok(ledger)
+    }
+
+    /// The claim on a cgroup, live or stale.
+    pub fn find(&self, cgroup: &CgroupPath) -> Result<Option<Claim>, Error> {
+        Ok(self.claims.store.claim(cgroup)?.transpose()?)
+    }
+
+    /// The claim of the container with this cgroup and bundle.
+    pub fn claim(&self, cgroup: &CgroupPath, bundle: &Path) -> Result<Claim, Error> {
+        let claim = self.find(cgroup)?.filter(|claim| claim.bundle == bundle);
+        claim.ok_or_else(|| Error::NotRecorded(cgroup.clone()))
+    }
+
+    /// Every live claim. The stale ones are removed.
+    pub fn live_claims(&mut self) -> Result<Vec<Claim>, Error> {
+        self.load_pool()?;
+        self.claims.all()
+    }
+
+    /// The containers that have reserved CPUs.
+    pub fn reservations(&self) -> Vec<PlacedContainer> {
+        self.claims.reservations()
+    }
+
+    /// Every live container, with the CPUs that it has now. Fails while any record is unreadable.
+    pub fn placed_containers(&mut self) -> Result<Vec<PlacedContainer>, Error> {
+        self.load_pool()?;
+        pool::placed_containers(&self.claims)
+    }
+
+    /// Fails if another container has, or is about to have, processes in `cgroup` or above it.
+    /// Deleting a container kills its whole subtree.
+    pub fn check_unused(&self, cgroup: &CgroupPath) -> Result<(), Error> {
+        self.check_unclaimed(cgroup)?;
+        if self.claims.host.is_populated(cgroup)? {
+            return Err(Error::CgroupInUse(cgroup.clone()));
+        }
+        Ok(())
+    }
+
+    /// Fails if `cgroup`, or one above it, has a live claim.
+    pub fn check_unclaimed(&self, cgroup: &CgroupPath) -> Result<(), Error> {
+        for path in std::iter::successors(Some(cgroup.clone()), CgroupPath::parent) {
+            if let Some(Ok(claim)) = self.claims.store.claim(&path)?
+                && self.claims.host.is_alive(&claim)?
+            {
+                return Err(Error::CgroupInUse(path));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `cgroup`, or one below it, has been claimed by a container with another bundle. That
+    /// can happen as soon as it is empty.
+    pub fn is_reassigned(&self, cgroup: &CgroupPath, bundle: &Path) -> Result<bool, Error> {
+        for path in self.claims.host.subtree(cgroup)? {
+            if self.is_claimed_by_another(&path, bundle)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn is_claimed_by_another(&self, cgroup: &CgroupPath, bundle: &Path) -> Result<bool, Error> {
+        Ok(matches!(self.claims.store.claim(cgroup)?, Some(Ok(claim)) if claim.bundle != bundle))
+    }
+}
+
+// Adding and changing claims.
+impl Ledger<'_> {
+    /// Records a new container, clears its CPUs if it reserves them, and calls `prepare_cgroup` to
+    /// give them to its cgroup. Returns those CPUs.
+    pub fn commit_claim(
+        &mut self,
+        claim: &Claim,
+        prepare_cgroup: impl FnOnce(&CpuSet) -> Result<(), berth_cgroups::Error>,
+    ) -> Result<CpuSet, Error> {
+        let cpus = pool::desired_cpus(&self.claims, claim)?;
+        self.remove_record(&claim.cgroup)?;
+        self.write_record(claim)?;
+        if claim.is_reserved() {
+            self.claims.reserved.push(claim.clone());
+            self.evict_for(claim)?;
+        }
+        prepare_cgroup(&cpus)?;
+        self.effects.isolation.apply(&self.claims, claim)?;
+        Ok(cpus)
+    }
+
+    /// Replaces a container's record, and reconciles its cpuset. The claim must have the CPUs that
+    /// it had if it is a reservation.
+    pub fn update_claim(&mut self, claim: &Claim) -> Result<(), Error> {
+        self.write_record(claim)?;
+        self.reconcile_cpuset(claim)
+    }
+
+    /// Sets a container's cpuset, and its partition, to what its claim calls for now.
+    pub fn reconcile_cpuset(&mut self, claim: &Claim) -> Result<(), Error> {
+        self.effects.container.apply(&self.claims, claim)?;
+        self.effects.isolation.apply(&self.claims, claim)
+    }
+
+    /// Makes the calling process a claim's creator, so that the claim lasts, and no other container
+    /// gets its cgroup, for as long as this process lives.
+    pub fn keep_alive(&mut self, cgroup: &CgroupPath, bundle: &Path) -> Result<(), Error> {
+        if let Ok(claim) = self.claim(cgroup, bundle) {
+            self.write_record(&Claim { creator: ProcessId::current()?, ..claim })?;
+        }
+        Ok(())
+    }
+
+    /// Moves a reservation to other CPUs. Meanwhile its record has both sets.
+    pub(crate) fn move_reservation(&mut self, old: &Claim, cpus: &CpuSet) -> Result<(), Error> {
+        // An earlier attempt may have been interrupted while the record had both.
+        if old.placement.cpus == *cpus {
+            return self.evict_for(old).and_then(|()| self.reconcile_cpuset(old));
+        }
+        let (mut both, mut new) = (old.clone(), old.clone());
+        both.placement.cpus = &old.placement.cpus | cpus;
+        (new.placement.cpus, new.terms.bound) = (cpus.clone(), cpus.clone());
+
+        self.write_record(&both)?;
+        self.replace_reservation(&both);
+        let moved = self.evict_for(&both).and_then(|()| self.switch_cpus(old, &new));
+        let kept = if moved.is_ok() { &new } else { old };
+        if moved.is_err() {
+            self.switch_cpus(&both, old)?;
+        }
+        let cpus = &both.placement.cpus - &kept.placement.cpus;
+        self.return_to_pool(&[Released { cpus, ..old.into() }])?;
+        self.write_record(kept).and(moved)
+    }
+
+    fn switch_cpus(&mut self, from: &Claim, to: &Claim) -> Result<(), Error> {
+        self.replace_reservation(to);
+        self.effects.isolation.undo(&self.claims, &[from.into()], OnFailure::Stop)?;
+        self.reconcile_cpuset(to)
+    }
+
+    fn replace_reservation(&mut self, claim: &Claim) {
+        self.claims.reserved.retain(|other| other.cgroup != claim.cgroup);
+        self.claims.reserved.push(claim.clone());
+    }
+
+    /// Moves everything else off the reserved CPUs, or fails.
+    fn evict_for(&mut self, claim: &Claim) -> Result<(), Error> {
+        self.load_pool()?;
+        self.effects.evictions.apply(&self.claims, claim)
+    }
+
+    /// Replaces a container's record, with no effect on the host. A reservation must keep its CPUs.
+    pub fn write_record(&mut self, claim: &Claim) -> Result<(), Error> {
+        if !claim.is_reserved() {
+            self.claims.pool.take();
+        }
+        Ok(self.claims.store.write(claim)?)
+    }
+}
+
+// Removing claims.
+impl Ledger<'_> {
+    /// Removes the claim of a container whose processes are gone, and returns its CPUs to the pool.
+    /// Doing so twice is harmless.
+    pub fn release(&mut self, cgroup: &CgroupPath, bundle: &Path) -> Result<(), Error> {
+        if self.is_claimed_by_another(cgroup, bundle)? {
+            return Ok(());
+        }
+        if let Some(at) = self.claims.reserved.iter().position(|claim| claim.cgroup == *cgroup) {
+            let claim = self.claims.reserved.remove(at);
+            return self.release_reservations(&[claim]);
+        }
+        self.release_unrecorded(cgroup)?;
+        match self.claims.store.claim(cgroup)? {
+            Some(Ok(claim)) => self.remove_stale_claim(&claim),
+            _ => self.remove_record(cgroup),
+        }
+    }
+
+    /// Removes the unreadable records of containers that have ended, and gives every container and
+    /// shim the CPUs that it should have.
+    pub fn repair(&mut self) -> Result<(), Error> {
+        self.load_pool()?;
+        let reserved = self.claims.corrupt.iter().map(|(record, _)| record);
+        for record in Vec::from_iter(reserved.chain(&self.claims.pool()?.corrupt).cloned()) {
+            if corrupt_records::cgroup_of(&record, &self.claims.store, self.claims.host)?.is_none()
+            {
+                files::remove(&record.path)?;
+                self.claims.corrupt.retain(|(other, _)| *other != record);
+                self.claims.pool.take();
+            }
+        }
+        let reservations = self.claims.reserved.clone();
+        let reconciled = reservations.iter().map(|claim| self.reconcile_cpuset(claim));
+        let reconciled = reconciled.fold(Ok(()), Result::and);
+        self.return_to_pool(&[]).and(reconciled)
+    }
+
+    /// Undoes the effects of reservations that are no longer among the live claims.
+    fn release_reservations(&mut self, ended: &[Claim]) -> Result<(), Error> {
+        let released = Vec::from_iter(ended.iter().map(Released::from));
+        self.effects.isolation.undo(&self.claims, &released, OnFailure::Warn)?;
+        self.return_to_pool(&released)?;
+        ended.iter().try_for_each(|claim| self.remove_stale_claim(claim))
+    }
+
+    /// Undoes what the kernel shows of a reservation whose record is unreadable, or has been removed
+    /// by a release of berth that knows no partitions.
+    fn release_unrecorded(&mut self, cgroup: &CgroupPath) -> Result<(), Error> {
+        let host = self.claims.host;
+        // The container may have written another's CPUs to its own `cpuset.cpus.exclusive`.
+        let cpus = &host.partition_cpus(cgroup)? - &self.claims.partition_cpus();
+        if !cpus.is_empty() {
+            let released =
+                Released::unrecorded(cgroup, cpus, Terms { partition: true, ..Terms::default() });
+            self.effects.isolation.undo(&self.claims, &[released], OnFailure::Stop)?;
+        }
+        let file = self.claims.store.path(Folder::Reserved, cgroup);
+        if let Some(at) = self.claims.corrupt.iter().position(|(record, _)| record.path == file) {
+            self.claims.corrupt.remove(at);
+            let cpus = host.effective_cpus(cgroup)?;
+            self.return_to_pool(&[Released::unrecorded(cgroup, cpus, Terms::default())])?;
+        }
+        Ok(())
+    }
+
+    fn return_to_pool(&mut self, released: &[Released]) -> Result<(), Error> {
+        self.load_pool()?;
+        self.effects.evictions.undo(&self.claims, released, OnFailure::Warn)
+    }
+
+    /// Reads the unreserved containers' records, unless they have been, and removes the stale ones.
+    fn load_pool(&mut self) -> Result<(), Error> {
+        self.claims.pool()?;
+        self.remove_stale_pooled()
+    }
+
+    /// Removes the stale records that reading the pool has found, if it has been read.
+    pub(crate) fn remove_stale_pooled(&mut self) -> Result<(), Error> {
+        let Some(mut pool) = self.claims.pool.take() else { return Ok(()) };
+        for claim in std::mem::take(&mut pool.stale) {
+            self.remove_stale_claim(&claim)?;
+        }
+        self.claims.pool = pool.into();
+        Ok(())
+    }
+
+    /// For a container that has no processes left.
+    fn remove_stale_claim(&mut self, claim: &Claim) -> Result<(), Error> {
+        self.effects.container.undo(&self.claims, &[claim.into()], OnFailure::Warn)?;
+        self.remove_record(&claim.cgroup)
+    }
+
+    fn remove_record(&mut self, cgroup: &CgroupPath) -> Result<(), Error> {
+        if self.claims.pool.get().is_some_and(|pool| pool.may_include(cgroup)) {
+            self.claims.pool.take();
+        }
+        Ok(self.claims.store.remove(cgroup)?)
+    }
+}
+
+// The list of shims.
+impl Ledger<'_> {
+    /// Lists the shim of a bundle, and moves it off the CPUs that are reserved now. `affinity` is
+    /// the one that it was started with.
+    pub fn register_shim(&self, bundle: &Path, pid: u32, affinity: &CpuSet) -> Result<(), Error> {
+        let avoids = &(&self.claims.host.online_cpus()? - affinity) - &self.claims.partition_cpus();
+        let shim = Shim { process: ProcessId::of(pid)?, avoids };
+        shims::add(&self.claims.store, bundle, &shim)?;
+        match self.claims.reserved_cpus() {
+            reserved if reserved.is_empty() => Ok(()),
+            reserved => {
+                ShimAffinity.apply(&Affinity { server: pid, avoids: shim.avoids, reserved })
+            }
+        }
+    }
+
+    /// Takes the shim of a bundle off the list. Doing so twice is harmless.
+    pub fn unregister_shim(&self, bundle: &Path) -> Result<(), Error> {
+        Ok(shims::remove(&self.claims.store, bundle)?)
+    }
+}
+
+impl fmt::Debug for Ledger<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ledger").field("reserved", &self.claims.reserved).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,74 @@
+//! Reading the ledger without its lock.
+
+use std::fmt;
+use std::path::Path;
+
+use berth_cgroups::Layout;
+use berth_config::CpuSet;
+use berth_config::settings::Settings;
+
+use crate::claim::Claim;
+use crate::claims::Claims;
+use crate::error::Error;
+use crate::plan::{ContainerRef, Plan};
+use crate::store::{CorruptRecord, Store};
+use crate::{decision, pool, shims};
+
+/// The ledger as it was at one moment. It takes no lock, so it can see a change halfway, and it
+/// answers even while a change hangs.
+pub struct Snapshot<'a> {
+    claims: Claims<'a>,
+    layout: &'a Layout,
+    stale: Vec<Claim>,
+}
+
+impl<'a> Snapshot<'a> {
+    /// Reads the ledger under `state_dir`.
+    pub fn take(state_dir: &Path, layout: &'a Layout) -> Result<Self, Error> {
+        let (claims, stale) = Claims::read(Store::unlocked(state_dir), layout)?;
+        claims.pool()?;
+        Ok(Self { claims, layout, stale })
+    }
+
+    /// Every live claim.
+    pub fn claims(&self) -> Result<Vec<Claim>, Error> {
+        self.claims.all()
+    }
+
+    /// The reservations whose containers have ended, and whose CPUs nobody has released yet.
+    pub fn stale_reservations(&self) -> &[Claim] {
+        &self.stale
+    }
+
+    /// The records that cannot be read, each with the CPUs that it is taken to reserve.
+    pub fn corrupt_records(&self) -> Result<Vec<(CorruptRecord, CpuSet)>, Error> {
+        let pooled = self.claims.pool()?.corrupt.iter().map(|it| (it.clone(), CpuSet::default()));
+        Ok(self.claims.corrupt.iter().cloned().chain(pooled).collect())
+    }
+
+    /// The CPUs that a container should have.
+    pub fn desired_cpus(&self, claim: &Claim) -> Result<CpuSet, Error> {
+        pool::desired_cpus(&self.claims, claim)
+    }
+
+    /// The pid of a container's shim, if it has one that is alive.
+    pub fn shim_of(&self, claim: &Claim) -> Option<u32> {
+        shims::pid_of(&self.claims.store, &claim.bundle)
+    }
+
+    /// The claim that a container would get.
+    pub fn decide(
+        &self,
+        settings: &Settings,
+        container: ContainerRef<'_>,
+        plan: &Plan,
+    ) -> Result<Claim, Error> {
+        decision::decide(&self.claims, settings, container, plan, &plan.cgroup_in(self.layout))
+    }
+}
+
+impl fmt::Debug for Snapshot<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Snapshot").field("reserved", &self.claims.reserved).finish_non_exhaustive()
+    }
+}

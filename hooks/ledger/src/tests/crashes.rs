@@ -1,0 +1,147 @@
+//! Whichever step is an operation's last, no CPU is shared and none is lost.
+
+use berth_config::CpuSet;
+use proptest::prelude::*;
+
+use super::scenario::Action::{self, Delete, Exit, Move, Repair, Reserve, Share};
+use super::scenario::Scenario;
+
+const IDS: [&str; 6] = ["web", "pinned", "db", "cache", "ended", "new"];
+
+fn cpus(list: &str) -> CpuSet {
+    list.parse().unwrap()
+}
+
+/// Two neighbours, two reservations, and one more whose container has ended without a delete.
+fn busy_host() -> Scenario {
+    let scenario = Scenario::new();
+    for action in [
+        Share("web", None),
+        Share("pinned", Some(cpus("0-2,5"))),
+        Reserve { id: "db", cpus: cpus("1-2"), partition: true },
+        Reserve { id: "cache", cpus: cpus("3"), partition: false },
+        Reserve { id: "ended", cpus: cpus("7"), partition: true },
+        Exit("ended"),
+    ] {
+        scenario.run(&action, None);
+    }
+    scenario
+}
+
+fn operations() -> [Action; 8] {
+    [
+        Share("new", None),
+        Reserve { id: "new", cpus: cpus("4-5"), partition: true },
+        Reserve { id: "ended", cpus: cpus("6-7"), partition: false },
+        Move("db", cpus("2,5")),
+        Move("cache", cpus("6")),
+        Delete("db"),
+        Delete("web"),
+        Repair,
+    ]
+}
+
+/// Finishes an action that was interrupted. A create or a delete needs only the next holder of the
+/// lock. An update has failed, so its container manager sends it again.
+fn recover(scenario: &Scenario, action: &Action) {
+    match action {
+        Move(..) => drop(scenario.run(action, None)),
+        _ => drop(scenario.lock()),
+    }
+}
+
+#[test]
+fn a_crash_after_any_step_shares_no_cpu_and_the_next_operation_finishes_the_work() {
+    for action in operations() {
+        let crashes = (0..).take_while(|&step| {
+            println!("{action:?}, with a crash after step {step}");
+            let scenario = busy_host();
+            let has_crashed = scenario.run(&action, Some(step));
+            scenario.assert_exclusive();
+            recover(&scenario, &action);
+            scenario.assert_reconciled();
+            scenario.assert_deleting_restores_the_host(&IDS);
+            has_crashed
+        });
+        // Releasing the ended reservation alone takes six.
+        assert!(crashes.count() > 6, "{action:?} has too few steps");
+    }
+}
+
+#[test]
+fn a_change_that_the_host_refuses_shares_no_cpu() {
+    let evicting = operations().into_iter().filter(|it| matches!(it, Reserve { .. } | Move(..)));
+    for action in evicting {
+        let mut failures = 0;
+        for change in 0.. {
+            println!("{action:?}, with change {change} refused");
+            let scenario = busy_host();
+            drop(scenario.lock());
+            scenario.host.fails_after.set(Some(change));
+            let has_failed = scenario.try_run(&action).is_err();
+            scenario.host.creating.take();
+            if scenario.host.fails_after.take().is_some() {
+                break;
+            }
+            scenario.assert_exclusive();
+            // A release only warns of a neighbour that it cannot move back, and leaves that to a repair.
+            match has_failed {
+                true => drop(scenario.lock()),
+                false => drop(scenario.run(&Repair, None)),
+            }
+            scenario.assert_reconciled();
+            failures += usize::from(has_failed);
+        }
+        assert!(failures >= 3, "{action:?} ignored a neighbour that did not move");
+    }
+}
+
+#[test]
+fn repeating_an_operation_changes_nothing() {
+    for action in operations() {
+        let scenario = busy_host();
+        let state = || {
+            scenario.run(&action, None);
+            (
+                scenario.records(),
+                scenario.host.cgroups.borrow().clone(),
+                scenario.host.shim_avoids.borrow().clone(),
+            )
+        };
+        assert_eq!(state(), state(), "{action:?}");
+    }
+}
+
+/// CPU 0 is never reserved and every neighbour has it, so that none has to fall back.
+fn any_action() -> impl Strategy<Value = Action> {
+    let id = || proptest::sample::select(&IDS[..]);
+    let some_cpus = || proptest::collection::vec(1..8_u32, 1..3).prop_map(CpuSet::from_iter);
+    let pinned = proptest::option::of(some_cpus().prop_map(|set| &set | &cpus("0")));
+    prop_oneof![
+        2 => (id(), pinned).prop_map(|(id, pinned)| Share(id, pinned)),
+        3 => (id(), some_cpus(), any::<bool>()).prop_map(|(id, cpus, partition)| Reserve { id, cpus, partition }),
+        2 => (id(), some_cpus()).prop_map(|(id, cpus)| Move(id, cpus)),
+        1 => id().prop_map(Exit),
+        2 => id().prop_map(Delete),
+        1 => Just(Repair),
+    ]
+}
+
+#[test]
+fn crashes_in_a_row_and_during_recovery_share_no_cpu_and_lose_none() {
+    let actions =
+        proptest::collection::vec((any_action(), proptest::option::of(0..12_usize)), 1..20);
+    berth_fuzz::check(actions, |actions| {
+        let scenario = Scenario::new();
+        for (action, crash_after) in &actions {
+            if scenario.run(action, *crash_after) && matches!(action, Move(..)) {
+                scenario.assert_exclusive();
+                recover(&scenario, action);
+            }
+            scenario.assert_exclusive();
+        }
+        drop(scenario.lock());
+        scenario.assert_reconciled();
+        scenario.assert_deleting_restores_the_host(&IDS);
+    });
+}

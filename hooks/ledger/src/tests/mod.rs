@@ -1,0 +1,5 @@
+//! The ledger against a fake host, with a crash after every step. These tests need no root.
+
+mod crashes;
+mod fake;
+mod scenario;

@@ -1,0 +1,28 @@
+//! Chooses a container's CPUs.
+//!
+//! [`Topology`] and [`Locality`] describe the host, and are read from sysfs. [`allocate`] is a pure
+//! function of those, the containers that are already placed and a [`CpuRequest`]. It returns an
+//! [`Allocation`] or a [`Refusal`].
+//!
+//! For a reservation, `reserve` checks the rules, `best_fit` picks the best of the free CPUs, and
+//! `search` repeats that until every neighbour keeps a CPU.
+
+mod allocate;
+mod best_fit;
+mod core_map;
+mod locality;
+mod placement;
+mod refusal;
+mod request;
+mod reserve;
+mod search;
+#[cfg(test)]
+mod tests;
+mod topology;
+
+pub use allocate::{allocate, system_cpus};
+pub use locality::Locality;
+pub use placement::{Allocation, Class, PlacedContainer, Placement, reserved_cpus};
+pub use refusal::{Reason, Refusal};
+pub use request::{Constraints, CpuRequest};
+pub use topology::Topology;

@@ -1,0 +1,200 @@
+//! The rules that a reservation must satisfy, whether berth chooses its CPUs or they are listed.
+
+use berth_config::CpuSet;
+use berth_config::request::{Numa, Reservation, Smt};
+use berth_config::settings::Cores;
+
+use crate::best_fit::{Requirements, best_fit};
+use crate::core_map::{CoreMap, threads};
+use crate::locality::Locality;
+use crate::placement::{Allocation, Class, PlacedContainer, Placement};
+use crate::refusal::Reason;
+use crate::request::Constraints;
+use crate::search::{Neighbour, SearchError, search};
+use crate::topology::Topology;
+
+/// The inputs to one reservation.
+pub struct Reserver<'a> {
+    pub topology: &'a Topology,
+    pub locality: &'a Locality,
+    pub settings: &'a Cores,
+    pub containers: &'a [PlacedContainer],
+    pub constraints: &'a Constraints,
+    /// The CPUs that other containers have reserved.
+    pub reserved: &'a CpuSet,
+    /// The CPUs on which the container may run.
+    pub allowed: &'a CpuSet,
+    /// The CPUs that it may reserve. An idle sibling must be one of these, but need not be allowed.
+    pub reservable: &'a CpuSet,
+}
+
+impl Reserver<'_> {
+    pub fn reserve(&self, reservation: &Reservation) -> Result<Allocation, Reason> {
+        let core_map = CoreMap::new(self.topology, self.locality, self.allowed);
+        self.check_limits(reservation.count())?;
+        let (cpus, idle) = match reservation {
+            Reservation::Exact(cpus) => self.check_exact(&core_map, cpus)?,
+            Reservation::Count(_) => self.choose(&core_map, reservation.count())?,
+        };
+        let node = core_map.cores_of(&cpus).next().map(|core| core.node);
+        let node = node.filter(|_| self.constraints.numa.binds_memory());
+        Ok(Allocation { placement: Placement { class: Class::Reserved, cpus }, idle, node })
+    }
+
+    /// Checks a list of CPUs. Returns those to reserve, and the idle siblings among them.
+    fn check_exact(&self, core_map: &CoreMap, cpus: &CpuSet) -> Result<(CpuSet, CpuSet), Reason> {
+        let Constraints { smt, numa, .. } = *self.constraints;
+        if !cpus.is_subset(self.allowed) {
+            return Err(Reason::Unusable {
+                cpus: cpus - self.allowed,
+                usable: self.allowed.clone(),
+            });
+        }
+        let with_siblings =
+            if smt == Smt::Pack { cpus.clone() } else { threads(core_map.cores_of(cpus)) };
+        self.check_limits(with_siblings.len())?;
+        let mut used = core_map.cores_of(cpus).map(|core| core.threads_in(cpus).collect());
+        if let Some(cpus) = used.find(|used: &CpuSet| smt == Smt::Off && used.len() > 1) {
+            return Err(Reason::Siblings { cpus });
+        }
+        if !cpus.is_subset(self.reservable) {
+            return Err(Reason::NotFree { cpus: cpus - self.reservable });
+        } else if !with_siblings.is_subset(self.reservable) {
+            return Err(Reason::SiblingsNotFree { cpus: &with_siblings - self.reservable, smt });
+        }
+
+        let nodes: CpuSet = core_map.cores_of(cpus).map(|core| core.node).collect();
+        let only_node = nodes.iter().next().filter(|_| nodes.len() == 1);
+        match (numa, only_node) {
+            (Numa::Prefer, _) => {}
+            (Numa::Spread, _) => self.check_spread(core_map, cpus)?,
+            (Numa::Require, Some(node)) => self.check_memory(node)?,
+            (Numa::Node(wanted), Some(node)) if node == wanted => self.check_memory(node)?,
+            (Numa::Require | Numa::Node(_), _) => {
+                return Err(Reason::WrongNodes { cpus: cpus.clone(), nodes });
+            }
+        }
+        match self.neighbours().iter().find(|(_, own)| own.is_subset(&with_siblings)) {
+            Some(&(name, _)) => Err(Reason::TakesLastCpu { name: name.to_owned() }),
+            None => Ok((with_siblings.clone(), &with_siblings - cpus)),
+        }
+    }
+
+    /// Chooses `count` CPUs. Returns those to reserve, and the idle siblings among them.
+    fn choose(&self, core_map: &CoreMap, count: usize) -> Result<(CpuSet, CpuSet), Reason> {
+        let Constraints { smt, numa, .. } = *self.constraints;
+        let eligible = match numa {
+            Numa::Prefer | Numa::Spread => self.allowed.clone(),
+            Numa::Require => core_map.cpus_of_nodes(|node| self.check_memory(node).is_ok()),
+            Numa::Node(wanted) => {
+                if core_map.cores.iter().all(|core| core.node != wanted) {
+                    let nodes = core_map.cores.iter().map(|core| core.node).collect();
+                    return Err(Reason::NoSuchNode { node: wanted, nodes });
+                }
+                self.check_memory(wanted)?;
+                core_map.cpus_of_nodes(|node| node == wanted)
+            }
+        };
+        let eligible = &eligible & self.allowed;
+        let eligible =
+            if smt == Smt::Pack { eligible } else { threads(core_map.cores_of(&eligible)) };
+        let free = &eligible & self.reservable;
+        let requirements = Requirements { count, smt, numa, max_reserved: self.max_reserved() };
+        let neighbours = self.neighbours();
+        // The scheduler balances no load across the CPUs of `isolcpus`, so they are a last resort
+        // (Documentation/admin-guide/kernel-parameters.txt).
+        let balanced = &free - &self.topology.isolated;
+        let mut found = search(core_map, &balanced, requirements, &neighbours);
+        if found.is_err() && balanced != free {
+            found = search(core_map, &free, requirements, &neighbours);
+        }
+        match found {
+            Ok(choice) => Ok((choice.reserved, choice.idle)),
+            Err(SearchError::TakesLastCpu(name)) => {
+                Err(Reason::TakesLastCpu { name: name.to_owned() })
+            }
+            Err(SearchError::StepLimit) => Err(Reason::SearchLimitReached { wanted: count }),
+            Err(SearchError::TooFewFree) => {
+                // If the idle siblings would exceed a limit, now or even on an empty host, report
+                // that limit.
+                let size_on = |cpus, requirements| {
+                    best_fit(core_map, cpus, requirements).map(|choice| choice.reserved.len())
+                };
+                let unlimited = Requirements { max_reserved: usize::MAX, ..requirements };
+                let on_empty_host =
+                    || size_on(&eligible, requirements).or_else(|| size_on(&eligible, unlimited));
+                self.check_limits(
+                    size_on(&free, unlimited).or_else(on_empty_host).unwrap_or(count),
+                )?;
+                Err(match (smt, numa) {
+                    (Smt::Pack, Numa::Prefer | Numa::Spread) => Reason::TooFew { wanted: count },
+                    _ => Reason::TooFewMatching { wanted: count, smt, numa },
+                })
+            }
+        }
+    }
+
+    fn max_reserved(&self) -> usize {
+        let on_host = self.settings.max_reserved.map(|max| max.saturating_sub(self.reserved.len()));
+        let limits = [self.constraints.requested, self.settings.max_per_container, on_host];
+        limits.into_iter().flatten().min().unwrap_or(usize::MAX)
+    }
+
+    fn check_limits(&self, wanted: usize) -> Result<(), Reason> {
+        let reserved = self.reserved.len();
+        match (
+            self.constraints.requested,
+            self.settings.max_per_container,
+            self.settings.max_reserved,
+        ) {
+            (Some(requested), ..) if wanted > requested => {
+                Err(Reason::AboveRequest { wanted, requested })
+            }
+            _ if self.constraints.is_adopted => Ok(()),
+            (_, Some(max), _) if wanted > max => Err(Reason::AboveContainerLimit { wanted, max }),
+            (.., Some(max)) if wanted + reserved > max => {
+                Err(Reason::AboveHostLimit { wanted, taken: reserved, max })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn check_memory(&self, node: u32) -> Result<(), Reason> {
+        let is_allowed = self.constraints.mems.as_ref().is_none_or(|mems| mems.contains(node));
+        if !is_allowed || self.locality.without_memory.contains(node) {
+            return Err(Reason::NoMemory { node });
+        }
+        Ok(())
+    }
+
+    /// Listed CPUs are spread evenly if the nodes' shares differ by at most one CPU, or by one
+    /// core under `berth.smt=whole`.
+    fn check_spread(&self, core_map: &CoreMap, cpus: &CpuSet) -> Result<(), Reason> {
+        let usable: Vec<_> = core_map.cores_of(self.allowed).collect();
+        let shares = usable
+            .chunk_by(|a, b| a.node == b.node)
+            .map(|cores| cores.iter().flat_map(|core| core.threads_in(cpus)).count());
+        let step = if self.constraints.smt == Smt::Whole { core_map.max_threads } else { 1 };
+        if shares.clone().max().unwrap_or(0) > shares.min().unwrap_or(0) + step {
+            return Err(Reason::Uneven { cpus: cpus.clone() });
+        }
+        Ok(())
+    }
+
+    /// The containers that must keep a CPU, one for each distinct cpuset. An adopted reservation
+    /// has none: kubelet or Nomad has already decided.
+    fn neighbours(&self) -> Vec<Neighbour<'_>> {
+        let mut sets: Vec<Neighbour<'_>> = Vec::new();
+        for PlacedContainer { name, placement } in self.containers {
+            if placement.class != Class::Reserved && !self.constraints.is_adopted {
+                let cpus = &placement.current(self.reserved) & &self.topology.online;
+                if !cpus.is_empty() && cpus.is_subset(self.reservable) {
+                    sets.push((name, cpus));
+                }
+            }
+        }
+        sets.sort_by(|a, b| a.1.words().cmp(b.1.words()));
+        sets.dedup_by(|a, b| a.1 == b.1);
+        sets
+    }
+}

@@ -1,0 +1,55 @@
+//! `/proc/PID/stat`.
+
+use std::path::PathBuf;
+
+use crate::files::{FileError, unless_gone};
+
+/// The line of a process or a thread.
+#[derive(Debug)]
+pub struct ProcStat(String);
+
+impl ProcStat {
+    /// `who` is a pid, or `PID/task/TID`. `None` if that is gone.
+    pub fn read(who: impl std::fmt::Display) -> Result<Option<Self>, FileError> {
+        let path = PathBuf::from(format!("/proc/{who}/stat"));
+        let bytes = unless_gone(std::fs::read(&path).map_err(FileError::at("read", &path)))?;
+        Ok(bytes.map(|bytes| Self(String::from_utf8_lossy(&bytes).into_owned())))
+    }
+
+    /// Its name, which may hold spaces and parentheses.
+    pub fn name(&self) -> &str {
+        self.halves().0
+    }
+
+    /// Whether it has exited, and only waits to be reaped.
+    pub fn is_dead(&self) -> bool {
+        self.halves().1.starts_with(['Z', 'X'])
+    }
+
+    /// The number that proc_pid_stat(5) lists as `field`, from 4 on.
+    pub fn number(&self, field: usize) -> Option<u64> {
+        self.halves().1.split(' ').nth(field.checked_sub(3)?)?.parse().ok()
+    }
+
+    fn halves(&self) -> (&str, &str) {
+        self.0.split_once('(').and_then(|(_, rest)| rest.rsplit_once(") ")).unwrap_or_default()
+    }
+}
+
+/// When a process started, in clock ticks since boot. `None` if it is gone or a zombie.
+pub fn start_time(pid: u32) -> Result<Option<u64>, FileError> {
+    Ok(ProcStat::read(pid)?.filter(|stat| !stat.is_dead()).and_then(|stat| stat.number(22)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_no_name_changes_the_other_fields() {
+        berth_fuzz::fuzz(&["sh", "a) Z 9 (b) "], |_, name| {
+            let stat = ProcStat(format!("7 ({name}) S 1 22 3\n"));
+            assert_eq!((stat.name(), stat.is_dead(), stat.number(5)), (name, false, Some(22)));
+        });
+    }
+}

@@ -1,0 +1,177 @@
+//! Compares the ledger with the cpusets and CPU affinities that the kernel reports.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use berth_cgroups::Layout;
+use berth_config::CpuSet;
+use berth_config::settings::Settings;
+use berth_ledger::Snapshot;
+use berth_placement::Class;
+
+use super::finding::{Check, Finding};
+use crate::counters;
+use crate::host::process::{self, Process};
+use crate::inventory::{self, Container};
+use crate::output::text::{count, short_list};
+use crate::shim_client::ShimClient;
+
+const REPAIR: &str = "run berth doctor --repair";
+
+pub fn check(
+    settings: &Settings,
+    layout: &Layout,
+    client: &dyn ShimClient,
+) -> Result<Vec<Finding>> {
+    let snapshot = Snapshot::take(&settings.state_dir, layout)?;
+    let containers = inventory::from_snapshot(&snapshot, layout)?;
+    let owners = containers.iter().filter(|it| it.claim.placement.class == Class::Reserved);
+    let owners = Vec::from_iter(owners);
+    let shims = BTreeSet::from_iter(containers.iter().filter_map(|it| snapshot.shim_of(&it.claim)));
+    // Listed before the cgroups are read, so that a process that a container forks in between is
+    // not reported as an outside one.
+    let mut other_processes = Vec::from_iter(process::list());
+    let mut berth_pids = shims.clone();
+
+    let mut findings = check_ledger(&snapshot, &containers, &owners)?;
+    let mut misplaced = Vec::new();
+    for container in &containers {
+        let pids = container.cgroup.processes()?;
+        misplaced.extend(check_placement(
+            container,
+            &snapshot.desired_cpus(&container.claim)?,
+            &pids,
+        ));
+        berth_pids.extend(pids);
+    }
+    let claimed = owners.iter().map(|it| &it.claim.placement.cpus);
+    let corrupt = snapshot.corrupt_records()?;
+    let reserved: CpuSet = claimed.chain(corrupt.iter().map(|(_, cpus)| cpus)).sum();
+    for &shim in &shims {
+        let overlap = &process::allowed_cpus(shim) & &reserved;
+        let message = format!("shim {shim} can run on the reserved CPUs {overlap}");
+        let fix = format!("{REPAIR}; containerd's cgroup must have some CPU that is not reserved");
+        misplaced.extend((!overlap.is_empty()).then(|| Check("placement").fail(message, fix)));
+    }
+    if misplaced.is_empty() {
+        let checked =
+            [count(containers.len(), "container"), count(shims.len(), "shim")].join(" and ");
+        misplaced.push(
+            Check("placement").ok(format!("every thread of {checked} has the right CPU affinity")),
+        );
+    }
+    findings.extend(misplaced);
+    findings.extend(check_shims_respond(&snapshot, &containers, client)?);
+    other_processes.retain(|process| !berth_pids.contains(&process.pid));
+    findings.extend(check_other_processes(&owners, &other_processes));
+    Ok(findings)
+}
+
+fn check_ledger(
+    snapshot: &Snapshot<'_>,
+    all: &[Container],
+    owners: &[&Container],
+) -> Result<Vec<Finding>> {
+    let (check, mut findings) = (Check("ledger"), Vec::new());
+    for (corrupt, _) in snapshot.corrupt_records()? {
+        let message = format!("{:?} blocks new reservations: {}", corrupt.path, corrupt.problem);
+        let fix = format!("stop the container that it is named after, if that runs, and {REPAIR}");
+        findings.push(check.fail(message, fix));
+    }
+    for stale in snapshot.stale_reservations() {
+        let message = format!(
+            "{} has exited, but still reserves CPUs {}",
+            stale.name(),
+            stale.placement.cpus
+        );
+        findings.push(check.fail(message, REPAIR));
+    }
+    for (at, a) in owners.iter().enumerate() {
+        for b in owners[..at]
+            .iter()
+            .filter(|b| a.claim.placement.cpus.intersects(&b.claim.placement.cpus))
+        {
+            let message = format!("{} and {} have reserved the same CPU", a.title(), b.title());
+            findings.push(check.fail(message, "restart one of them"));
+        }
+    }
+    if findings.is_empty() {
+        findings.push(check.ok(format!(
+            "{}, {} reserved",
+            count(all.len(), "container"),
+            owners.len()
+        )));
+    }
+    Ok(findings)
+}
+
+/// A thread may narrow its own affinity, so only a wider one is an error.
+fn check_placement(container: &Container, desired: &CpuSet, pids: &[u32]) -> Option<Finding> {
+    let (title, cpus) = (container.title(), container.cpus()?);
+    // Nomad gives its shared tasks its own pool, which may be smaller.
+    let is_shared_nomad_task =
+        container.identity.task.is_some() && container.claim.placement.class == Class::Shared;
+    if cpus != *desired && !(is_shared_nomad_task && cpus.is_subset(desired)) {
+        let fix = format!(
+            "{REPAIR}; if this recurs, find what else writes to {}",
+            container.claim.cgroup
+        );
+        return Some(
+            Check("placement").fail(format!("{title} has CPUs {cpus} instead of {desired}"), fix),
+        );
+    }
+    let escaped = pids.iter().copied().chain(container.pid().filter(|_| !pids.is_empty()));
+    let escaped =
+        BTreeSet::from_iter(escaped.filter(|&pid| !process::allowed_cpus(pid).is_subset(desired)));
+    (!escaped.is_empty()).then(|| {
+        let escaped = short_list(escaped.iter().map(u32::to_string));
+        let message =
+            format!("{title} has threads that can leave CPUs {desired}, in process {escaped}");
+        Check("placement")
+            .fail(message, "restart it, and find what took them out of its cgroup")
+            .with_key(title)
+    })
+}
+
+fn check_shims_respond(
+    snapshot: &Snapshot<'_>,
+    containers: &[Container],
+    client: &dyn ShimClient,
+) -> Result<Option<Finding>> {
+    let responses = containers.iter().zip(counters::fetch(containers, client)?);
+    let unresponsive = responses.filter(|(it, counters)| counters.is_none() && it.pid().is_some());
+    let unresponsive = Vec::from_iter(unresponsive.filter_map(|(it, _)| {
+        Some(format!("{} (shim {})", it.title(), snapshot.shim_of(&it.claim)?))
+    }));
+    Ok((!unresponsive.is_empty()).then(|| {
+        let fix = "if the shim is stopped or stuck, restart the container";
+        Check("shims").warn(format!("no response for {}", short_list(unresponsive)), fix)
+    }))
+}
+
+/// Reports processes outside berth's containers and shims that can run on reserved CPUs.
+fn check_other_processes(owners: &[&Container], other_processes: &[Process]) -> Vec<Finding> {
+    let masks =
+        Vec::from_iter(other_processes.iter().map(|it| (it, process::allowed_cpus(it.pid))));
+    let check_reservations = |is_partition: bool| {
+        let owners = owners.iter().filter(|owner| owner.claim.terms.partition == is_partition);
+        let cpus: CpuSet = owners.map(|owner| &owner.claim.placement.cpus).sum();
+        let mut found = Vec::from_iter(masks.iter().filter(|(_, mask)| mask.intersects(&cpus)));
+        // Processes that last ran on those CPUs come first.
+        found.sort_by_cached_key(|(process, _)| !process.last_cpus().intersects(&cpus));
+        let names = short_list(found.iter().map(|(it, _)| format!("{} ({})", it.name, it.pid)));
+        let message = format!(
+            "{} can run on the reserved CPUs {cpus}: {names}",
+            count(found.len(), "other process")
+        );
+        // Programs match on this name in the JSON output.
+        let check = Check("foreigners");
+        (!cpus.is_empty()).then(|| match (found.is_empty(), is_partition) {
+            (true, _) => check.ok(format!("no other process can run on CPUs {cpus}")),
+            (false, true) => check.fail(message, REPAIR).with_key(&cpus),
+            (false, false) => check
+                .warn(message, "if they matter, use berth.isolation=host or systemd's CPUAffinity"),
+        })
+    };
+    [true, false].into_iter().filter_map(check_reservations).collect()
+}

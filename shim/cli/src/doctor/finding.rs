@@ -1,0 +1,50 @@
+//! The result of a check.
+
+use std::fmt::Display;
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    Warn,
+    Fail,
+}
+
+#[derive(PartialEq, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub status: Status,
+    pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
+    /// Identifies the finding between two audits, whose messages may differ in detail.
+    #[serde(skip)]
+    pub key: String,
+}
+
+impl Finding {
+    pub fn with_key(self, key: impl Display) -> Self {
+        Self { key: key.to_string(), ..self }
+    }
+}
+
+/// The name of a check, with constructors for its findings. The name is part of the JSON output.
+#[derive(Clone, Copy)]
+pub struct Check(pub &'static str);
+
+impl Check {
+    pub fn ok(self, message: impl Display) -> Finding {
+        let (key, message) = (message.to_string(), message.to_string());
+        Finding { check: self.0, status: Status::Ok, message, fix: None, key }
+    }
+
+    pub fn warn(self, message: impl Display, fix: impl Display) -> Finding {
+        Finding { status: Status::Warn, fix: Some(fix.to_string()), ..self.ok(message) }
+    }
+
+    pub fn fail(self, message: impl Display, fix: impl Display) -> Finding {
+        Finding { status: Status::Fail, ..self.warn(message, fix) }
+    }
+}

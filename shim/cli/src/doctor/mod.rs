@@ -1,0 +1,117 @@
+//! `berth doctor`.
+
+mod audit;
+mod cri;
+mod docker;
+mod finding;
+mod handlers;
+mod host;
+mod managers;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use berth_cgroups::Layout;
+use berth_config::plain;
+use berth_config::settings::{Settings, Source};
+use berth_ledger::Ledger;
+use berth_sys::describe;
+
+use self::finding::{Check, Finding, Status};
+use crate::host::process::is_root;
+use crate::output::terminal::Palette;
+use crate::output::{print, print_json};
+use crate::shim_client::ShimClient;
+
+/// The audit takes no lock, so it can see a change in progress. A failure counts only if a second
+/// audit, this much later, finds it too.
+const RECHECK_DELAY: Duration = Duration::from_millis(500);
+
+/// Checks the kernel, the container managers, the settings, and the CPU affinity of every thread
+///
+/// Each finding comes with a fix. The exit status is 1 if a check fails; a warning leaves it 0.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  berth doctor\n  berth doctor --repair")]
+pub struct Arguments {
+    /// First remove stale records, and restore the CPUs of every container and shim
+    #[arg(long)]
+    repair: bool,
+    /// Print an array of findings
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(source: &Source, arguments: &Arguments, client: &dyn ShimClient) -> Result<ExitCode> {
+    ensure!(is_root(), "doctor inspects every container and process; run this as root");
+    let findings = run_checks(source, arguments.repair, client);
+    let printed = if arguments.json { print_json(&findings) } else { print(render(&findings)) };
+    // A failed check sets the exit status even if stdout is closed.
+    match findings.iter().any(|finding| finding.status == Status::Fail) {
+        true => Ok(ExitCode::FAILURE),
+        false => printed.map(|()| ExitCode::SUCCESS),
+    }
+}
+
+fn run_checks(source: &Source, repair: bool, client: &dyn ShimClient) -> Vec<Finding> {
+    let (layout, loaded) = (Layout::detect(), Settings::load(source));
+    let mut findings = vec![host::kernel(), host::cgroups(layout.as_ref())];
+    findings.extend(managers::check());
+    let settings = match loaded {
+        Ok(loaded) => loaded,
+        Err(error) => {
+            let fix = "correct it; until then no container can be created";
+            findings.push(Check("settings").fail(describe(&error), fix));
+            return findings;
+        }
+    };
+    let Ok(layout) = layout else { return findings };
+    findings.extend(host::settings(&settings, &layout));
+
+    let failed = |error: anyhow::Error, fix| Check("ledger").fail(describe(error.as_ref()), fix);
+    if repair
+        && let Err(error) =
+            Ledger::lock(&settings.state_dir, &layout).and_then(|mut it| it.repair())
+    {
+        findings.push(failed(error.into(), "remove that cause, and repair again"));
+    }
+    match audit_twice(&settings, &layout, client) {
+        Ok(audited) => findings.extend(audited),
+        Err(error) => findings.push(failed(error, "make state_dir a directory that root can read")),
+    }
+    findings
+}
+
+fn audit_twice(
+    settings: &Settings,
+    layout: &Layout,
+    client: &dyn ShimClient,
+) -> Result<Vec<Finding>> {
+    let first = audit::check(settings, layout, client)?;
+    if first.iter().all(|finding| finding.status != Status::Fail) {
+        return Ok(first);
+    }
+    std::thread::sleep(RECHECK_DELAY);
+    let confirm = |finding: Finding| match finding.status {
+        Status::Fail if first.iter().all(|earlier| earlier.key != finding.key) => {
+            Check(finding.check)
+                .warn(finding.message, "run berth doctor again; a change may have been in progress")
+        }
+        _ => finding,
+    };
+    Ok(audit::check(settings, layout, client)?.into_iter().map(confirm).collect())
+}
+
+fn render(findings: &[Finding]) -> String {
+    let palette = Palette::detect();
+    let line = |Finding { check, status, message, fix, .. }: &Finding| {
+        let status = match status {
+            Status::Ok => palette.paint(Palette::GREEN, "ok  "),
+            Status::Warn => palette.paint(Palette::YELLOW, "warn"),
+            Status::Fail => palette.paint(Palette::RED, "FAIL"),
+        };
+        let fix = fix.as_ref().map(|fix| format!("{:18}fix: {}\n", "", plain(fix)));
+        format!("{status}  {check:10}  {}\n{}", plain(message), fix.unwrap_or_default())
+    };
+    findings.iter().map(line).collect()
+}

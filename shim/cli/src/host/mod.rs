@@ -1,0 +1,5 @@
+//! The host's processes, and the daemons of the container managers among them.
+
+pub mod daemon;
+pub mod process;
+pub mod subprocess;

@@ -1,0 +1,79 @@
+//! Reads processes and threads from `/proc`. Any of them can exit between two reads.
+
+use berth_config::CpuSet;
+use berth_sys::{ProcStat, affinity};
+
+/// Marks a kernel thread in the `flags` field of proc_pid_stat(5).
+const PF_KTHREAD: u64 = 0x0020_0000;
+/// The entry of the auxiliary vector that is nonzero after a privileged exec; see getauxval(3).
+const AT_SECURE: usize = 23;
+
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// Every process except kernel threads, zombies and this one.
+pub fn list() -> impl Iterator<Item = Process> {
+    numeric_entries("/proc".into()).filter(|&pid| pid != std::process::id()).filter_map(|pid| {
+        let stat = ProcStat::read(pid).ok()??;
+        let is_dead = stat.is_dead() && numeric_entries(format!("/proc/{pid}/task")).count() < 2;
+        (stat.number(9)? & PF_KTHREAD == 0 && !is_dead)
+            .then(|| Process { pid, name: stat.name().to_owned() })
+    })
+}
+
+/// The CPUs that any thread of a process can run on.
+pub fn allowed_cpus(pid: u32) -> CpuSet {
+    let masks =
+        numeric_entries(format!("/proc/{pid}/task")).filter_map(|tid| affinity::get(tid).ok());
+    Vec::from_iter(masks).iter().sum()
+}
+
+impl Process {
+    /// The CPUs on which its threads last ran.
+    pub fn last_cpus(&self) -> CpuSet {
+        let cpu = |tid| {
+            Some(ProcStat::read(format_args!("{}/task/{tid}", self.pid)).ok()??.number(39)? as u32)
+        };
+        numeric_entries(format!("/proc/{}/task", self.pid)).filter_map(cpu).collect()
+    }
+
+    /// Whether its executable has the process's name, and it has our user ids and our pid, mount
+    /// and user namespaces. A set-user-ID program is never trusted, since anyone can start one
+    /// under any name.
+    pub fn is_trusted(&self) -> bool {
+        let program = std::fs::read_link(format!("/proc/{}/exe", self.pid)).unwrap_or_default();
+        let program = program.file_name().unwrap_or_default().to_string_lossy();
+        let auxv = std::fs::read(format!("/proc/{}/auxv", self.pid)).unwrap_or_default();
+        let not_secure_exec = [AT_SECURE, 0].map(usize::to_ne_bytes).concat();
+        let is_genuine = program.trim_end_matches(" (deleted)") == self.name
+            && auxv.chunks(not_secure_exec.len()).any(|entry| entry == not_secure_exec);
+        let namespaces_and_uids = |pid| {
+            let namespace = |kind| std::fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();
+            let status = read(pid, "status").unwrap_or_default();
+            let ids = status.lines().find(|line| line.starts_with("Uid:")).map(str::to_owned);
+            (["pid", "mnt", "user"].map(namespace), ids)
+        };
+        is_genuine && namespaces_and_uids(self.pid) == namespaces_and_uids(std::process::id())
+    }
+
+    pub fn env_var(&self, name: &str) -> Option<String> {
+        let environment = read(self.pid, "environ")?;
+        let mut entries = environment.split('\0');
+        entries.find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    }
+}
+
+fn numeric_entries(dir: String) -> impl Iterator<Item = u32> {
+    let entries = std::fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+fn read(pid: u32, file: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/{file}")).ok()?).into_owned())
+}

@@ -1,0 +1,8 @@
+//! Formatting and printing.
+
+mod stdout;
+pub mod table;
+pub mod terminal;
+pub mod text;
+
+pub use self::stdout::{print, print_json};

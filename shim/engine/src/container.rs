@@ -1,0 +1,60 @@
+//! The container that an engine works on.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use berth_cgroups::{Cgroup, Layout};
+use oci_spec::runtime::{LinuxResources, Spec};
+use serde_json::Value;
+
+use crate::bundle::Bundle;
+use crate::error::{Error, ErrorKind};
+use crate::record::Record;
+use crate::spec;
+
+/// A container that has been placed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Container {
+    /// Its bundle.
+    pub bundle: Bundle,
+    /// Its `berth.json`.
+    pub record: Record,
+    /// Its `config.json`, with its cgroup and its CPUs injected.
+    pub spec: Spec,
+    /// Its cgroup.
+    pub cgroup: Cgroup,
+}
+
+impl Container {
+    /// A container that is being created, whose injected spec is `json`.
+    pub fn new(
+        bundle: Bundle,
+        record: Record,
+        json: &Value,
+        cgroup: Cgroup,
+    ) -> Result<Self, Error> {
+        Ok(Self { bundle, record, spec: spec::reread(json)?, cgroup })
+    }
+
+    /// A container that has been created. Also [enters its bundle](Bundle::enter).
+    pub fn load(bundle: Bundle) -> Result<Self, Error> {
+        let gone = || Error::new(ErrorKind::NotFound, "the container is gone");
+        let record = bundle.read_record()?.ok_or_else(gone)?;
+        bundle.enter()?;
+        let (json, cgroup) = (bundle.read_spec()?.into(), record.cgroup_in(&Layout::detect()?));
+        Self::new(bundle, record, &json, cgroup)
+    }
+
+    /// The spec's `linux.resources`.
+    pub fn resources(&self) -> Option<&LinuxResources> {
+        spec::resources(&self.spec)
+    }
+
+    /// Where its root is on the host, without links. Fails if that does not exist.
+    pub fn rootfs_path(&self) -> Result<PathBuf, Error> {
+        let root = self.spec.root().as_ref().context("config.json has no root")?;
+        let path = self.bundle.dir().join(root.path());
+        Ok(path.canonicalize().with_context(|| format!("root filesystem {path:?}"))?)
+    }
+}

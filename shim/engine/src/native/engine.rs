@@ -1,0 +1,102 @@
+//! The native implementation of [`Engine`].
+
+use berth_cgroups::{Cgroup, DevicePolicy, Placeholder, ScopeStart};
+use oci_spec::runtime::{LinuxResources, Process};
+use serde_json::Value;
+
+use super::{exec, init};
+use crate::container::Container;
+use crate::error::Error;
+use crate::hooks::{Stage, run_poststop};
+use crate::interface::{CreatedProcess, Engine, InitProcess, ReconcileCpuset, StdioFds};
+use crate::options::Checkpoint;
+use crate::validate::check_process;
+use crate::{delegate, spec};
+
+#[derive(Default)]
+pub struct Native {
+    /// A process that keeps a systemd scope from being removed as empty until init is in it.
+    placeholder: Option<Placeholder>,
+    /// The limits that are set once the placeholder has exited.
+    deferred_limits: LinuxResources,
+}
+
+impl Engine for Native {
+    fn prepare_scope(
+        &mut self,
+        cgroup: &Cgroup,
+        resources: Option<&LinuxResources>,
+        devices: &DevicePolicy,
+    ) -> Result<Option<ScopeStart>, Error> {
+        let placeholder = cgroup.is_scope().then(|| Placeholder::fork(cgroup, resources, devices));
+        self.placeholder = placeholder.transpose()?;
+        Ok(self.placeholder.as_ref().map(Placeholder::scope_start).cloned())
+    }
+
+    fn annotations(&self, _: &Cgroup) -> &'static [(&'static str, &'static str)] {
+        &[]
+    }
+
+    fn set_limits(&mut self, container: &Container, devices: &DevicePolicy) -> Result<(), Error> {
+        let mut limits = container.resources().cloned().unwrap_or_default();
+        if self.placeholder.is_some() {
+            // The placeholder would count against the pids limit.
+            self.deferred_limits.set_pids(limits.pids_mut().take());
+        }
+        container.cgroup.set_limits(&limits, devices)?;
+        Ok(container.cgroup.restrict_devices(devices)?)
+    }
+
+    /// [`select`](crate::select) delegates every restore.
+    fn create(
+        &mut self,
+        container: &Container,
+        stdio: StdioFds,
+        _: Option<&str>,
+    ) -> Result<CreatedProcess, Error> {
+        Ok(init::create(container, stdio)?)
+    }
+
+    /// Only the ledger has written the cpuset, so there is nothing to reconcile.
+    fn finish_cgroup(
+        &mut self,
+        container: &Container,
+        devices: &DevicePolicy,
+        _: ReconcileCpuset<'_>,
+    ) -> Result<(), Error> {
+        self.placeholder = None;
+        Ok(container.cgroup.set_limits(&self.deferred_limits, devices)?)
+    }
+
+    fn needs_start(&self, container: &Container) -> bool {
+        !Stage::Poststart.hooks(container).is_empty()
+    }
+
+    fn start(&self, container: &Container, pid: u32) -> Result<(), Error> {
+        Ok(Stage::Poststart.run(container, Some(pid))?)
+    }
+
+    fn check_exec(&self, container: &Container, process: &Value) -> Result<Process, Error> {
+        let process = spec::read::<Process>(process)?.accept(container.record.native_only)?;
+        check_process(&process).map(|()| process)
+    }
+
+    fn exec(
+        &self,
+        container: &Container,
+        init: InitProcess,
+        process: &Value,
+        stdio: StdioFds,
+    ) -> Result<CreatedProcess, Error> {
+        Ok(exec::create(container, &init, spec::read(process)?.typed, stdio)?)
+    }
+
+    fn checkpoint(&self, container: &Container, checkpoint: &Checkpoint) -> Result<(), Error> {
+        Ok(delegate::checkpoint_native(container, checkpoint)?)
+    }
+
+    fn delete(&self, container: &Container, _: bool) -> Result<(), Error> {
+        delegate::remove_runc_state(container);
+        Ok(run_poststop(container)?)
+    }
+}

@@ -1,0 +1,22 @@
+//! A container process's standard streams, and the log files that berth writes from them.
+//!
+//! - [`Endpoints::open`] opens the container manager's side before the process exists.
+//! - [`OpenedStreams::connect`] starts copying, on the caller's tokio `LocalSet`.
+//! - [`Streams::drain`] delays the report of an exit until the output has been delivered.
+//! - [`logs`] writes, rotates and reads log files.
+//!
+//! The caller reaps all children, so a `binary://` logger is watched through its [`Reaper`].
+
+mod error;
+pub mod logs;
+#[expect(unsafe_code, reason = "tokio has no safe way to register a borrowed descriptor")]
+mod ready;
+mod reaper;
+mod stdio;
+
+pub use error::Error;
+pub use ready::ready;
+pub use reaper::{ChildProcess, Reaper};
+pub use stdio::{
+    ChildFds, Endpoints, LoggerContext, OpenedStreams, StreamCounters, Streams, WindowSize,
+};

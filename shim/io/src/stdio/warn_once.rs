@@ -1,0 +1,19 @@
+//! One warning for a run of consecutive failures.
+
+use std::io;
+
+#[derive(Default)]
+pub struct WarnOnce {
+    is_failing: bool,
+}
+
+impl WarnOnce {
+    /// Logs an error unless the previous result was one too. Returns whether `result` is `Ok`.
+    pub fn check(&mut self, result: io::Result<()>, consequence: impl FnOnce() -> String) -> bool {
+        if let (Err(error), false) = (&result, self.is_failing) {
+            log::warn!("{}: {error}", consequence());
+        }
+        self.is_failing = result.is_err();
+        result.is_ok()
+    }
+}

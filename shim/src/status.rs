@@ -1,0 +1,117 @@
+//! A failed request, as it passes from a worker to the server and on to containerd. This is the one
+//! place where the crates' errors get their status codes.
+
+use std::error::Error;
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+/// The gRPC status codes that berth uses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Code {
+    InvalidArgument,
+    NotFound,
+    AlreadyExists,
+    FailedPrecondition,
+    ResourceExhausted,
+    Cancelled,
+    Unimplemented,
+    Unknown,
+}
+
+/// An error with its code. Inside an `anyhow` chain, it gives its code to the whole chain.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Status {
+    pub code: Code,
+    pub message: String,
+}
+
+impl Status {
+    pub fn new(code: Code, message: impl Display) -> Self {
+        Self { code, message: message.to_string() }
+    }
+}
+
+impl From<anyhow::Error> for Status {
+    fn from(error: anyhow::Error) -> Self {
+        let code = error.chain().find_map(code_of).unwrap_or(Code::Unknown);
+        Self { code, message: berth_sys::describe(error.as_ref()) }
+    }
+}
+
+fn code_of(cause: &(dyn Error + 'static)) -> Option<Code> {
+    if let Some(status) = cause.downcast_ref::<Status>() {
+        Some(status.code)
+    } else if let Some(error) = cause.downcast_ref() {
+        of_engine(error)
+    } else if let Some(error) = cause.downcast_ref() {
+        of_ledger(error)
+    } else if let Some(error) = cause.downcast_ref() {
+        of_cgroups(error)
+    } else if let Some(error) = cause.downcast_ref::<berth_io::Error>() {
+        error.is_invalid_argument().then_some(Code::InvalidArgument)
+    } else {
+        cause.is::<berth_config::settings::SettingsError>().then_some(Code::InvalidArgument)
+    }
+}
+
+fn of_engine(error: &berth_engine::Error) -> Option<Code> {
+    use berth_engine::ErrorKind;
+    match error.kind() {
+        ErrorKind::InvalidArgument => Some(Code::InvalidArgument),
+        ErrorKind::NotFound => Some(Code::NotFound),
+        ErrorKind::FailedPrecondition => Some(Code::FailedPrecondition),
+        ErrorKind::Unimplemented => Some(Code::Unimplemented),
+        // The error that it displays may be another crate's, and is not among its sources.
+        _ => code_of(error.get_ref()),
+    }
+}
+
+fn of_ledger(error: &berth_ledger::Error) -> Option<Code> {
+    use berth_ledger::Error::{
+        Cgroup, HostIsolationForbidden, Parent, Refused, Request, Spec, SpecCpuList, SpecSyntax,
+    };
+    match error {
+        Request(_) | Parent(_) | HostIsolationForbidden => Some(Code::InvalidArgument),
+        Spec(_) | SpecSyntax(_) | SpecCpuList { .. } => Some(Code::InvalidArgument),
+        Refused(_) => Some(Code::ResourceExhausted),
+        Cgroup(error) => of_cgroups(error),
+        _ => None,
+    }
+}
+
+fn of_cgroups(error: &berth_cgroups::Error) -> Option<Code> {
+    use berth_cgroups::Error::{InvalidResources, NoPartition, PartitionRefused};
+    match error {
+        InvalidResources(_) => Some(Code::InvalidArgument),
+        NoPartition(_) | PartitionRefused(_) => Some(Code::FailedPrecondition),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::Context;
+
+    use super::*;
+
+    #[test]
+    fn context_keeps_the_status_and_the_cause() {
+        let error =
+            Err::<(), _>(Status::new(Code::NotFound, "no task")).context("kill").unwrap_err();
+        assert_eq!(Status::from(error), Status::new(Code::NotFound, "kill: no task"));
+    }
+
+    #[test]
+    fn an_error_keeps_its_code_inside_that_of_another_crate() {
+        let refused = || berth_cgroups::Error::NoPartition("v1".into());
+        let wrapped: [anyhow::Error; 2] = [
+            berth_engine::Error::from(refused()).into(),
+            berth_ledger::Error::from(refused()).into(),
+        ];
+        for error in wrapped {
+            assert_eq!(Status::from(error), Status::new(Code::FailedPrecondition, refused()));
+        }
+    }
+}
