@@ -1,0 +1,5 @@
+//! Checks the rules under "Crates" in `docs/architecture.md`. These tests need no root.
+
+mod crates;
+mod modules;
+mod sources;
