@@ -12,6 +12,7 @@ pub mod attributes;
 pub mod bpf;
 mod channel;
 mod errno;
+pub mod failpoint;
 pub mod files;
 pub mod logger;
 #[allow(unsafe_code)]
