@@ -7,7 +7,7 @@ use crate::deserialize::deserialize_from_str;
 use crate::text::Quoted;
 
 /// An absolute cgroup path that is normalised and cannot escape its hierarchy.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CgroupPath(String);
 
 /// Text that is not a cgroup path.

@@ -46,7 +46,7 @@ fn place(ledger: &mut Ledger<'_>, settings: &Settings, container: &Container<'_>
             (claim.id, claim.bundle) = (state.id.clone(), state.bundle.clone());
             (claim.creator, claim.terms.lease) = (ProcessId::of(state.pid)?, None);
             ledger.write_record(&claim)?;
-            cgroup.enable_cpuset()?;
+            ledger.unlocked(|| cgroup.enable_cpuset())??;
             ledger.reconcile_cpuset(&claim).map(|()| claim)?
         }
         // From the shim, or from this hook when it is configured twice.

@@ -41,11 +41,13 @@ pub fn run(
     let mut claim = ledger.decide(settings, container, &plan, &cgroup)?;
     // The spec's own parent may not be ready for children, as under `podman --cgroups=split`.
     let creates_cgroup = !cgroup.is_scope() && plan.location.in_spec != spec.cgroups_path();
-    claim.creator = ProcessId::NONE;
     claim.terms.lease = Some(Lease::starting_now(lease, creates_cgroup));
     let committed = ledger.commit_claim(&claim, |cpus| {
         if creates_cgroup { cgroup.create(cpus, None) } else { Ok(()) }
     });
+    // Until its cgroup existed, this process kept the claim alive.
+    claim.creator = ProcessId::NONE;
+    let committed = committed.and_then(|cpus| ledger.write_record(&claim).map(|()| cpus));
     drop(ledger);
 
     let injected = committed.and_then(|cpus| plan.inject(&mut spec, &claim, &cpus));

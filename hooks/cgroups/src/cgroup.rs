@@ -5,12 +5,19 @@ use std::path::{Path, PathBuf};
 
 use berth_config::CgroupPath;
 use berth_sys::files::{self, FileError, unless_gone};
+use rustix::buffer::spare_capacity;
+use rustix::fs::{XattrFlags, getxattr, setxattr};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 use crate::layout::{Hierarchy, Layout, Version};
 use crate::systemd::Scope;
-use crate::tree::{remove_tree, subtree};
+use crate::tree::{self, has_children, remove_tree};
+
+/// How many cgroups [`Cgroup::lists_a_process`] reads.
+const MAX_LISTS: usize = 64;
+/// See xattr(7).
+const XATTR_SIZE_MAX: usize = 64 << 10;
 
 /// One path, in every hierarchy of the host. The directories need not exist.
 #[derive(Debug, Clone)]
@@ -99,36 +106,78 @@ impl Cgroup {
         // It also counts zombies, which the list leaves out.
         match self.dir("pids").map(|dir| files::parse::<u64>(&dir.join("pids.current"))) {
             Some(count) => Ok(unless_gone(count)?.is_some_and(|count| count > 0)),
-            None => Ok(!self.processes()?.is_empty()),
+            None => Ok(self.lists_a_process()?.unwrap_or(true)),
         }
+    }
+
+    /// Whether [`processes`](Self::processes) has any. `None` if it has too many children to tell
+    /// quickly.
+    pub fn lists_a_process(&self) -> Result<Option<bool>, FileError> {
+        let (mut found, mut lists) = (false, 0);
+        tree::for_each(&self.cpuset_dir(), |dir| {
+            (found, lists) = (!processes_in(dir)?.is_empty(), lists + 1);
+            Ok(!found && lists < MAX_LISTS)
+        })?;
+        Ok((found || lists < MAX_LISTS).then_some(found))
     }
 
     /// The live processes in it and its children.
     pub fn processes(&self) -> Result<Vec<u32>, FileError> {
         let mut pids = Vec::new();
-        for dir in subtree(&self.cpuset_dir())? {
-            match unless_gone(files::read(&dir.join("cgroup.procs"))) {
-                // A threaded child has no list: its processes are in its parent's.
-                Err(error) if error.kind() == ErrorKind::Unsupported => {}
-                list => {
-                    let list = list?.unwrap_or_default();
-                    pids.extend(list.lines().filter_map(|pid| pid.parse::<u32>().ok()));
-                }
-            }
-        }
-        // v2 shows a process of another PID namespace as 0, which to kill(2) means "my group".
-        pids.retain(|&pid| pid != 0);
+        tree::for_each(&self.cpuset_dir(), |dir| {
+            pids.extend(processes_in(dir)?);
+            Ok(true)
+        })?;
         pids.sort_unstable();
         pids.dedup();
         Ok(pids)
     }
 
+    /// Whether there is a cgroup below it, in the hierarchy that has the cpuset controller.
+    pub fn has_children(&self) -> bool {
+        has_children(&self.cpuset_dir())
+    }
+
     /// Its path, and those of the cgroups below it, parents first.
     pub fn subtree(&self) -> Result<Vec<CgroupPath>, FileError> {
-        let mount = &self.layout.cpuset().mount;
-        let path =
-            |dir: &PathBuf| CgroupPath::root().join(dir.strip_prefix(mount).ok()?.to_str()?).ok();
-        Ok(subtree(&self.cpuset_dir())?.iter().filter_map(path).collect())
+        let mut paths = Vec::new();
+        self.search(|path| {
+            paths.push(path.clone());
+            true
+        })?;
+        Ok(paths)
+    }
+
+    /// Calls `visit` with its path and those below it, parents first. The children of a cgroup are
+    /// skipped if `visit` returns false for it.
+    pub fn search(&self, mut visit: impl FnMut(&CgroupPath) -> bool) -> Result<(), FileError> {
+        let enter = |dir: &Path, parent: Option<&CgroupPath>| {
+            let path = match parent {
+                Some(parent) => dir.file_name().and_then(|name| parent.join(name.to_str()?).ok()),
+                None => Some(self.path.clone()),
+            };
+            Ok(path.filter(|path| visit(path)))
+        };
+        tree::walk(&self.cpuset_dir(), tree::WALK_TIMEOUT, enter, |_, _| Ok(()))
+    }
+
+    /// Whether [`remove`](Self::remove) would call systemd or walk child cgroups.
+    pub fn is_slow_to_remove(&self) -> bool {
+        (self.is_scope() && self.exists())
+            || self.layout.hierarchies().iter().any(|each| has_children(&self.dir_in(each)))
+    }
+
+    /// Stores `value` in an extended attribute of its directory, which is removed with that.
+    pub fn set_attribute(&self, name: &str, value: &[u8]) -> Result<(), FileError> {
+        let dir = self.cpuset_dir();
+        setxattr(&dir, name, value, XattrFlags::empty()).map_err(FileError::at("label", &dir))
+    }
+
+    /// What [`set_attribute`](Self::set_attribute) has stored.
+    pub fn attribute(&self, name: &str) -> Option<Vec<u8>> {
+        let mut value = Vec::with_capacity(XATTR_SIZE_MAX);
+        getxattr(self.cpuset_dir(), name, spare_capacity(&mut value)).ok()?;
+        Some(value)
     }
 
     /// Removes it and its children from every hierarchy, carrying on past a failure.
@@ -157,4 +206,16 @@ impl Cgroup {
         let dir = self.cpuset_dir();
         dir.ancestors().skip(1).take(self.path.components().count()).map(Path::to_owned).collect()
     }
+}
+
+/// The processes of one cgroup, without those of its children.
+fn processes_in(dir: &Path) -> Result<Vec<u32>, FileError> {
+    let list = match unless_gone(files::read(&dir.join("cgroup.procs"))) {
+        // A threaded child has no list: its processes are in its parent's.
+        Err(error) if error.kind() == ErrorKind::Unsupported => None,
+        list => list?,
+    };
+    // v2 shows a process of another PID namespace as 0, which to kill(2) means "my group".
+    let pids = list.iter().flat_map(|list| list.lines()).filter_map(|pid| pid.parse().ok());
+    Ok(pids.filter(|&pid| pid != 0).collect())
 }

@@ -34,6 +34,8 @@ pub enum Error {
     LimitBelowUsage { limit: i64, usage: u64 },
     #[error("cgroup {0} does not exist")]
     NotFound(CgroupPath),
+    #[error("cgroup {0} is frozen")]
+    Frozen(CgroupPath),
     #[error("init has left the container's cgroup")]
     InitLeft,
     #[error("cgroup {cgroup} did not freeze within {timeout:?}")]

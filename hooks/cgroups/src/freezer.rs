@@ -1,15 +1,18 @@
 //! Pausing and resuming the processes of a cgroup.
 
 use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use berth_sys::files::{self, FileError};
+use berth_config::CgroupPath;
+use berth_sys::files::{self, FileError, unless_gone};
 use berth_sys::poll;
 use rustix::event::PollFlags;
 
 use crate::cgroup::Cgroup;
 use crate::error::Error;
 use crate::layout::Version;
+use crate::tree;
 
 /// How long the processes of a cgroup may take to stop.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -43,8 +46,44 @@ impl Cgroup {
             Version::V1 => "freezer.self_freezing",
             Version::V2 => "cgroup.freeze",
         };
-        self.file(file).is_ok_and(|path| files::parse::<u8>(&path).is_ok_and(|state| state == 1))
+        self.file(file).is_ok_and(|path| is_set(&path))
     }
+
+    /// Fails if it or an ancestor is frozen in any hierarchy. A process that entered it would stop.
+    pub fn check_thawed(&self) -> Result<(), Error> {
+        for path in std::iter::successors(Some(self.path().clone()), CgroupPath::parent) {
+            let cgroup = Self::new(self.layout(), path, self.driver());
+            let hybrid = cgroup.unified_dir().filter(|_| self.version() == Version::V1);
+            if cgroup.is_frozen() || hybrid.is_some_and(|dir| is_set(&dir.join("cgroup.freeze"))) {
+                return Err(Error::Frozen(cgroup.path().clone()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether it is frozen, or on v1 has children that may be.
+    pub fn may_have_frozen_processes(&self) -> bool {
+        self.is_frozen() || self.v1_freezer_dir().is_some_and(|dir| tree::has_children(&dir))
+    }
+
+    /// Thaws the children that a container has frozen on v1, where a frozen process does not die.
+    pub(crate) fn thaw_children(&self) -> Result<(), FileError> {
+        let Some(top) = self.v1_freezer_dir() else { return Ok(()) };
+        tree::for_each(&top, |dir| {
+            if dir != top && is_set(&dir.join("freezer.self_freezing")) {
+                unless_gone(files::write(&dir.join("freezer.state"), "THAWED"))?;
+            }
+            Ok(true)
+        })
+    }
+
+    fn v1_freezer_dir(&self) -> Option<PathBuf> {
+        self.dir("freezer").filter(|_| self.version() == Version::V1)
+    }
+}
+
+fn is_set(flag: &Path) -> bool {
+    files::parse::<u8>(flag).is_ok_and(|state| state == 1)
 }
 
 /// The v1 freezer sends no notification, so its state has to be polled.

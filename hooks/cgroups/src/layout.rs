@@ -2,7 +2,7 @@
 //! number of containers.
 
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use berth_config::CgroupPath;
 use berth_sys::files;
@@ -45,7 +45,7 @@ impl Hierarchy {
 /// The hierarchies under `/sys/fs/cgroup`.
 #[derive(Debug, Clone)]
 pub struct Layout {
-    hierarchies: Rc<[Hierarchy]>,
+    hierarchies: Arc<[Hierarchy]>,
     /// The index of the one with the cpuset controller.
     cpuset: usize,
 }
@@ -59,7 +59,7 @@ impl Layout {
         }
         let memberships = files::read(Path::new("/proc/self/cgroup"))?;
         let names = memberships.lines().filter_map(|line| line.split(':').nth(1));
-        let hierarchies: Rc<[_]> = names.filter_map(|names| find_mount(root, names)).collect();
+        let hierarchies: Arc<[_]> = names.filter_map(|names| find_mount(root, names)).collect();
         let cpuset = hierarchies.iter().position(|hierarchy| hierarchy.has("cpuset"));
         Ok(Self { cpuset: cpuset.ok_or(Error::NoCpuset(CgroupPath::root()))?, hierarchies })
     }

@@ -22,12 +22,8 @@ impl Cgroup {
     /// SIGKILL: on v1, a frozen process dies only once it is thawed.
     pub fn signal_all(&self, signal: u32) -> Result<(), Error> {
         let was_frozen = self.is_frozen();
-        let killed = signal == SIGKILL
-            && self
-                .unified_dir()
-                .is_some_and(|dir| files::write(&dir.join("cgroup.kill"), 1).is_ok());
-        if killed && !was_frozen {
-            return Ok(());
+        if signal == SIGKILL && self.write_kill_file() && !was_frozen {
+            return Ok(self.thaw_children()?);
         }
 
         // Frozen processes can neither fork nor exit, so the list is complete and no pid is reused.
@@ -44,7 +40,15 @@ impl Cgroup {
         if froze || (was_frozen && signal == SIGKILL) {
             self.thaw()?;
         }
+        if signal == SIGKILL {
+            self.thaw_children()?;
+        }
         sent
+    }
+
+    /// Has the kernel kill every process, which it can from Linux 5.14 on. Returns whether it did.
+    fn write_kill_file(&self) -> bool {
+        self.unified_dir().is_some_and(|dir| files::write(&dir.join("cgroup.kill"), 1).is_ok())
     }
 
     /// Kills the processes of session `id`, without waiting for them to die.
@@ -72,13 +76,20 @@ impl Cgroup {
         Ok(())
     }
 
-    /// Kills every process, and returns when they are gone.
-    pub fn kill_and_wait(&self) -> Result<(), Error> {
+    /// Kills every process, and returns when they are gone, or when `is_ours` says that the processes
+    /// that have just been listed are another container's.
+    pub fn kill_and_wait(&self, is_ours: impl Fn() -> bool) -> Result<(), Error> {
+        // Live processes could add child cgroups for as long as the first listing lasts.
+        if self.has_children() {
+            self.signal_all(SIGKILL)?;
+        }
         let deadline = Instant::now() + KILL_TIMEOUT;
         loop {
             let pids = self.processes()?;
             let Some(&pid) = pids.first() else { return self.wait_until_unpopulated(deadline) };
-            if Instant::now() >= deadline {
+            if !is_ours() {
+                return Ok(());
+            } else if Instant::now() >= deadline {
                 return Err(Error::SurvivedKill { cgroup: self.path().clone(), pid });
             }
             // Opened before the kill, while the pid is still that process's.

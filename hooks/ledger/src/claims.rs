@@ -54,11 +54,24 @@ impl Records {
 impl<'a> Claims<'a> {
     /// Also returns the reservations that are stale.
     pub fn read(store: Store, host: &'a dyn Host) -> Result<(Self, Vec<Claim>), Error> {
-        let Records { live, stale, corrupt } = Records::read(&store, host, Folder::Reserved)?;
+        let mut claims = Self::unread(store, host);
+        claims.reread().map(|stale| (claims, stale))
+    }
+
+    /// Has no claims until [`reread`](Self::reread) is called.
+    pub fn unread(store: Store, host: &'a dyn Host) -> Self {
+        Self { store, host, reserved: Vec::new(), corrupt: Vec::new(), pool: OnceCell::new() }
+    }
+
+    /// Returns the reservations that are stale.
+    pub fn reread(&mut self) -> Result<Vec<Claim>, Error> {
+        let (store, host) = (&self.store, self.host);
+        let Records { live, stale, corrupt } = Records::read(store, host, Folder::Reserved)?;
         let with_cpus =
-            |record| corrupt_records::cpus_of(&record, &store, host).map(|it| (record, it));
-        let corrupt = corrupt.into_iter().map(with_cpus).collect::<Result<_, _>>()?;
-        Ok((Self { store, host, reserved: live, corrupt, pool: OnceCell::new() }, stale))
+            |record| corrupt_records::cpus_of(&record, store, host).map(|it| (record, it));
+        self.corrupt = corrupt.into_iter().map(with_cpus).collect::<Result<_, _>>()?;
+        (self.reserved, self.pool) = (live, OnceCell::new());
+        Ok(stale)
     }
 
     /// The pinned and shared containers.

@@ -3,6 +3,7 @@
 use berth_config::{CgroupPath, CpuSet};
 use serde::Deserialize;
 
+use crate::discovery::MAX_DEPTH;
 use crate::error::Error;
 use crate::host::Host;
 use crate::store::{CorruptRecord, Folder, Store};
@@ -31,7 +32,15 @@ pub fn cgroup_of(
     let is_named = |path: &CgroupPath| {
         [Folder::Reserved, Folder::Pooled].into_iter().any(|it| store.path(it, path) == record.path)
     };
-    match host.subtree(&CgroupPath::root())?.into_iter().find(is_named) {
+    let mut named = None;
+    host.search(&mut |path| {
+        named = named.take().or_else(|| is_named(path).then(|| path.clone()));
+        // The children of a running container's cgroup are its own.
+        let is_running =
+            || matches!(store.claim(path), Ok(Some(_))) && host.is_populated(path).unwrap_or(false);
+        named.is_none() && path.components().count() < MAX_DEPTH && !is_running()
+    })?;
+    match named {
         Some(cgroup) if host.is_populated(&cgroup)? => Ok(Some(cgroup)),
         _ => Ok(None),
     }

@@ -1,6 +1,7 @@
 //! Why a container could not be placed or released.
 
-use std::path::PathBuf;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 
 use berth_config::request::RequestError;
 use berth_config::{CgroupPath, CpuListError};
@@ -40,6 +41,22 @@ pub enum Error {
     CorruptRecord { path: PathBuf, problem: String },
     #[error("annotation berth.isolation = \"host\" needs the setting cores.allow_host_isolation")]
     HostIsolationForbidden,
+}
+
+impl Error {
+    /// Whether a lock or systemd could not be had in time, so that a later attempt may succeed.
+    pub fn is_unavailable(&self) -> bool {
+        match self {
+            Self::File(error) => error.kind() == ErrorKind::TimedOut,
+            Self::Cgroup(berth_cgroups::Error::Systemd(error)) => error.is_unavailable(),
+            _ => false,
+        }
+    }
+}
+
+/// See [`berth_sys::failpoint`].
+pub(crate) fn failpoint(name: &'static str) -> Result<(), Error> {
+    Ok(berth_sys::failpoint::reach(name).map_err(FileError::at("reach", Path::new(name)))?)
 }
 
 impl From<berth_cgroups::Error> for Error {

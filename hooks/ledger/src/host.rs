@@ -1,10 +1,13 @@
 //! What the ledger reads from the host. It writes to the host only through its effects.
 
+use std::path::Path;
+
 use berth_cgroups::{Cgroup, Driver, Layout, Version};
 use berth_config::{CgroupPath, CpuSet};
 use berth_placement::Topology;
 
 use crate::claim::Claim;
+use crate::discovery::{self, Found};
 use crate::error::Error;
 
 /// The host's CPUs, cgroups and processes. [`Layout`] is the real one, and the tests have a fake.
@@ -21,8 +24,14 @@ pub trait Host {
 
     fn is_populated(&self, cgroup: &CgroupPath) -> Result<bool, Error>;
 
-    /// `cgroup` and all that are below it.
-    fn subtree(&self, cgroup: &CgroupPath) -> Result<Vec<CgroupPath>, Error>;
+    fn has_children(&self, cgroup: &CgroupPath) -> bool;
+
+    /// Calls `visit` with every cgroup, parents first, but for the children of those for which it
+    /// returns false.
+    fn search(&self, visit: &mut dyn FnMut(&CgroupPath) -> bool) -> Result<(), Error>;
+
+    /// The containers of the ledger under `state_dir`, as the host shows them. Some may have ended.
+    fn discover(&self, state_dir: &Path) -> Result<Vec<Found>, Error>;
 
     fn effective_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error>;
 
@@ -52,13 +61,18 @@ impl Host for Layout {
             return Ok(true);
         }
         if let Some(lease) = claim.terms.lease {
-            return Ok(lease.is_running() && (!lease.has_cgroup || cgroup.exists()));
+            // The creator makes the cgroup only after the neighbours have left.
+            let is_expected = !lease.has_cgroup
+                || cgroup.exists()
+                || claim.creator.is_alive()? == Some(true)
+                || cgroup.exists();
+            return Ok(lease.is_running() && is_expected);
         }
         Ok(match claim.creator.is_alive()? {
             Some(true) => true,
             // On v1, a runtime can have put the container on this path in the cpuset hierarchy alone.
             Some(false) if self.version() == Version::V1 => {
-                cgroup.is_populated()? || !cgroup.processes()?.is_empty()
+                cgroup.is_populated()? || cgroup.lists_a_process()? == Some(true)
             }
             Some(false) => cgroup.is_populated()?,
             None => cgroup.exists(),
@@ -73,8 +87,16 @@ impl Host for Layout {
         Ok(at(self, cgroup).is_populated()?)
     }
 
-    fn subtree(&self, cgroup: &CgroupPath) -> Result<Vec<CgroupPath>, Error> {
-        Ok(at(self, cgroup).subtree()?)
+    fn has_children(&self, cgroup: &CgroupPath) -> bool {
+        at(self, cgroup).has_children()
+    }
+
+    fn search(&self, visit: &mut dyn FnMut(&CgroupPath) -> bool) -> Result<(), Error> {
+        Ok(at(self, &CgroupPath::root()).search(visit)?)
+    }
+
+    fn discover(&self, state_dir: &Path) -> Result<Vec<Found>, Error> {
+        discovery::discover(self, state_dir)
     }
 
     fn effective_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error> {

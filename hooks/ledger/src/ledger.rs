@@ -4,10 +4,11 @@
 //! its record is removed only after its last effect has been undone. So whoever takes the lock next
 //! finds a stale record, and finishes the work.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::Path;
 
-use berth_cgroups::Layout;
+use berth_cgroups::Driver;
 use berth_config::{CgroupPath, CpuSet};
 use berth_placement::PlacedContainer;
 use berth_sys::files;
@@ -16,40 +17,25 @@ use crate::claim::{Claim, Terms};
 use crate::claims::Claims;
 use crate::effects::shim_affinity::{Affinity, ShimAffinity};
 use crate::effects::{Effect, Effects, OnFailure, Released};
-use crate::error::Error;
-use crate::host::Host;
+use crate::error::{Error, failpoint};
 use crate::process_id::ProcessId;
 use crate::shims::{self, Shim};
-use crate::store::{Folder, Store};
-use crate::{corrupt_records, pool};
+use crate::store::Folder;
+use crate::{corrupt_records, pool, rebuild};
 
-/// The ledger, locked for as long as this value lives.
+/// The ledger, locked for as long as this value lives. A method that changes a claim gives the lock
+/// up while it calls systemd or walks a container's cgroups.
 pub struct Ledger<'a> {
     pub(crate) claims: Claims<'a>,
-    effects: Effects<'a>,
+    pub(crate) effects: Effects<'a>,
+    /// Cgroups with a deferred cpuset, which could not be listed on the disk.
+    pub(crate) unsaved: BTreeSet<CgroupPath>,
+    /// Whether this process has deferred any.
+    pub(crate) has_deferred: bool,
 }
 
-// Taking the lock, and reading.
-impl<'a> Ledger<'a> {
-    /// Waits for the lock, and releases the reservations that are stale.
-    pub fn lock(state_dir: &Path, layout: &'a Layout) -> Result<Self, Error> {
-        Self::lock_with(state_dir, layout, Effects::on_host(layout))
-    }
-
-    pub(crate) fn lock_with(
-        state_dir: &Path,
-        host: &'a dyn Host,
-        effects: Effects<'a>,
-    ) -> Result<Self, Error> {
-        let (claims, stale) = Claims::read(Store::lock(state_dir)?, host)?;
-        let mut ledger = Self { claims, effects };
-        // The container of an unreadable record may have ended too.
-        if !stale.is_empty() || !ledger.claims.corrupt.is_empty() {
-            ledger.release_reservations(&stale)?;
-        }
-        Ok(ledger)
-    }
-
+// Reading.
+impl Ledger<'_> {
     /// The claim on a cgroup, live or stale.
     pub fn find(&self, cgroup: &CgroupPath) -> Result<Option<Claim>, Error> {
         Ok(self.claims.store.claim(cgroup)?.transpose()?)
@@ -99,42 +85,49 @@ impl<'a> Ledger<'a> {
         }
         Ok(())
     }
-
-    /// Whether `cgroup`, or one below it, has been claimed by a container with another bundle. That
-    /// can happen as soon as it is empty.
-    pub fn is_reassigned(&self, cgroup: &CgroupPath, bundle: &Path) -> Result<bool, Error> {
-        for path in self.claims.host.subtree(cgroup)? {
-            if self.is_claimed_by_another(&path, bundle)? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    fn is_claimed_by_another(&self, cgroup: &CgroupPath, bundle: &Path) -> Result<bool, Error> {
-        Ok(matches!(self.claims.store.claim(cgroup)?, Some(Ok(claim)) if claim.bundle != bundle))
-    }
 }
 
 // Adding and changing claims.
 impl Ledger<'_> {
     /// Records a new container, clears its CPUs if it reserves them, and calls `prepare_cgroup` to
-    /// give them to its cgroup. Returns those CPUs.
+    /// give them to its cgroup. Returns those CPUs. For a scope, that call is made without the lock.
     pub fn commit_claim(
         &mut self,
         claim: &Claim,
         prepare_cgroup: impl FnOnce(&CpuSet) -> Result<(), berth_cgroups::Error>,
     ) -> Result<CpuSet, Error> {
-        let cpus = pool::desired_cpus(&self.claims, claim)?;
+        let mut cpus = pool::desired_cpus(&self.claims, claim)?;
         self.remove_record(&claim.cgroup)?;
         self.write_record(claim)?;
+        failpoint("ledger.evict")?;
         if claim.is_reserved() {
             self.claims.reserved.push(claim.clone());
             self.evict_for(claim)?;
         }
-        prepare_cgroup(&cpus)?;
+        failpoint("ledger.prepare_cgroup")?;
+        match claim.driver {
+            Driver::Cgroupfs => prepare_cgroup(&cpus)?,
+            Driver::Systemd => cpus = self.prepare_scope(claim, &cpus, prepare_cgroup)?,
+        }
+        // The ledger may have been lost while the lock was not held.
+        self.claim(&claim.cgroup, &claim.bundle)?;
         self.effects.isolation.apply(&self.claims, claim)?;
         Ok(cpus)
+    }
+
+    /// Returns the CPUs that the scope has afterwards. They differ from `cpus` if a reservation has
+    /// come or gone meanwhile, and the container has then run nothing yet.
+    fn prepare_scope(
+        &mut self,
+        claim: &Claim,
+        cpus: &CpuSet,
+        prepare: impl FnOnce(&CpuSet) -> Result<(), berth_cgroups::Error>,
+    ) -> Result<CpuSet, Error> {
+        self.unlocked(|| prepare(cpus))??;
+        let applied = self.effects.container.apply(&self.claims, claim);
+        self.list_deferred(None).and(applied)?;
+        self.write_deferred_of(claim)?;
+        pool::desired_cpus(&self.claims, claim)
     }
 
     /// Replaces a container's record, and reconciles its cpuset. The claim must have the CPUs that
@@ -146,17 +139,10 @@ impl Ledger<'_> {
 
     /// Sets a container's cpuset, and its partition, to what its claim calls for now.
     pub fn reconcile_cpuset(&mut self, claim: &Claim) -> Result<(), Error> {
-        self.effects.container.apply(&self.claims, claim)?;
+        let applied = self.effects.container.apply(&self.claims, claim);
+        self.list_deferred(None).and(applied)?;
+        self.write_deferred_of(claim)?;
         self.effects.isolation.apply(&self.claims, claim)
-    }
-
-    /// Makes the calling process a claim's creator, so that the claim lasts, and no other container
-    /// gets its cgroup, for as long as this process lives.
-    pub fn keep_alive(&mut self, cgroup: &CgroupPath, bundle: &Path) -> Result<(), Error> {
-        if let Ok(claim) = self.claim(cgroup, bundle) {
-            self.write_record(&Claim { creator: ProcessId::current()?, ..claim })?;
-        }
-        Ok(())
     }
 
     /// Moves a reservation to other CPUs. Meanwhile its record has both sets.
@@ -174,14 +160,20 @@ impl Ledger<'_> {
         let moved = self.evict_for(&both).and_then(|()| self.switch_cpus(old, &new));
         let kept = if moved.is_ok() { &new } else { old };
         if moved.is_err() {
+            self.relock()?;
             self.switch_cpus(&both, old)?;
         }
+        self.claim(&old.cgroup, &old.bundle)?;
+        // Taking the lock again has read the record, which has both sets.
+        self.replace_reservation(kept);
         let cpus = &both.placement.cpus - &kept.placement.cpus;
         self.return_to_pool(&[Released { cpus, ..old.into() }])?;
-        self.write_record(kept).and(moved)
+        self.write_record(kept).and_then(|()| self.write_deferred_or_warn()).and(moved)
     }
 
     fn switch_cpus(&mut self, from: &Claim, to: &Claim) -> Result<(), Error> {
+        // The container may have ended, and its CPUs been reserved again, while the lock was not held.
+        self.claim(&to.cgroup, &to.bundle)?;
         self.replace_reservation(to);
         self.effects.isolation.undo(&self.claims, &[from.into()], OnFailure::Stop)?;
         self.reconcile_cpuset(to)
@@ -194,8 +186,11 @@ impl Ledger<'_> {
 
     /// Moves everything else off the reserved CPUs, or fails.
     fn evict_for(&mut self, claim: &Claim) -> Result<(), Error> {
-        self.load_pool()?;
-        self.effects.evictions.apply(&self.claims, claim)
+        self.write_deferred_after(|ledger| {
+            ledger.load_pool()?;
+            let applied = ledger.effects.evictions.apply(&ledger.claims, claim);
+            ledger.list_deferred(None).and(applied)
+        })
     }
 
     /// Replaces a container's record, with no effect on the host. A reservation must keep its CPUs.
@@ -212,7 +207,13 @@ impl Ledger<'_> {
     /// Removes the claim of a container whose processes are gone, and returns its CPUs to the pool.
     /// Doing so twice is harmless.
     pub fn release(&mut self, cgroup: &CgroupPath, bundle: &Path) -> Result<(), Error> {
-        if self.is_claimed_by_another(cgroup, bundle)? {
+        self.relock()?;
+        self.remove_claim(cgroup, bundle)?;
+        self.write_deferred_or_warn()
+    }
+
+    fn remove_claim(&mut self, cgroup: &CgroupPath, bundle: &Path) -> Result<(), Error> {
+        if self.claims.store.is_claimed_by_another(cgroup, bundle)? {
             return Ok(());
         }
         if let Some(at) = self.claims.reserved.iter().position(|claim| claim.cgroup == *cgroup) {
@@ -226,9 +227,14 @@ impl Ledger<'_> {
         }
     }
 
-    /// Removes the unreadable records of containers that have ended, and gives every container and
-    /// shim the CPUs that it should have.
+    /// Restores the records that are missing, removes the unreadable ones of containers that have
+    /// ended, and gives every container and shim the CPUs that it should have.
     pub fn repair(&mut self) -> Result<(), Error> {
+        let (host, state_dir) = (self.claims.host, self.claims.store.state_dir().to_owned());
+        let found = self.unlocked(|| host.discover(&state_dir))??;
+        if rebuild::restore(&self.claims.store, host, found)? {
+            self.read()?;
+        }
         self.load_pool()?;
         let reserved = self.claims.corrupt.iter().map(|(record, _)| record);
         for record in Vec::from_iter(reserved.chain(&self.claims.pool()?.corrupt).cloned()) {
@@ -239,17 +245,25 @@ impl Ledger<'_> {
                 self.claims.pool.take();
             }
         }
-        let reservations = self.claims.reserved.clone();
-        let reconciled = reservations.iter().map(|claim| self.reconcile_cpuset(claim));
-        let reconciled = reconciled.fold(Ok(()), Result::and);
-        self.return_to_pool(&[]).and(reconciled)
+        // The neighbours come first: a reservation that was moving has more CPUs in its record than
+        // they have left.
+        let mut result = self.return_to_pool(&[]).and_then(|()| self.write_deferred(Self::TIMEOUT));
+        for cgroup in Vec::from_iter(self.claims.reserved.iter().map(|it| it.cgroup.clone())) {
+            self.relock()?;
+            if let Some(claim) = self.claims.reserved.iter().find(|it| it.cgroup == cgroup).cloned()
+            {
+                result = result.and(self.reconcile_cpuset(&claim));
+            }
+        }
+        result
     }
 
     /// Undoes the effects of reservations that are no longer among the live claims.
-    fn release_reservations(&mut self, ended: &[Claim]) -> Result<(), Error> {
+    pub(crate) fn release_reservations(&mut self, ended: &[Claim]) -> Result<(), Error> {
         let released = Vec::from_iter(ended.iter().map(Released::from));
         self.effects.isolation.undo(&self.claims, &released, OnFailure::Warn)?;
         self.return_to_pool(&released)?;
+        failpoint("ledger.remove_record")?;
         ended.iter().try_for_each(|claim| self.remove_stale_claim(claim))
     }
 
@@ -275,7 +289,8 @@ impl Ledger<'_> {
 
     fn return_to_pool(&mut self, released: &[Released]) -> Result<(), Error> {
         self.load_pool()?;
-        self.effects.evictions.undo(&self.claims, released, OnFailure::Warn)
+        let undone = self.effects.evictions.undo(&self.claims, released, OnFailure::Warn);
+        self.list_deferred(None).and(undone)
     }
 
     /// Reads the unreserved containers' records, unless they have been, and removes the stale ones.

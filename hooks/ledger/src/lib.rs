@@ -14,13 +14,18 @@ mod corrupt_records;
 #[cfg(test)]
 mod crash;
 mod decision;
+mod deferred;
+mod discovery;
 mod effects;
 mod error;
 mod host;
 mod ledger;
+mod locking;
 mod plan;
 mod pool;
 mod process_id;
+mod rebuild;
+mod removal;
 mod shims;
 mod snapshot;
 mod spec;

@@ -12,7 +12,7 @@ use crate::claims::Claims;
 use crate::error::Error;
 use crate::plan::{ContainerRef, Plan};
 use crate::store::{CorruptRecord, Store};
-use crate::{decision, pool, shims};
+use crate::{decision, pool, rebuild, shims};
 
 /// The ledger as it was at one moment. It takes no lock, so it can see a change halfway, and it
 /// answers even while a change hangs.
@@ -44,6 +44,13 @@ impl<'a> Snapshot<'a> {
     pub fn corrupt_records(&self) -> Result<Vec<(CorruptRecord, CpuSet)>, Error> {
         let pooled = self.claims.pool()?.corrupt.iter().map(|it| (it.clone(), CpuSet::default()));
         Ok(self.claims.corrupt.iter().cloned().chain(pooled).collect())
+    }
+
+    /// The running containers of which the ledger has lost its record. This searches the host.
+    pub fn unrecorded(&self) -> Result<Vec<Claim>, Error> {
+        let Claims { store, host, .. } = &self.claims;
+        let missing = rebuild::unrecorded(store, *host, host.discover(store.state_dir())?)?;
+        Ok(missing.into_iter().map(|found| found.claim).collect())
     }
 
     /// The CPUs that a container should have.

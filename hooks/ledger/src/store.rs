@@ -6,14 +6,22 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use berth_config::CgroupPath;
 use berth_placement::Class;
 use berth_sys::files::{self, FileError, unless_gone};
+use berth_sys::lock;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use crate::claim::Claim;
+
+const LOCK: &str = "lock";
+const WRITER_LOCK: &str = "deferred.lock";
+const SEARCH_LOCK: &str = "search.lock";
+const COMPLETE: &str = "complete";
+const FOLDERS: [Folder; 2] = [Folder::Reserved, Folder::Pooled];
 
 /// A file in the ledger that is not a record this release understands.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -49,20 +57,86 @@ impl From<Class> for Folder {
 #[derive(Debug)]
 pub struct Store {
     dir: PathBuf,
-    /// `None` for a snapshot, which only reads.
+    /// `None` for a snapshot, which only reads, and while something slow is being done.
     lock: Option<File>,
 }
 
 impl Store {
+    /// How long one process may keep another waiting for the lock.
+    pub const TIMEOUT: Duration = Duration::from_secs(10);
+
     /// Waits for the lock of the ledger under `state_dir`.
     pub fn lock(state_dir: &Path) -> Result<Self, FileError> {
-        let dir = state_dir.join("ledger");
-        files::private_dir(&dir)?;
-        Ok(Self { lock: Some(files::lock(&dir.join("lock"))?), dir })
+        Self::lock_within(state_dir, Self::TIMEOUT)
+    }
+
+    pub(crate) fn lock_within(state_dir: &Path, timeout: Duration) -> Result<Self, FileError> {
+        let mut store = Self::unlocked(state_dir);
+        store.relock(timeout).map(|()| store)
     }
 
     pub(crate) fn unlocked(state_dir: &Path) -> Self {
         Self { dir: state_dir.join("ledger"), lock: None }
+    }
+
+    pub(crate) fn unlock(&mut self) {
+        self.lock = None;
+    }
+
+    pub(crate) fn relock(&mut self, timeout: Duration) -> Result<(), FileError> {
+        self.lock = Some(lock::acquire(&self.file(LOCK), timeout)?);
+        Ok(())
+    }
+
+    pub(crate) fn is_locked(&self) -> bool {
+        self.lock.is_some()
+    }
+
+    /// The locks of the ledger under `state_dir`.
+    pub fn locks(state_dir: &Path) -> [PathBuf; 3] {
+        [LOCK, WRITER_LOCK, SEARCH_LOCK].map(|name| Self::unlocked(state_dir).file(name))
+    }
+
+    /// The lock under which deferred cpusets are written.
+    pub(crate) fn writer_lock(&self) -> PathBuf {
+        self.file(WRITER_LOCK)
+    }
+
+    /// The lock under which the host is searched for containers that have no record.
+    pub(crate) fn search_lock(&self) -> PathBuf {
+        self.file(SEARCH_LOCK)
+    }
+
+    pub(crate) fn state_dir(&self) -> &Path {
+        self.dir.parent().unwrap_or(&self.dir)
+    }
+
+    /// The path of a file beside the folders.
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    /// Whether it has been marked as having a record of every container, and has lost no folder since.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.file(COMPLETE).exists() && FOLDERS.iter().all(|&folder| self.folder(folder).exists())
+    }
+
+    pub(crate) fn unmark_complete(&self) -> Result<(), FileError> {
+        files::remove(&self.file(COMPLETE))
+    }
+
+    pub(crate) fn mark_complete(&self) -> Result<(), FileError> {
+        FOLDERS.iter().try_for_each(|&folder| files::private_dir(&self.folder(folder)))?;
+        files::replace(&self.file(COMPLETE), &[], 0o600)
+    }
+
+    /// Whether a container with another bundle has a claim on `cgroup`, live or stale.
+    pub(crate) fn is_claimed_by_another(
+        &self,
+        cgroup: &CgroupPath,
+        bundle: &Path,
+    ) -> Result<bool, FileError> {
+        Ok(matches!(self.claim(cgroup)?, Some(Ok(claim)) if claim.bundle != bundle))
     }
 
     /// Everything in a folder, in the order of the file names.
@@ -92,7 +166,7 @@ impl Store {
 
     /// Removes the record of `cgroup`, readable or not.
     pub fn remove(&self, cgroup: &CgroupPath) -> Result<(), FileError> {
-        for folder in [Folder::Reserved, Folder::Pooled] {
+        for folder in FOLDERS {
             files::remove_replaced(&self.path(folder, cgroup))?;
             #[cfg(test)]
             crate::crash::point();

@@ -1,4 +1,4 @@
-//! Attributes of the calling process: its scheduling, its seccomp filter and its keyring.
+//! Attributes of the calling process: its scheduling, its seccomp filter, its keyring and its heap.
 
 use std::ffi::CStr;
 use std::io;
@@ -62,4 +62,13 @@ pub fn join_keyring(name: &CStr, permissions: Option<u32>) -> io::Result<()> {
         check(unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_SETPERM, ring, permissions) })?;
     }
     Ok(())
+}
+
+/// Has all threads share one heap. glibc would otherwise map 64 MiB for each, and keep their pages.
+pub fn use_one_heap() {
+    // SAFETY: this sets a tunable of the allocator, and takes no pointer.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
 }

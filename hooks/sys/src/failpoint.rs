@@ -16,15 +16,22 @@ pub fn reach(_name: &'static str) -> io::Result<()> {
 /// Acts on the failpoint `name`, if it is armed.
 #[cfg(feature = "failpoints")]
 pub fn reach(name: &'static str) -> io::Result<()> {
+    use std::fs::File;
+    use std::sync::LazyLock;
+
+    use rustix::fs::{Mode, OFlags, openat, renameat};
     use rustix::process::{Signal, getpid, kill_process};
 
-    let Some(dir) = std::env::var_os("BERTH_FAILPOINTS") else { return Ok(()) };
-    let armed = std::path::Path::new(&dir).join(name);
-    let hit = armed.with_file_name(format!("{name}.{}", std::process::id()));
-    if std::fs::rename(&armed, &hit).is_err() {
+    // It stays open, since a worker may enter a container's mount namespace.
+    static DIR: LazyLock<Option<File>> =
+        LazyLock::new(|| File::open(std::env::var_os("BERTH_FAILPOINTS")?).ok());
+
+    let hit = format!("{name}.{}", std::process::id());
+    let Some(dir) = DIR.as_ref().filter(|dir| renameat(dir, name, dir, &hit).is_ok()) else {
         return Ok(());
-    }
-    match std::fs::read_to_string(&hit)?.trim() {
+    };
+    let file = File::from(openat(dir, hit, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?);
+    match io::read_to_string(file)?.trim() {
         "kill" => Ok(kill_process(getpid(), Signal::KILL)?),
         "stop" => Ok(kill_process(getpid(), Signal::STOP)?),
         _ => Err(io::Error::other(format!("failpoint {name}"))),

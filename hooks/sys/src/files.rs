@@ -137,8 +137,8 @@ pub fn private_dir(path: &Path) -> Result<(), FileError> {
         .map_err(FileError::at("create", path))
 }
 
-/// Takes an exclusive lock, waiting for it, and holds it until the file is closed. An `fcntl` lock
-/// belongs to the process: a fork does not inherit it, and the death of its holder frees it.
+/// Takes an exclusive `fcntl` lock, and holds it until the file is closed. The wait has no bound,
+/// so berth itself uses [`lock::acquire`](crate::lock::acquire).
 pub fn lock(path: &Path) -> Result<File, FileError> {
     let file = OpenOptions::new()
         .write(true)

@@ -14,6 +14,7 @@ mod channel;
 mod errno;
 pub mod failpoint;
 pub mod files;
+pub mod lock;
 pub mod logger;
 #[allow(unsafe_code)]
 pub mod loop_device;

@@ -26,6 +26,11 @@ impl ProcStat {
         self.halves().1.starts_with(['Z', 'X'])
     }
 
+    /// Whether a signal or a tracer has stopped it.
+    pub fn is_stopped(&self) -> bool {
+        self.halves().1.starts_with(['T', 't'])
+    }
+
     /// The number that proc_pid_stat(5) lists as `field`, from 4 on.
     pub fn number(&self, field: usize) -> Option<u64> {
         self.halves().1.split(' ').nth(field.checked_sub(3)?)?.parse().ok()

@@ -86,15 +86,14 @@ fn device_rules_under_systemd_hold_throughout_and_after_updates() -> Result<()> 
 
 #[test]
 #[ignore = "needs the guest: cgroup v2 and systemd"]
-fn an_update_is_never_reverted_by_systemd() -> Result<()> {
+fn an_update_that_systemd_would_revert_gets_a_warning() -> Result<()> {
     let env = TestEnv::with(Options { systemd: true, ..Options::default() })?;
     let task = env.launch("c", &env.spec(IDLE)?)?;
     [1, 0].iter().try_for_each(|idle| task.update(&json!({"cpu": {"idle": idle}})))?;
     task.update(&json!({"pids": {"limit": 30}, "unified": {"memory.oom.group": "0"}}))?;
     assert_eq!(cgroup_file(&env, "shared", "c", "cpu.idle")?, "0");
-    let refused = Status::of(task.update(&json!({"unified": {"memory.oom.group": "1"}})))?;
-    assert_contains(&refused.message, "memory.oom.group under systemd");
-    Ok(())
+    task.update(&json!({"unified": {"memory.oom.group": "1"}}))?;
+    env.await_log("systemd will undo the change of memory.oom.group")
 }
 
 #[test]

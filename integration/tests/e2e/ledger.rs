@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use berth_integration::{
-    BERTH, Events, IMAGE, Io, SETTINGS, Status, Task, TestEnv, eventually, is_guest,
+    BERTH, CommandOutput, Events, IMAGE, Io, SETTINGS, Status, Task, TestEnv, eventually, is_guest,
 };
 use serde_json::{Value, json};
 
@@ -89,7 +89,7 @@ fn a_hook_killed_at_any_step_of_a_claim_or_a_release_loses_no_cpu() -> Result<()
                 hook("", "precreate")?.ok()?;
             }
             let strace = format!("strace -o /dev/null -e inject={call}:signal=KILL:when={nth}");
-            let status = hook(&strace, stage)?.status;
+            let CommandOutput { status, stderr, .. } = hook(&strace, stage)?;
             // The next reservation either fails, or gets the CPU exclusively.
             match env.launch("rival", &reserving(&env, IDLE)?) {
                 Ok(rival) => {
@@ -112,7 +112,7 @@ fn a_hook_killed_at_any_step_of_a_claim_or_a_release_loses_no_cpu() -> Result<()
                 "{case}"
             );
             if status != 137 {
-                assert_eq!(status, 0, "{case}");
+                assert_eq!(status, 0, "{case}: {stderr}");
                 break;
             }
             kills += 1;

@@ -6,6 +6,8 @@ mod v1;
 mod v2;
 
 use std::fs;
+use std::io::ErrorKind;
+use std::time::Duration;
 
 use berth_config::{CgroupPath, CpuSet};
 use berth_sys::files::{self, FileError, unless_gone};
@@ -69,35 +71,57 @@ impl Cgroup {
     /// Moves every process in it, and in its children, onto `cpus` before returning. A cgroup that
     /// does not exist has none to move.
     pub fn set_cpus(&self, cpus: &CpuSet) -> Result<(), Error> {
-        self.set_cpus_with(cpus, &CpuSet::default(), &mut Systemd::default())
+        match self.try_set_cpus(cpus, &CpuSet::default())? {
+            true => Ok(()),
+            false => self.force_cpus(cpus, &mut Systemd::default(), crate::tree::WALK_TIMEOUT),
+        }
     }
 
-    /// [`set_cpus`](Self::set_cpus) for one of many cgroups, over a shared connection. `released`
-    /// are the CPUs that a reservation is giving back.
-    pub fn set_cpus_with(
+    /// [`set_cpus`](Self::set_cpus), if that takes at most one write. Returns false, having changed
+    /// nothing, if it takes a call to systemd or a walk of child cgroups. `released` are the CPUs
+    /// that a reservation is giving back, for which a child on v1 may be waiting.
+    pub fn try_set_cpus(&self, cpus: &CpuSet, released: &CpuSet) -> Result<bool, Error> {
+        let file = self.cpuset_dir().join("cpuset.cpus");
+        let Some(old) = unless_gone(files::parse::<CpuSet>(&file))? else { return Ok(true) };
+        let is_v1 = self.version() == Version::V1;
+        if is_v1 && (old != *cpus || released.intersects(cpus)) && self.has_children() {
+            return Ok(false);
+        } else if old == *cpus || self.cpuset_needs_systemd() {
+            return Ok(old == *cpus);
+        }
+        match unless_gone(files::write(&file, cpus)) {
+            // It has gained a child since.
+            Err(error) if is_v1 && error.kind() == ErrorKind::ResourceBusy => Ok(false),
+            written => Ok(written.map(|_| true)?),
+        }
+    }
+
+    /// [`set_cpus`](Self::set_cpus), even if its file has `cpus` already. Many cgroups can share
+    /// one connection. A walk of its children may take `timeout`.
+    pub fn force_cpus(
         &self,
         cpus: &CpuSet,
-        released: &CpuSet,
         systemd: &mut Systemd,
+        timeout: Duration,
     ) -> Result<(), Error> {
         let dir = self.cpuset_dir();
         let file = dir.join("cpuset.cpus");
         let Some(old) = unless_gone(files::parse::<CpuSet>(&file))? else { return Ok(()) };
         // The file is written last, so that it shows whether systemd has been told too.
-        if old != *cpus
-            && let Some((scope, property)) = self.scope().zip(self.allowed_cpus(cpus))
-        {
+        if let Some((scope, property)) = self.scope().zip(self.allowed_cpus(cpus)) {
             scope.set_with(systemd, &[property])?;
         }
         unless_gone(match self.version() {
-            Version::V1 if old != *cpus || released.intersects(cpus) => {
-                v1::set_cpus(&dir, old, cpus)
-            }
+            Version::V1 => v1::set_cpus(&dir, old, cpus, timeout),
             // The kernel narrows the children by itself.
-            Version::V2 if old != *cpus => files::write(&file, cpus),
-            Version::V1 | Version::V2 => Ok(()),
+            Version::V2 => files::write(&file, cpus),
         })?;
         Ok(())
+    }
+
+    /// Whether systemd keeps a copy of its cpuset, which it does only on v2.
+    pub fn cpuset_needs_systemd(&self) -> bool {
+        self.is_scope() && self.version() == Version::V2
     }
 
     /// Gives a cgroup that a runtime made the cpuset controller, if it lacks that.

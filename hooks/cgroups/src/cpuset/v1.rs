@@ -1,16 +1,16 @@
 //! Cpusets on cgroup v1, where a child's CPUs must at all times lie within its parent's
 //! (Documentation/admin-guide/cgroup-v1/cpusets.rst).
 
-use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::Path;
+use std::time::Duration;
 
 use berth_config::CpuSet;
 use berth_sys::files::{self, FileError, unless_gone};
 
 use super::requested::Requested;
 use crate::cgroup::Cgroup;
-use crate::tree::subtree;
+use crate::tree;
 
 const CPUS: &str = "cpuset.cpus";
 const MEMS: &str = "cpuset.mems";
@@ -41,46 +41,64 @@ fn inherit(parent: &Path, dir: &Path, file: &str) -> Result<(), FileError> {
 
 /// Grows parents first and shrinks leaves first. A child that had all of its parent's CPUs follows
 /// it. A narrower one gets what it can of its own, and has the rest back when its parent does.
-pub(super) fn set_cpus(dir: &Path, old: CpuSet, cpus: &CpuSet) -> Result<(), FileError> {
+pub(super) fn set_cpus(
+    dir: &Path,
+    old: CpuSet,
+    cpus: &CpuSet,
+    timeout: Duration,
+) -> Result<(), FileError> {
     // A child that is made during an attempt has its parent's old CPUs, and blocks the change.
     for _ in 1..ATTEMPTS {
-        match attempt(dir, old.clone(), cpus) {
+        match attempt(dir, old.clone(), cpus, timeout) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
             result => return result,
         }
     }
-    attempt(dir, old, cpus)
+    attempt(dir, old, cpus, timeout)
 }
 
-fn attempt(dir: &Path, old: CpuSet, cpus: &CpuSet) -> Result<(), FileError> {
-    // Sorted by path, which puts each parent before its children.
-    let mut moves = BTreeMap::from([(dir.to_owned(), (old, cpus.clone()))]);
-    let mut children = Vec::new();
-    for child in subtree(dir)?.into_iter().skip(1) {
-        let from = unless_gone(files::parse::<CpuSet>(&child.join(CPUS)))?.unwrap_or_default();
-        let parent = child.parent().and_then(|parent| moves.get(parent));
-        if let Some((parent_from, parent_to)) = parent.filter(|_| !from.is_empty()) {
-            let requested = Requested::load(&child, &from).unwrap_or_else(|| {
-                if *parent_from == from {
-                    Requested::Parents
-                } else {
-                    Requested::Only(from.clone())
-                }
-            });
-            let to = requested.within(parent_to);
-            // Saved before the writes and with each value that they set, so that a later call can
-            // finish a change that is interrupted.
-            requested.save(&child, &[&from, &(&from | &to), &to]);
-            moves.insert(child.clone(), (from, to.clone()));
-            children.push((child, requested, to));
+/// The change of one cgroup's CPUs.
+struct Move {
+    from: CpuSet,
+    to: CpuSet,
+    /// `None` for the container's own cgroup.
+    requested: Option<Requested>,
+}
+
+fn attempt(dir: &Path, old: CpuSet, cpus: &CpuSet, timeout: Duration) -> Result<(), FileError> {
+    let write = |dir: &Path, cpus: &CpuSet| unless_gone(files::write(&dir.join(CPUS), cpus));
+    let grow = |dir: &Path, parent: Option<&Move>| {
+        let change = match parent {
+            Some(parent) => move_of_child(dir, parent)?,
+            None => Some(Move { from: old.clone(), to: cpus.clone(), requested: None }),
+        };
+        if let Some(Move { from, to, .. }) = change.as_ref().filter(|it| !it.to.is_subset(&it.from))
+        {
+            write(dir, &(from | to))?;
         }
-    }
-    for (dir, (from, to)) in moves.iter().filter(|(_, (from, to))| !to.is_subset(from)) {
-        unless_gone(files::write(&dir.join(CPUS), from | to))?;
-    }
-    for (dir, (_, to)) in moves.iter().rev().filter(|(_, (from, to))| !from.is_subset(to)) {
-        unless_gone(files::write(&dir.join(CPUS), to))?;
-    }
-    children.iter().for_each(|(child, requested, to)| requested.save(child, &[to]));
-    Ok(())
+        Ok(change)
+    };
+    let shrink = |dir: &Path, Move { from, to, requested }| {
+        if !from.is_subset(&to) {
+            write(dir, &to)?;
+        }
+        requested.inspect(|requested| requested.save(dir, &[&to]));
+        Ok(())
+    };
+    tree::walk(dir, timeout, grow, shrink)
+}
+
+/// `None` for a child that has no CPUs, and so no processes either.
+fn move_of_child(dir: &Path, parent: &Move) -> Result<Option<Move>, FileError> {
+    let from = unless_gone(files::parse::<CpuSet>(&dir.join(CPUS)))?;
+    let Some(from) = from.filter(|from| !from.is_empty()) else { return Ok(None) };
+    let requested = Requested::load(dir, &from).unwrap_or_else(|| match parent.from == from {
+        true => Requested::Parents,
+        false => Requested::Only(from.clone()),
+    });
+    let to = requested.within(&parent.to);
+    // Saved before the writes and with each value that they set, so that a later call can finish a
+    // change that is interrupted.
+    requested.save(dir, &[&from, &(&from | &to), &to]);
+    Ok(Some(Move { from, to, requested: Some(requested) }))
 }

@@ -27,7 +27,12 @@ pub(super) fn prepare(cgroup: &Cgroup, cpus: &CpuSet) -> Result<(), Error> {
         }
         dir.push(name);
     }
-    match files::write(&dir.join("cpuset.cpus"), cpus) {
+    // What systemd has written may be newer than `cpus`, and the file must not differ from that.
+    let file = dir.join("cpuset.cpus");
+    if cgroup.is_scope() && files::parse::<CpuSet>(&file).is_ok_and(|set| !set.is_empty()) {
+        return Ok(());
+    }
+    match files::write(&file, cpus) {
         Err(error) if error.is_gone() => Err(Error::NoCpuset(cgroup.path().clone())),
         result => Ok(result?),
     }

@@ -7,10 +7,16 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
 use super::message::{self, Incoming, Kind, Value};
 
 const SOCKET: &str = "/run/systemd/private";
-const TIMEOUT: Duration = Duration::from_secs(30);
+/// How long systemd may send nothing at all.
+pub const SILENCE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a call may take while systemd is busy with others. runc waits equally long for a job.
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Why systemd did not do what it was asked.
 #[derive(Debug, thiserror::Error)]
@@ -21,6 +27,8 @@ pub enum SystemdError {
     Connect(#[source] io::Error),
     #[error("talk to systemd")]
     Io(#[from] io::Error),
+    #[error("systemd has not answered within {0:?}")]
+    Timeout(Duration),
     #[error("systemd refused {method}: {reason}")]
     Refused { method: &'static str, name: String, reason: String },
     #[error("systemd's job for {method} ended as {result:?}")]
@@ -28,6 +36,23 @@ pub enum SystemdError {
 }
 
 impl SystemdError {
+    /// Whether systemd was busy, stopped or restarting. It may yet run a call that was sent.
+    pub fn is_unavailable(&self) -> bool {
+        match self {
+            Self::Connect(error) => error.kind() == io::ErrorKind::ConnectionRefused,
+            Self::Io(_) | Self::Timeout(_) => true,
+            Self::Refused { .. } | Self::Job { .. } => false,
+        }
+    }
+
+    /// For `map_err`, on a socket that has `timeout`.
+    fn within(timeout: Duration) -> impl Fn(io::Error) -> Self {
+        move |error| match error.kind() {
+            io::ErrorKind::WouldBlock => Self::Timeout(timeout),
+            _ => Self::Io(error),
+        }
+    }
+
     pub(super) fn is(&self, error_name: &str) -> bool {
         matches!(self, Self::Refused { name, .. } if name == error_name)
     }
@@ -41,14 +66,23 @@ pub struct Bus {
 }
 
 impl Bus {
-    pub fn connect() -> Result<Self, SystemdError> {
-        let mut socket = UnixStream::connect(SOCKET).map_err(SystemdError::Connect)?;
-        socket.set_read_timeout(Some(TIMEOUT))?;
+    /// Returns when systemd has answered on the new connection, which may take `timeout`.
+    pub fn connect(timeout: Duration) -> Result<Self, SystemdError> {
+        let (family, kind) = (AddressFamily::UNIX, SocketType::STREAM);
+        let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None);
+        let mut socket = UnixStream::from(socket.map_err(io::Error::from)?);
+        // The timeout for writes also bounds a connect to a full backlog.
+        set_timeouts(&socket, timeout)?;
+        match SocketAddrUnix::new(SOCKET).and_then(|it| rustix::net::connect(&socket, &it)) {
+            Err(Errno::AGAIN) => return Err(SystemdError::Timeout(timeout)),
+            connected => connected.map_err(|errno| SystemdError::Connect(errno.into()))?,
+        }
         // "30" is the uid, 0, in hexadecimal ASCII. No call may follow before the answer has come:
         // one that systemd reads together with BEGIN lies unnoticed until more arrives.
         socket.write_all(b"\0AUTH EXTERNAL 30\r\nBEGIN\r\n")?;
         let (mut socket, mut answer) = (BufReader::new(socket), String::new());
-        socket.read_line(&mut answer)?;
+        socket.read_line(&mut answer).map_err(SystemdError::within(timeout))?;
+        set_timeouts(socket.get_ref(), SILENCE_TIMEOUT)?;
         if !answer.starts_with("OK ") {
             return Err(SystemdError::Connect(io::ErrorKind::PermissionDenied.into()));
         }
@@ -62,7 +96,8 @@ impl Bus {
         arguments: &[Value],
     ) -> Result<Vec<String>, SystemdError> {
         (self.serial, self.called) = (self.serial + 1, Instant::now());
-        self.socket.get_mut().write_all(&message::call(self.serial, method, arguments))?;
+        let sent = self.socket.get_mut().write_all(&message::call(self.serial, method, arguments));
+        sent.map_err(SystemdError::within(SILENCE_TIMEOUT))?;
         loop {
             match self.receive()? {
                 Incoming { kind: Kind::Reply, strings, .. } => return Ok(strings),
@@ -93,10 +128,14 @@ impl Bus {
     }
 
     /// The signals of every unit come this way, so on a busy host no single read would time out.
-    fn receive(&mut self) -> io::Result<Incoming> {
-        if self.called.elapsed() > TIMEOUT {
-            return Err(io::ErrorKind::TimedOut.into());
+    fn receive(&mut self) -> Result<Incoming, SystemdError> {
+        if self.called.elapsed() > CALL_TIMEOUT {
+            return Err(SystemdError::Timeout(CALL_TIMEOUT));
         }
-        Incoming::read(&mut self.socket)
+        Incoming::read(&mut self.socket).map_err(SystemdError::within(SILENCE_TIMEOUT))
     }
+}
+
+fn set_timeouts(socket: &UnixStream, timeout: Duration) -> io::Result<()> {
+    socket.set_read_timeout(Some(timeout)).and(socket.set_write_timeout(Some(timeout)))
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use berth_config::CgroupPath;
 
-use super::bus::{Bus, SystemdError};
+use super::bus::{Bus, SILENCE_TIMEOUT, SystemdError};
 use super::message::{Property, Value};
 
 const NO_SUCH_UNIT: &str = "org.freedesktop.systemd1.NoSuchUnit";
@@ -32,6 +32,18 @@ impl ScopeStart {
 #[derive(Default)]
 pub struct Systemd(Option<Bus>);
 
+impl Systemd {
+    /// How long a call waits for a systemd that sends nothing.
+    pub const TIMEOUT: Duration = SILENCE_TIMEOUT;
+
+    /// Connects now, unless it has, and fails if systemd does not answer within `timeout`. No call
+    /// has been sent then, so none can run late.
+    pub fn connect(&mut self, timeout: Duration) -> Result<(), SystemdError> {
+        self.0 = Some(self.0.take().map_or_else(|| Bus::connect(timeout), Ok)?);
+        Ok(())
+    }
+}
+
 /// The scope whose directory is a given cgroup.
 #[derive(Debug, Clone, Copy)]
 pub struct Scope<'a>(&'a CgroupPath);
@@ -54,7 +66,7 @@ impl<'a> Scope<'a> {
         if properties.is_empty() {
             return Ok(());
         }
-        let mut bus = systemd.0.take().map_or_else(Bus::connect, Ok)?;
+        let mut bus = systemd.0.take().map_or_else(|| Bus::connect(SILENCE_TIMEOUT), Ok)?;
         unless_gone(retry_without_recent(properties.to_vec(), |properties| {
             bus.call("SetUnitProperties", &[self.name(), Value::Bool(true), properties]).map(drop)
         }))?;
@@ -80,7 +92,7 @@ impl<'a> Scope<'a> {
             ("CollectMode", Value::Text("inactive-or-failed".to_owned())),
         ];
         properties.extend(start.properties.iter().cloned().chain(cpus));
-        let mut bus = Bus::connect()?;
+        let mut bus = Bus::connect(SILENCE_TIMEOUT)?;
         retry_without_recent(properties, |properties| {
             let arguments = [self.name(), replace(), properties, Value::NoUnits];
             for _ in 0..NAME_ATTEMPTS {
@@ -97,7 +109,7 @@ impl<'a> Scope<'a> {
 
     /// Returns when systemd is done with it.
     pub(crate) fn stop(self) -> Result<(), SystemdError> {
-        unless_gone(Bus::connect()?.run_job("StopUnit", &[self.name(), replace()]))
+        unless_gone(Bus::connect(SILENCE_TIMEOUT)?.run_job("StopUnit", &[self.name(), replace()]))
     }
 
     fn name(self) -> Value {

@@ -3,17 +3,19 @@
 //! Whoever admits a container creates its cgroup, and whoever deletes it removes that.
 
 use std::fmt;
+use std::rc::Rc;
 
-use berth_cgroups::{Cgroup, Driver, Layout};
+use berth_cgroups::{Cgroup, Driver};
 use berth_config::{CgroupPath, CpuSet};
 
+use super::cpuset_writer::CpusetWriter;
 use super::interface::{Effect, Released};
 use crate::claim::Claim;
 use crate::claims::Claims;
 use crate::error::Error;
 use crate::pool::desired_cpus;
 
-pub struct ContainerCgroup<'a>(pub &'a Layout);
+pub struct ContainerCgroup<'a>(pub Rc<CpusetWriter<'a>>);
 
 #[derive(Debug)]
 pub enum CgroupState {
@@ -38,11 +40,14 @@ impl Effect for ContainerCgroup<'_> {
     }
 
     fn apply(&self, change: &CgroupState) -> Result<(), Error> {
-        let at = |path: &CgroupPath, driver: &Driver| Cgroup::new(self.0, path.clone(), *driver);
-        Ok(match change {
-            CgroupState::Cpuset { cgroup, driver, cpus } => at(cgroup, driver).set_cpus(cpus),
-            CgroupState::Absent { cgroup, driver } => at(cgroup, driver).remove(),
-        }?)
+        match change {
+            CgroupState::Cpuset { cgroup, driver, cpus } => {
+                self.0.write_or_defer(cgroup, *driver, cpus, &CpuSet::default())
+            }
+            CgroupState::Absent { cgroup, driver } => {
+                Ok(Cgroup::new(self.0.layout, cgroup.clone(), *driver).remove()?)
+            }
+        }
     }
 }
 

@@ -3,21 +3,21 @@
 //! Under the systemd driver each includes its unit's `AllowedCPUs`. The property and the file are
 //! one change: the file is written last, so that it shows whether systemd has been told.
 
-use std::cell::RefCell;
 use std::fmt;
 use std::rc::Rc;
 
-use berth_cgroups::{Cgroup, Driver, Layout, Systemd};
+use berth_cgroups::Driver;
 use berth_config::{CgroupPath, CpuSet};
 use berth_sys::describe;
 
+use super::cpuset_writer::CpusetWriter;
 use super::interface::{Effect, Released};
 use crate::claim::Claim;
 use crate::claims::Claims;
 use crate::error::Error;
 use crate::pool::SharedPool;
 
-pub struct NeighbourCpusets<'a>(pub &'a Layout);
+pub struct NeighbourCpusets<'a>(pub Rc<CpusetWriter<'a>>);
 
 pub struct Cpuset {
     pub name: String,
@@ -26,24 +26,22 @@ pub struct Cpuset {
     pub cpus: CpuSet,
     /// The CPUs that have just been released. On v1, child cgroups may be waiting for them.
     pub released: CpuSet,
-    /// One connection serves the changes that are computed together, and closes with them.
-    systemd: Rc<RefCell<Systemd>>,
 }
 
 impl Effect for NeighbourCpusets<'_> {
     type Change = Cpuset;
 
     fn desired(&self, claims: &Claims<'_>, _: &Claim) -> Result<Vec<Cpuset>, Error> {
-        let (mut pool, systemd) = (SharedPool::new(claims)?, Rc::default());
+        let mut pool = SharedPool::new(claims)?;
         let neighbours = claims.pool()?.live.iter();
-        neighbours.map(|claim| Cpuset::of(claim, &mut pool, CpuSet::default(), &systemd)).collect()
+        neighbours.map(|claim| Cpuset::of(claim, &mut pool, CpuSet::default())).collect()
     }
 
     fn restored(&self, claims: &Claims<'_>, released: &[Released]) -> Result<Vec<Cpuset>, Error> {
-        let (mut pool, systemd) = (SharedPool::new(claims)?, Rc::default());
+        let mut pool = SharedPool::new(claims)?;
         let released: CpuSet = released.iter().map(|it| &it.cpus).sum();
         let cpuset = |claim: &Claim| {
-            Cpuset::of(claim, &mut pool, released.clone(), &systemd)
+            Cpuset::of(claim, &mut pool, released.clone())
                 .inspect_err(|error| {
                     log::warn!("find CPUs for {}: {}", claim.name(), describe(error))
                 })
@@ -53,31 +51,14 @@ impl Effect for NeighbourCpusets<'_> {
     }
 
     fn apply(&self, change: &Cpuset) -> Result<(), Error> {
-        let cgroup = Cgroup::new(self.0, change.cgroup.clone(), change.driver);
-        Ok(cgroup.set_cpus_with(
-            &change.cpus,
-            &change.released,
-            &mut change.systemd.borrow_mut(),
-        )?)
+        self.0.write_or_defer(&change.cgroup, change.driver, &change.cpus, &change.released)
     }
 }
 
 impl Cpuset {
-    fn of(
-        claim: &Claim,
-        pool: &mut SharedPool<'_>,
-        released: CpuSet,
-        systemd: &Rc<RefCell<Systemd>>,
-    ) -> Result<Self, Error> {
+    fn of(claim: &Claim, pool: &mut SharedPool<'_>, released: CpuSet) -> Result<Self, Error> {
         let (cgroup, cpus) = (claim.cgroup.clone(), pool.desired_cpus(claim)?);
-        Ok(Self {
-            name: claim.name(),
-            cgroup,
-            driver: claim.driver,
-            cpus,
-            released,
-            systemd: Rc::clone(systemd),
-        })
+        Ok(Self { name: claim.name(), cgroup, driver: claim.driver, cpus, released })
     }
 }
 

@@ -52,10 +52,13 @@ fn recover(scenario: &Scenario, action: &Action) {
 
 #[test]
 fn a_crash_after_any_step_shares_no_cpu_and_the_next_operation_finishes_the_work() {
-    for action in operations() {
+    for (action, has_systemd) in
+        operations().into_iter().flat_map(|it| [(it.clone(), false), (it, true)])
+    {
         let crashes = (0..).take_while(|&step| {
-            println!("{action:?}, with a crash after step {step}");
+            println!("{action:?}, with a crash after step {step}; systemd: {has_systemd}");
             let scenario = busy_host();
+            scenario.host.has_systemd.set(has_systemd);
             let has_crashed = scenario.run(&action, Some(step));
             scenario.assert_exclusive();
             recover(&scenario, &action);
@@ -112,6 +115,42 @@ fn repeating_an_operation_changes_nothing() {
     }
 }
 
+#[test]
+fn a_widening_that_systemd_runs_late_brings_no_neighbour_onto_a_new_reservation() {
+    let scenario = busy_host();
+    scenario.host.has_systemd.set(true);
+    drop(scenario.lock());
+    scenario.host.freeze_systemd();
+    scenario.run(&Delete("db"), None);
+    // The neighbours' files still leave these CPUs out.
+    let successor = Reserve { id: "new", cpus: cpus("1-2"), partition: false };
+    assert!(scenario.try_run(&successor).unwrap_err().is_unavailable());
+    scenario.host.creating.take();
+
+    scenario.host.thaw_systemd();
+    scenario.run(&successor, None);
+    scenario.assert_exclusive();
+    scenario.assert_reconciled();
+}
+
+#[test]
+fn a_lost_ledger_is_rebuilt_whichever_step_of_that_is_the_last() {
+    let crashes = (0..).take_while(|&step| {
+        let scenario = busy_host();
+        drop(scenario.lock());
+        let before = scenario.records();
+        scenario.lose_ledger();
+        let has_crashed =
+            scenario.run(&Reserve { id: "new", cpus: cpus("3"), partition: false }, Some(step));
+        drop(scenario.lock());
+        let after = scenario.records();
+        assert!(before.len() == after.len() && before.iter().all(|claim| after.contains(claim)));
+        scenario.assert_reconciled();
+        has_crashed
+    });
+    assert!(crashes.count() > 3);
+}
+
 /// CPU 0 is never reserved and every neighbour has it, so that none has to fall back.
 fn any_action() -> impl Strategy<Value = Action> {
     let id = || proptest::sample::select(&IDS[..]);
@@ -131,8 +170,9 @@ fn any_action() -> impl Strategy<Value = Action> {
 fn crashes_in_a_row_and_during_recovery_share_no_cpu_and_lose_none() {
     let actions =
         proptest::collection::vec((any_action(), proptest::option::of(0..12_usize)), 1..20);
-    berth_fuzz::check(actions, |actions| {
+    berth_fuzz::check((actions, any::<bool>()), |(actions, has_systemd)| {
         let scenario = Scenario::new();
+        scenario.host.has_systemd.set(has_systemd);
         for (action, crash_after) in &actions {
             if scenario.run(action, *crash_after) && matches!(action, Move(..)) {
                 scenario.assert_exclusive();

@@ -1,19 +1,24 @@
 //! A host in memory. Each effect computes its changes as it does on a real host, and applies them here.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
 
-use berth_cgroups::Layout;
+use berth_cgroups::{Layout, Systemd, SystemdError};
 use berth_config::{CgroupPath, CpuSet};
 
 use crate::claim::Claim;
 use crate::claims::Claims;
 use crate::crash;
+use crate::discovery::Found;
+use crate::effects::claim_copy::{ClaimCopy, CopiedClaim};
 use crate::effects::container_cgroup::{CgroupState, ContainerCgroup};
 use crate::effects::neighbour_cpusets::{Cpuset, NeighbourCpusets};
 use crate::effects::partition::{Partition, PartitionState};
 use crate::effects::shim_affinity::{Affinity, ShimAffinity};
-use crate::effects::{Effect, EffectList, Effects, Released};
+use crate::effects::{CpusetWriter, DeferredCpusets, Effect, EffectList, Effects, Released};
 use crate::error::Error;
 use crate::host::Host;
 
@@ -26,6 +31,7 @@ pub struct FakeCgroup {
     pub cpus: CpuSet,
     pub partition: CpuSet,
     pub is_populated: bool,
+    pub copied_claim: Option<Claim>,
 }
 
 #[derive(Debug, Default)]
@@ -38,27 +44,38 @@ pub struct FakeHost {
     pub creating: RefCell<Option<String>>,
     /// How many changes succeed before one fails.
     pub fails_after: Cell<Option<usize>>,
+    /// Whether every change of a cpuset goes through systemd, and so is deferred.
+    pub has_systemd: Cell<bool>,
+    deferred: RefCell<BTreeSet<CgroupPath>>,
+    /// `Some` while systemd is frozen, with the calls that have timed out and that it has yet to run.
+    late_calls: RefCell<Option<Vec<(CgroupPath, CpuSet)>>>,
 }
 
 impl FakeHost {
     pub fn effects<'a>(&'a self, layout: &'a Layout) -> Effects<'a> {
-        let neighbours = Fake(self, NeighbourCpusets(layout), Self::set_neighbour);
+        let writer = Rc::new(CpusetWriter::new(layout));
+        let neighbours = Fake(self, NeighbourCpusets(Rc::clone(&writer)), Self::set_neighbour);
+        let shims = Fake(self, ShimAffinity, Self::set_shim);
+        let container = Fake(self, ContainerCgroup(writer), Self::set_cgroup);
+        let copy = Fake(self, ClaimCopy(layout), Self::copy_claim);
+        let partition = Fake(self, Partition(layout), Self::set_partition);
+        // What a process had only noted in its memory is lost with it.
+        self.deferred.take();
         Effects {
-            evictions: EffectList::default().with(neighbours).with(Fake(
-                self,
-                ShimAffinity,
-                Self::set_shim,
-            )),
-            container: EffectList::default().with(Fake(
-                self,
-                ContainerCgroup(layout),
-                Self::set_cgroup,
-            )),
-            isolation: EffectList::default().with(Fake(
-                self,
-                Partition(layout),
-                Self::set_partition,
-            )),
+            evictions: EffectList::default().with(neighbours).with(shims),
+            container: EffectList::default().with(container),
+            isolation: EffectList::default().with(copy).with(partition),
+            deferred: Rc::new(self),
+        }
+    }
+
+    pub fn freeze_systemd(&self) {
+        self.late_calls.borrow_mut().get_or_insert_default();
+    }
+
+    pub fn thaw_systemd(&self) {
+        for (cgroup, cpus) in self.late_calls.take().into_iter().flatten() {
+            self.change(&cgroup, |it| it.cpus = cpus);
         }
     }
 
@@ -72,7 +89,19 @@ impl FakeHost {
     }
 
     fn set_neighbour(&self, change: &Cpuset) {
-        self.change(&change.cgroup, |it| it.cpus = change.cpus.clone());
+        self.set_cpus(&change.cgroup, &change.cpus);
+    }
+
+    fn set_cpus(&self, cgroup: &CgroupPath, cpus: &CpuSet) {
+        if !self.has_systemd.get() {
+            self.change(cgroup, |it| it.cpus = cpus.clone());
+        } else if self.get(cgroup).is_some_and(|it| it.cpus != *cpus) {
+            self.deferred.borrow_mut().insert(cgroup.clone());
+        }
+    }
+
+    fn copy_claim(&self, CopiedClaim { claim, .. }: &CopiedClaim) {
+        self.change(&claim.cgroup, |it| it.copied_claim = Some(claim.clone()));
     }
 
     fn set_shim(&self, change: &Affinity) {
@@ -81,9 +110,7 @@ impl FakeHost {
 
     fn set_cgroup(&self, change: &CgroupState) {
         match change {
-            CgroupState::Cpuset { cgroup, cpus, .. } => {
-                self.change(cgroup, |it| it.cpus = cpus.clone())
-            }
+            CgroupState::Cpuset { cgroup, cpus, .. } => self.set_cpus(cgroup, cpus),
             CgroupState::Absent { cgroup, .. } => {
                 drop(self.cgroups.borrow_mut().remove(cgroup.leaf()))
             }
@@ -132,6 +159,28 @@ impl<E: Effect> Effect for Fake<'_, E> {
     }
 }
 
+impl DeferredCpusets for &FakeHost {
+    fn take(&self) -> BTreeSet<CgroupPath> {
+        self.deferred.take()
+    }
+
+    fn write(
+        &self,
+        claim: &Claim,
+        cpus: &CpuSet,
+        _: &mut Systemd,
+        timeout: Duration,
+    ) -> Result<(), Error> {
+        if let Some(calls) = &mut *self.late_calls.borrow_mut() {
+            calls.push((claim.cgroup.clone(), cpus.clone()));
+            return Err(berth_cgroups::Error::from(SystemdError::Timeout(timeout)).into());
+        }
+        self.change(&claim.cgroup, |it| it.cpus = cpus.clone());
+        crash::point();
+        Ok(())
+    }
+}
+
 impl Host for FakeHost {
     fn online_cpus(&self) -> Result<CpuSet, Error> {
         Ok(online())
@@ -153,11 +202,19 @@ impl Host for FakeHost {
         Ok(self.get(cgroup).is_some_and(|it| it.is_populated))
     }
 
-    fn subtree(&self, cgroup: &CgroupPath) -> Result<Vec<CgroupPath>, Error> {
-        let all = Vec::from_iter(
-            self.cgroups.borrow().keys().map(|id| CgroupPath::root().join(id).unwrap()),
-        );
-        Ok(all.into_iter().filter(|path| path.is_within(cgroup)).collect())
+    fn has_children(&self, _: &CgroupPath) -> bool {
+        false
+    }
+
+    fn search(&self, visit: &mut dyn FnMut(&CgroupPath) -> bool) -> Result<(), Error> {
+        let ids = Vec::from_iter(self.cgroups.borrow().keys().cloned());
+        ids.iter().for_each(|id| _ = visit(&CgroupPath::root().join(id).unwrap()));
+        Ok(())
+    }
+
+    fn discover(&self, _: &Path) -> Result<Vec<Found>, Error> {
+        let claims = self.cgroups.borrow().clone().into_values().filter_map(|it| it.copied_claim);
+        Ok(claims.map(|claim| Found { claim, shim: None }).collect())
     }
 
     fn effective_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error> {

@@ -47,17 +47,28 @@ fn bundle(id: &str) -> PathBuf {
     Path::new("/bundles").join(id)
 }
 
+fn add_shim(state_dir: &Path) {
+    let shim = Shim { process: ProcessId::current().unwrap(), avoids: CpuSet::default() };
+    shims::add(&Store::lock(state_dir).unwrap(), &bundle("shim"), &shim).unwrap();
+}
+
 impl Scenario {
     /// A host with one shim and no containers.
     pub fn new() -> Self {
         let state = tempfile::tempdir().unwrap();
-        let shim = Shim { process: ProcessId::current().unwrap(), avoids: CpuSet::default() };
-        shims::add(&Store::lock(state.path()).unwrap(), &bundle("shim"), &shim).unwrap();
+        add_shim(state.path());
         Self { host: FakeHost::default(), state, layout: Layout::unified() }
     }
 
     pub fn lock(&self) -> Ledger<'_> {
-        Ledger::lock_with(self.state.path(), &self.host, self.host.effects(&self.layout)).unwrap()
+        let store = Store::lock(self.state.path()).unwrap();
+        Ledger::open(store, &self.host, self.host.effects(&self.layout)).unwrap()
+    }
+
+    /// Removes every file of the ledger but the shim's entry, which the fake host cannot restore.
+    pub fn lose_ledger(&self) {
+        std::fs::remove_dir_all(self.state.path()).unwrap();
+        add_shim(self.state.path());
     }
 
     /// Runs `action`, and crashes after its step `crash_after`. Returns whether it got that far.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use berth_cgroups::{Cgroup, DevicePolicy, ScopeStart};
+use berth_cgroups::{Cgroup, DevicePolicy, ScopeStart, Systemd};
 use berth_config::request::ExecCpus;
 use berth_sys::{affinity, files};
 use oci_spec::runtime::{LinuxResources, Process};
@@ -31,13 +31,17 @@ pub struct Delegate {
 struct ReconcileError(#[source] Box<dyn std::error::Error + Send + Sync>);
 
 impl Engine for Delegate {
-    /// The runtime starts the scope, with init as its first process.
+    /// The runtime starts the scope, with init as its first process. It would wait without a bound
+    /// for a systemd that is stopped.
     fn prepare_scope(
         &mut self,
-        _: &Cgroup,
+        cgroup: &Cgroup,
         _: Option<&LinuxResources>,
         _: &DevicePolicy,
     ) -> Result<Option<ScopeStart>, Error> {
+        if cgroup.is_scope() {
+            Systemd::default().connect(Systemd::TIMEOUT).map_err(berth_cgroups::Error::from)?;
+        }
         Ok(None)
     }
 

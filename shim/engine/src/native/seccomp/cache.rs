@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use berth_sys::files;
+use berth_sys::{files, lock};
 use libseccomp::ScmpVersion;
 use oci_spec::runtime::LinuxSeccomp;
 use sha2::{Digest, Sha256};
@@ -61,7 +61,8 @@ fn digest(name: &str, program: &[u8]) -> [u8; DIGEST_BYTES] {
 
 fn store(dir: &Path, name: &str, program: &[u8]) -> Result<()> {
     files::private_dir(dir)?;
-    let _lock = files::lock(&dir.with_extension("lock"))?;
+    // If another create is storing a filter, a later one stores this.
+    let Some(_lock) = lock::try_acquire(&dir.with_extension("lock"))? else { return Ok(()) };
     let mut entries = fs::read_dir(dir)?.collect::<Result<Vec<_>, _>>()?;
     entries.sort_by_cached_key(|entry| entry.metadata().and_then(|meta| meta.modified()).ok());
     for oldest in entries.iter().rev().skip(MAX_CACHED - 1) {

@@ -1,0 +1,78 @@
+//! The writes to a container's cpuset, and putting off those that can be slow.
+//!
+//! A write is slow if it takes a call to systemd, or a walk of the child cgroups that a container
+//! has made on v1. An effect only notes such a cgroup, and the ledger writes it without its lock.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use berth_cgroups::{Cgroup, Driver, Layout, Systemd};
+use berth_config::{CgroupPath, CpuSet};
+
+use crate::claim::Claim;
+use crate::error::Error;
+
+/// The cpusets that effects have put off. [`CpusetWriter`] is the real one, and the tests have a fake.
+pub trait DeferredCpusets {
+    /// The cgroups that have been put off since the last call.
+    fn take(&self) -> BTreeSet<CgroupPath>;
+
+    /// Writes one, whatever its file shows. A walk may take `timeout`, and so may systemd to accept
+    /// a connection.
+    fn write(
+        &self,
+        claim: &Claim,
+        cpus: &CpuSet,
+        systemd: &mut Systemd,
+        timeout: Duration,
+    ) -> Result<(), Error>;
+}
+
+pub struct CpusetWriter<'a> {
+    pub layout: &'a Layout,
+    deferred: RefCell<BTreeSet<CgroupPath>>,
+}
+
+impl<'a> CpusetWriter<'a> {
+    pub fn new(layout: &'a Layout) -> Self {
+        Self { layout, deferred: RefCell::default() }
+    }
+
+    /// `released` are the CPUs that a reservation is giving back.
+    pub fn write_or_defer(
+        &self,
+        path: &CgroupPath,
+        driver: Driver,
+        cpus: &CpuSet,
+        released: &CpuSet,
+    ) -> Result<(), Error> {
+        let cgroup = Cgroup::new(self.layout, path.clone(), driver);
+        let is_written = cgroup.try_set_cpus(cpus, released)?;
+        // A scope without processes is ending, or is reconciled once it has been started.
+        if !is_written && (!cgroup.cpuset_needs_systemd() || cgroup.is_populated()?) {
+            self.deferred.borrow_mut().insert(path.clone());
+        }
+        Ok(())
+    }
+}
+
+impl DeferredCpusets for CpusetWriter<'_> {
+    fn take(&self) -> BTreeSet<CgroupPath> {
+        self.deferred.take()
+    }
+
+    fn write(
+        &self,
+        claim: &Claim,
+        cpus: &CpuSet,
+        systemd: &mut Systemd,
+        timeout: Duration,
+    ) -> Result<(), Error> {
+        let cgroup = claim.cgroup_in(self.layout);
+        if cgroup.cpuset_needs_systemd() && cgroup.exists() {
+            systemd.connect(timeout).map_err(berth_cgroups::Error::from)?;
+        }
+        Ok(cgroup.force_cpus(cpus, systemd, timeout)?)
+    }
+}
