@@ -4,9 +4,11 @@
 //! - [`OpenedStreams::connect`] starts copying, on the caller's tokio `LocalSet`.
 //! - [`Streams::drain`] delays the report of an exit until the output has been delivered.
 //! - [`logs`] writes, rotates and reads log files.
+//! - [`blocking`] runs calls that may block on other threads.
 //!
 //! The caller reaps all children, so a `binary://` logger is watched through its [`Reaper`].
 
+pub mod blocking;
 mod error;
 pub mod logs;
 #[expect(unsafe_code, reason = "tokio has no safe way to register a borrowed descriptor")]

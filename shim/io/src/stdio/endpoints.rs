@@ -10,10 +10,10 @@ use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::binary_logger::{Logger, LoggerContext};
 use super::destination::Destination;
-use super::disk;
 use super::fifo::{Fifo, open_reader};
 use super::input::StdinFifo;
 use super::source::is_fifo;
+use crate::blocking;
 use crate::error::{Context, Error, Result};
 
 /// The process's ends of stdin, stdout and stderr. It gets the null device for a missing one.
@@ -131,7 +131,7 @@ impl OpenedDestination {
             }
             Destination::File(path) => {
                 let file = path.clone();
-                let opening = disk::once(move || {
+                let opening = blocking::once(move || {
                     file.parent().map_or(Ok(()), std::fs::create_dir_all)?;
                     std::io::Result::Ok(append_to(&file, OFlags::CREATE)?)
                 });

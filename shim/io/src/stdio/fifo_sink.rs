@@ -8,11 +8,10 @@ use std::rc::Rc;
 
 use berth_config::settings::WhenFull;
 
-use super::disk;
 use super::dropped::{DroppedBytes, when_full_effect};
 use super::fifo::Fifo;
 use super::spool::Spool;
-use super::warn_once::WarnOnce;
+use super::warn_once::{RETRY_INTERVAL, WarnOnce};
 
 pub struct FifoSink {
     pub fifo: Rc<Fifo>,
@@ -121,12 +120,11 @@ impl FifoSink {
                     self.dropped.add(std::mem::take(output).len());
                 }
                 Some(0) => self.fifo.wait_writable(!is_reader_absent).await?,
-                None => tokio::time::timeout(
-                    disk::RETRY_INTERVAL,
-                    self.fifo.wait_writable(!is_reader_absent),
-                )
-                .await
-                .unwrap_or(Ok(()))?,
+                None => {
+                    tokio::time::timeout(RETRY_INTERVAL, self.fifo.wait_writable(!is_reader_absent))
+                        .await
+                        .unwrap_or(Ok(()))?
+                }
             }
         }
         Ok(())

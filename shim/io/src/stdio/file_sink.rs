@@ -8,9 +8,9 @@ use std::time::Duration;
 use berth_config::settings::WhenFull;
 use tokio::time::Instant;
 
-use super::disk;
 use super::dropped::{DroppedBytes, when_full_effect};
 use super::warn_once::WarnOnce;
+use crate::blocking;
 use crate::logs::{LogWriter, Stream};
 
 /// How long an unfinished line is buffered before it is written as a partial record.
@@ -76,7 +76,7 @@ impl FileSink {
         }
         self.has_written = true;
         let before = self.backlog();
-        let written = disk::run(&mut self.state, move |state| state.write(flush)).await;
+        let written = blocking::run(&mut self.state, move |state| state.write(flush)).await;
         let consequence = || {
             format!(
                 "{} until {} can be written",
@@ -105,7 +105,7 @@ impl FileSink {
         match self.state.target.take() {
             // Closing an unwritten file cannot block, so an exec without output needs no thread.
             Some(FileTarget::Plain(_)) if !self.has_written => {}
-            target => disk::once(|| drop(target)).await,
+            target => blocking::once(|| drop(target)).await,
         }
     }
 
@@ -116,7 +116,7 @@ impl FileSink {
 
 impl Drop for FileSink {
     fn drop(&mut self) {
-        disk::discard(self.state.target.take());
+        blocking::discard(self.state.target.take());
     }
 }
 

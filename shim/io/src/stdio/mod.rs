@@ -12,7 +12,6 @@ mod background;
 mod batching;
 mod binary_logger;
 mod destination;
-mod disk;
 mod dropped;
 mod endpoints;
 mod fifo;

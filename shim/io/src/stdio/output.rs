@@ -9,12 +9,11 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::background::{self, Background};
 use super::batching::Batching;
-use super::disk;
 use super::fifo_sink::FifoSink;
 use super::file_sink::FileSink;
 use super::progress::Progress;
 use super::source::{CHUNK_BYTES, ReadOutcome, Source};
-use super::warn_once::WarnOnce;
+use super::warn_once::{RETRY_INTERVAL, WarnOnce};
 
 /// How long the report of a process's exit waits for output from its background children.
 const LINGER: Duration = Duration::from_millis(250);
@@ -218,7 +217,7 @@ impl Output {
     async fn write_files(&mut self, flush: bool) {
         for file_sink in &mut self.file_sinks {
             while !file_sink.write(flush).await {
-                let retry = Instant::now() + disk::RETRY_INTERVAL;
+                let retry = Instant::now() + RETRY_INTERVAL;
                 while Instant::now() < retry
                     && let Ok(Ok(())) = timeout_at(retry, can_replay(&self.fifo_sink)).await
                     && let Some(fifo_sink) = &mut self.fifo_sink
@@ -271,7 +270,7 @@ async fn drain(fifo_sink: &mut FifoSink, progress: &Progress) -> io::Result<()> 
 async fn recover(warning: &mut WarnOnce, name: &str, result: io::Result<()>) -> bool {
     let is_ok = warning.check(result, || format!("{name}: output is held until it can be copied"));
     if !is_ok {
-        sleep(disk::RETRY_INTERVAL).await;
+        sleep(RETRY_INTERVAL).await;
     }
     is_ok
 }

@@ -12,8 +12,8 @@ use std::rc::Rc;
 use berth_config::settings::Logs;
 use rustix::fs::{FallocateFlags, Mode, OFlags};
 
-use super::disk;
 use super::source::CHUNK_BYTES;
+use crate::blocking;
 use crate::logs::create_dir;
 
 /// Holes are punched in units of this size, a multiple of any filesystem's block size.
@@ -64,7 +64,8 @@ impl Spool {
     pub async fn push(&mut self, bytes: Vec<u8>) -> io::Result<()> {
         let (count, dir, capacity) = (bytes.len() as u64, self.dir.clone(), self.capacity);
         self.room.set(self.room.get() - count);
-        let pushed = disk::run(&mut self.ring, move |ring| ring.push(&bytes, &dir, capacity)).await;
+        let pushed =
+            blocking::run(&mut self.ring, move |ring| ring.push(&bytes, &dir, capacity)).await;
         match pushed {
             Ok(()) => self.length += count,
             Err(_) => self.room.set(self.room.get() + count),
@@ -75,7 +76,7 @@ impl Spool {
     /// Removes and returns the oldest bytes, at most one chunk.
     pub async fn pop(&mut self) -> io::Result<Vec<u8>> {
         let capacity = self.capacity;
-        let bytes = disk::run(&mut self.ring, move |ring| ring.pop(capacity)).await?;
+        let bytes = blocking::run(&mut self.ring, move |ring| ring.pop(capacity)).await?;
         self.length -= bytes.len() as u64;
         self.room.set(self.room.get() + bytes.len() as u64);
         Ok(bytes)
@@ -83,7 +84,7 @@ impl Spool {
 
     /// Discards the content, and returns its length.
     pub fn clear(&mut self) -> u64 {
-        disk::discard(std::mem::take(&mut self.ring).file);
+        blocking::discard(std::mem::take(&mut self.ring).file);
         self.room.set(self.room.get() + self.length);
         std::mem::take(&mut self.length)
     }

@@ -19,13 +19,14 @@ use super::binary_logger::Logger;
 use super::endpoints::{OpenedDestination, OpenedStreams};
 use super::fifo_sink::FifoSink;
 use super::file_sink::{FileSink, FileTarget};
+use super::input;
 use super::input::StdinFifo;
 use super::output::Output;
 use super::progress::{Progress, StreamCounters};
 use super::source::Source;
 use super::spool::Spool;
 use super::window_size::WindowSize;
-use super::{disk, input};
+use crate::blocking;
 use crate::error::{Context, Error, Result};
 use crate::logs::{LogConfig, Stream, prune};
 
@@ -79,7 +80,7 @@ impl OpenedStreams {
             RefCell::new(slave.transpose().with_context(|| "open the terminal".to_owned())?);
         let mut writers = Vec::new();
         if let Some(log_config) = log_config.filter(|log_config| log_config.has_files()).cloned() {
-            for writer in disk::once(move || log_config.open_writers()).await? {
+            for writer in blocking::once(move || log_config.open_writers()).await? {
                 writers.push((format!("{:?}", writer.path()), Arc::new(Mutex::new(writer))));
             }
         }
@@ -249,7 +250,7 @@ impl Streams {
             logger.stop().await;
         }
         if let Some(logs) = self.own_files.clone() {
-            let pruning = disk::once(move || prune(&logs));
+            let pruning = blocking::once(move || prune(&logs));
             if let Ok(Err(error)) = timeout(PRUNE_TIMEOUT, pruning).await {
                 log::warn!("remove the log files of containers that have ended: {error}");
             }

@@ -1,6 +1,10 @@
 //! One warning for a run of consecutive failures.
 
 use std::io;
+use std::time::Duration;
+
+/// How often a failed call is retried. No event signals that a disk has space again.
+pub const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct WarnOnce {

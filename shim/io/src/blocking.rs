@@ -1,8 +1,8 @@
-//! Blocking file operations, run off the event loop.
+//! System calls that may block, run off the event loop.
 //!
-//! A regular file cannot be polled, and a write to a stalled disk may never return. So such calls
-//! run on threads, which exit when idle. tokio's blocking pool is not used, because it would abort
-//! the shim if the host could not create a thread.
+//! A write to a stalled disk may never return, and neither may a call that waits for a lock in the
+//! kernel. So such calls run on threads, which exit when idle. tokio's blocking pool is not used,
+//! because it would abort the shim if the host could not create a thread.
 
 use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -10,8 +10,6 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-/// How often a failed write is retried. No event signals that a disk has space again.
-pub const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an idle thread waits for another job before it exits.
 const IDLE_TIMEOUT: Duration = Duration::from_millis(5);
 
@@ -30,7 +28,7 @@ static QUEUE: Mutex<Queue> =
     Mutex::new(Queue { jobs: VecDeque::new(), idle_threads: 0, expects_more: false });
 static ARRIVED: Condvar = Condvar::new();
 
-/// Runs `job` on `state` on a disk thread. If the future is dropped meanwhile, the state is dropped
+/// Runs `job` on `state` on another thread. If the future is dropped meanwhile, the state is dropped
 /// on that thread.
 pub async fn run<S, T>(state: &mut S, job: impl FnOnce(&mut S) -> T + Send + 'static) -> T
 where
@@ -61,7 +59,7 @@ pub async fn once<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -
     result
 }
 
-/// Drops a value on a disk thread, because closing a file can block too.
+/// Drops a value on another thread, because closing a file can block too.
 pub fn discard<T: Send + 'static>(file: Option<T>) {
     if let Some(file) = file {
         submit(Box::new(move |finished| {
@@ -76,7 +74,7 @@ pub fn discard<T: Send + 'static>(file: Option<T>) {
 fn submit(job: Job) {
     let mut queue = queue();
     if queue.idle_threads == queue.jobs.len() {
-        if std::thread::Builder::new().name("berth-disk".to_owned()).spawn(serve).is_err() {
+        if std::thread::Builder::new().name("berth-blocking".to_owned()).spawn(serve).is_err() {
             drop(queue);
             return job(&|| ()); // Without a thread, a stalled disk blocks the event loop.
         }
