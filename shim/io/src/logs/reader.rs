@@ -157,7 +157,7 @@ impl Cursor {
     ) -> io::Result<()> {
         loop {
             // Checked before reading: once a later file exists, this one is complete.
-            let later = self.names.numbers(dir)?.filter(|&number| number > self.at.number).min();
+            let later = self.names.next(dir, self.at.number)?;
             let file = match self.file.take() {
                 Some(file) => Some(file),
                 None => match self.open(dir, self.at.number) {

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use berth_config::settings::Logs;
-use rustix::fs::{AtFlags, Dir, FallocateFlags, Mode, OFlags, openat};
+use rustix::fs::{AtFlags, Dir, FallocateFlags, Mode, OFlags, openat, statat};
 use rustix::io::Errno;
 
 use super::stream::Stream;
@@ -19,6 +19,9 @@ use super::stream::Stream;
 const MAX_NUMBER: u64 = 1 << 48;
 /// How many consecutive names may already exist before creating a file fails.
 const ATTEMPTS: u64 = 100;
+
+#[cfg(test)]
+thread_local!(pub static LISTINGS: std::cell::Cell<u32> = const { std::cell::Cell::new(0) });
 
 /// The pattern for the names of one sequence of rotated files.
 #[derive(Debug, Clone)]
@@ -49,8 +52,18 @@ impl FileNames {
         Ok(self.numbers(dir)?.max())
     }
 
+    /// The lowest number above `number` that a file has. It takes a listing only at a gap.
+    pub fn next(&self, dir: BorrowedFd<'_>, number: u64) -> io::Result<Option<u64>> {
+        if number < MAX_NUMBER && statat(dir, self.name(number + 1), AtFlags::empty()).is_ok() {
+            return Ok(Some(number + 1));
+        }
+        Ok(self.numbers(dir)?.filter(|&later| later > number).min())
+    }
+
     /// The numbers of the matching files in `dir`, unsorted.
     pub fn numbers(&self, dir: BorrowedFd<'_>) -> io::Result<impl Iterator<Item = u64>> {
+        #[cfg(test)]
+        LISTINGS.set(LISTINGS.get() + 1);
         Ok(Dir::read_from(dir)?.map_while(Result::ok).filter_map(|entry| {
             let name = entry.file_name().to_str().ok()?;
             let number =
@@ -70,6 +83,8 @@ pub struct RotatingFiles {
     /// The next file's number. None is reused, or a follower would mistake the new file for the
     /// old.
     next: u64,
+    /// No file has a lower number, as far as is known. `None` until the directory has been listed.
+    oldest: Option<u64>,
 }
 
 /// The newest file, which is being appended to.
@@ -84,7 +99,8 @@ pub struct ActiveFile {
 impl RotatingFiles {
     pub fn new(names: FileNames, mode: u32, logs: &Logs) -> Self {
         let (max_size, max_files) = (logs.max_size.0, logs.max_files.get().into());
-        Self { names, mode: Mode::from(mode), max_size, max_files, current: None, next: 0 }
+        let mode = Mode::from(mode);
+        Self { names, mode, max_size, max_files, current: None, next: 0, oldest: None }
     }
 
     /// The newest file and the space left in it. A file from an earlier run is continued, unless
@@ -149,13 +165,23 @@ impl RotatingFiles {
                     file => File::from(file?),
                 };
             self.next += 1;
-            for old in self.names.numbers(dir)?.filter(|old| old + self.max_files <= number) {
-                // Failure is ignored: the entry may be a directory, which stays.
-                let _ = rustix::fs::unlinkat(dir, self.names.name(old), AtFlags::empty());
-            }
+            self.remove_below(dir, self.next.saturating_sub(self.max_files))?;
             return Ok(ActiveFile { file, size: 0, ends_line: true, is_failing: false });
         }
         Err(io::ErrorKind::AlreadyExists.into())
+    }
+
+    /// Removes the files whose numbers are below `kept`. A listing takes as long as there are files,
+    /// so there is one only at first, and after the numbers have jumped.
+    fn remove_below(&mut self, dir: BorrowedFd<'_>, kept: u64) -> io::Result<()> {
+        // Failure is ignored: the entry may be a directory, which stays.
+        let remove = |old| _ = rustix::fs::unlinkat(dir, self.names.name(old), AtFlags::empty());
+        match self.oldest.filter(|&oldest| kept <= oldest + ATTEMPTS) {
+            Some(oldest) => (oldest..kept).for_each(remove),
+            None => self.names.numbers(dir)?.filter(|&old| old < kept).for_each(remove),
+        }
+        self.oldest = Some(kept);
+        Ok(())
     }
 }
 

@@ -277,3 +277,14 @@ fn fuzz_a_damaged_record_never_decodes_to_more_than_its_length() {
         );
     });
 }
+
+#[test]
+fn a_rotation_lists_no_directory_when_written_or_read() {
+    let test_logs = TestLogs::new(LogFormat::Raw, 1024, 500);
+    let line = format!("{}\n", "x".repeat(1023));
+    let mut writer = test_logs.writer("c");
+    (0..1000).for_each(|_| write(&mut writer, Stream::Stdout, &line));
+    assert_eq!(read(&test_logs, ReadOptions::default())[0], line.repeat(500));
+    let listings = super::rotation::LISTINGS.get();
+    assert!(listings < 20, "{listings} listings");
+}
