@@ -18,7 +18,7 @@ use berth_sys::process::{self, Reaped};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::getsid;
-use rustix::process::{Pid, PidfdFlags};
+use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, waitid};
 use tokio::io::Interest;
 use tokio::sync::watch;
 
@@ -131,6 +131,12 @@ impl Child {
 
     pub fn is_reaped(&self) -> bool {
         self.exit.borrow().is_some()
+    }
+
+    /// Whether a signal has stopped it.
+    pub fn is_stopped(&self) -> bool {
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        self.live_pid().is_some_and(|pid| matches!(waitid(WaitId::Pid(pid), options), Ok(Some(_))))
     }
 
     pub async fn exit(&self) -> Exit {

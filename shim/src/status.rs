@@ -4,6 +4,7 @@
 use std::error::Error;
 use std::fmt::Display;
 
+use berth_placement::Reason;
 use serde::{Deserialize, Serialize};
 
 /// The gRPC status codes that berth uses.
@@ -14,6 +15,7 @@ pub enum Code {
     AlreadyExists,
     FailedPrecondition,
     ResourceExhausted,
+    Unavailable,
     Cancelled,
     Unimplemented,
     Unknown,
@@ -69,23 +71,48 @@ fn of_engine(error: &berth_engine::Error) -> Option<Code> {
 }
 
 fn of_ledger(error: &berth_ledger::Error) -> Option<Code> {
-    use berth_ledger::Error::{
-        Cgroup, HostIsolationForbidden, Parent, Refused, Request, Spec, SpecCpuList, SpecSyntax,
-    };
+    use berth_ledger::Error as E;
     match error {
-        Request(_) | Parent(_) | HostIsolationForbidden => Some(Code::InvalidArgument),
-        Spec(_) | SpecSyntax(_) | SpecCpuList { .. } => Some(Code::InvalidArgument),
-        Refused(_) => Some(Code::ResourceExhausted),
-        Cgroup(error) => of_cgroups(error),
+        _ if error.is_unavailable() => Some(Code::Unavailable),
+        E::Request(_) | E::Parent(_) | E::HostIsolationForbidden => Some(Code::InvalidArgument),
+        E::Spec(_) | E::SpecSyntax(_) | E::SpecCpuList { .. } => Some(Code::InvalidArgument),
+        E::CgroupInUse(_) | E::NotRecorded(_) => Some(Code::FailedPrecondition),
+        E::CorruptRecord { .. } => Some(Code::FailedPrecondition),
+        E::Refused(refusal) => Some(of_refusal(&refusal.reason)),
+        E::Cgroup(error) => of_cgroups(error),
         _ => None,
     }
 }
 
+/// A request is invalid if this host would refuse it even with no other container.
+fn of_refusal(reason: &Reason) -> Code {
+    match reason {
+        Reason::Unusable { .. }
+        | Reason::AboveContainerLimit { .. }
+        | Reason::AboveRequest { .. }
+        | Reason::AboveAdoption { .. }
+        | Reason::Siblings { .. }
+        | Reason::WrongNodes { .. }
+        | Reason::Uneven { .. }
+        | Reason::NoSuchNode { .. }
+        | Reason::NoMemory { .. } => Code::InvalidArgument,
+        Reason::Immovable { .. } | Reason::MemoryIsBound { .. } => Code::FailedPrecondition,
+        _ => Code::ResourceExhausted,
+    }
+}
+
 fn of_cgroups(error: &berth_cgroups::Error) -> Option<Code> {
-    use berth_cgroups::Error::{InvalidResources, NoPartition, PartitionRefused};
+    use berth_cgroups::{Error as E, SystemdError};
     match error {
-        InvalidResources(_) => Some(Code::InvalidArgument),
-        NoPartition(_) | PartitionRefused(_) => Some(Code::FailedPrecondition),
+        E::InvalidResources(_) => Some(Code::InvalidArgument),
+        E::Systemd(error) if error.is_unavailable() => Some(Code::Unavailable),
+        E::Systemd(SystemdError::Connect(_))
+        | E::NoPartition(_)
+        | E::PartitionRefused(_)
+        | E::NoController { .. }
+        | E::NoCpuset(_)
+        | E::LimitBelowUsage { .. }
+        | E::Frozen(_) => Some(Code::FailedPrecondition),
         _ => None,
     }
 }

@@ -11,10 +11,10 @@ use tokio::task::JoinSet;
 use crate::socket;
 use crate::wire::{BERTH_SERVICE, Client};
 
-/// How long a shim has to answer.
+/// How long the shims have to answer, all together.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// How many are asked at a time. Each takes a descriptor.
-const BATCH: usize = 128;
+const MAX_CALLS: usize = 512;
 
 /// Runs `berth`.
 pub fn main() -> ExitCode {
@@ -27,14 +27,17 @@ impl ShimClient for Ttrpc {
     fn counters(&self, shims: &[ShimAddress]) -> io::Result<Vec<Option<Vec<u8>>>> {
         let mut answers = vec![None; shims.len()];
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-            for (shims, answers) in shims.chunks(BATCH).zip(answers.chunks_mut(BATCH)) {
-                let mut calls = JoinSet::new();
-                for (at, shim) in shims.iter().cloned().enumerate() {
-                    let call = tokio::time::timeout(TIMEOUT, ask(shim));
-                    calls.spawn(async move { (at, call.await.ok().flatten()) });
+            let (mut calls, mut unasked) = (JoinSet::new(), shims.iter().cloned().enumerate());
+            let ask_all = async {
+                loop {
+                    for (at, shim) in unasked.by_ref().take(MAX_CALLS - calls.len()) {
+                        calls.spawn(async move { (at, ask(shim).await) });
+                    }
+                    let Some(Ok((at, answer))) = calls.join_next().await else { return };
+                    answers[at] = answer;
                 }
-                calls.join_all().await.into_iter().for_each(|(at, answer)| answers[at] = answer);
-            }
+            };
+            let _ = tokio::time::timeout(TIMEOUT, ask_all).await;
         });
         Ok(answers)
     }

@@ -59,6 +59,7 @@ fn ttrpc_code(code: Code) -> ttrpc::Code {
         Code::AlreadyExists => ttrpc::Code::ALREADY_EXISTS,
         Code::FailedPrecondition => ttrpc::Code::FAILED_PRECONDITION,
         Code::ResourceExhausted => ttrpc::Code::RESOURCE_EXHAUSTED,
+        Code::Unavailable => ttrpc::Code::UNAVAILABLE,
         Code::Cancelled => ttrpc::Code::CANCELLED,
         Code::Unimplemented => ttrpc::Code::UNIMPLEMENTED,
         Code::Unknown => ttrpc::Code::UNKNOWN,

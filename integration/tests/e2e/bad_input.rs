@@ -40,7 +40,7 @@ fn bad_annotations() -> Result<()> {
         ("berth.smt", "whole", "add berth.cores or berth.cpuset", Code::INVALID_ARGUMENT),
         ("berth.cores", "2", "too few are free (free: 1; system: 0)", Code::RESOURCE_EXHAUSTED),
         ("berth.cpuset", "0", "not free (free: 1; system: 0)", Code::RESOURCE_EXHAUSTED),
-        ("berth.cpuset", "7000", "offline or outside", Code::RESOURCE_EXHAUSTED),
+        ("berth.cpuset", "7000", "offline or outside", Code::INVALID_ARGUMENT),
     ] {
         assert_eq!(assert_refused(&env, &annotated(&env, IDLE, &[(key, value)])?, reason)?, code);
     }

@@ -23,7 +23,7 @@ fn memory_and_descriptors_stay_flat_over_many_execs_and_containers() -> Result<(
                 long_lived.exec("echo ran").map(|output| assert_eq!(output, "ran"))
             })?;
         }
-        await_eq(|| env.status(shim, "Threads"), "1")?;
+        await_eq(|| env.status(shim, "Threads"), "2")?;
         let memory: u64 = env.status(shim, "RssAnon")?.trim_end_matches(" kB").parse()?;
         anyhow::Ok((memory, env.descriptors(shim)))
     };

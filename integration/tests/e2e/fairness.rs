@@ -112,7 +112,7 @@ fn a_frozen_filesystem_starves_neither_another_stream_nor_a_call() -> Result<()>
 }
 
 #[test]
-fn an_idle_shim_has_one_thread_and_never_wakes() -> Result<()> {
+fn an_idle_shim_has_two_threads_and_never_wakes() -> Result<()> {
     let env = TestEnv::new()?;
     // One has flooded its log and left a line unfinished. The other's output waits for a reader.
     let script = format!("seq 300000; printf unfinished; touch /tmp/said; {IDLE}");
@@ -129,15 +129,16 @@ fn an_idle_shim_has_one_thread_and_never_wakes() -> Result<()> {
     eventually(|| {
         ensure!(env.berth("logs --tail 1 logged")?.ok()? == "unfinished", "not flushed yet");
         ensure!(
-            env.status(shim, "Threads")? == "1" && env.status(shim, "State")?.starts_with('S'),
+            env.status(shim, "Threads")? == "2" && env.status(shim, "State")?.starts_with('S'),
             "busy"
         );
         Ok(())
     })?;
-    let before = env.status(shim, "voluntary_ctxt_switches")?;
+    let sleeps = || env.sh(&format!("grep voluntary_ctxt /proc/{shim}/task/*/status"));
+    let before = sleeps()?;
     // Longer than any timer that output sets.
     std::thread::sleep(std::time::Duration::from_millis(2500));
-    assert_eq!(env.status(shim, "voluntary_ctxt_switches")?, before);
+    assert_eq!(sleeps()?, before);
     Ok(())
 }
 

@@ -10,9 +10,7 @@ use containerd_shim_protos::api::{ExecProcessRequest, WaitRequest, WaitResponse}
 use containerd_shim_protos::protobuf::Message;
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
 
-use crate::{
-    IDLE, SIGKILL, await_exit, fifo, iterations, numbers, random_bytes, reader, reserving,
-};
+use crate::{IDLE, SIGKILL, fifo, iterations, numbers, random_bytes, reader, reserving};
 
 #[test]
 fn a_large_input_passes_through_ctr_whole_and_ends() -> Result<()> {
@@ -31,25 +29,17 @@ fn a_large_input_passes_through_ctr_whole_and_ends() -> Result<()> {
 }
 
 #[test]
-fn the_exit_waits_until_a_slow_reader_has_the_tail() -> Result<()> {
+fn the_exit_waits_for_a_reader_that_keeps_reading() -> Result<()> {
     let env = TestEnv::new()?;
     let path = fifo(&env, "out")?;
     let mut output = reader(&env, &path)?;
     let io = Io { stdout: path, ..Io::default() };
-    // More than the FIFO holds, and less than the FIFO and the pipe hold together.
-    let task = env.create_with(
-        BERTH,
-        "c",
-        &env.spec("seq 20000 >/tmp/all; dd if=/tmp/all bs=4096 2>&-")?,
-        io,
-    )?;
+    let task = env.create_with(BERTH, "c", &env.spec("seq 35000")?, io)?;
     task.start()?;
-    await_exit(&env, task.pid)?;
-
-    let (expected, mut text) = (numbers(20_000), Vec::new());
+    let (expected, mut text) = (numbers(35_000), Vec::new());
     while text.len() < expected.len() {
         assert_eq!(task.state()?.status, 2, "the exit came with {} bytes read", text.len());
-        ensure!((&mut output).take(1000).read_to_end(&mut text)? > 0, "the stream was cut");
+        ensure!((&mut output).take(4096).read_to_end(&mut text)? > 0, "the stream was cut");
     }
     assert_eq!(task.wait()?, 0);
     assert_eq!(output.read(&mut [0])?, 0, "the stream must end before the task is deleted");

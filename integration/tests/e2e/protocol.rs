@@ -166,7 +166,7 @@ fn in_the_hosts_pid_namespace_leftovers_die_before_the_exit_is_announced() -> Re
 }
 
 #[test]
-fn an_idle_shim_has_one_thread_and_execs_leave_nothing_in_it() -> Result<()> {
+fn an_idle_shim_has_two_threads_and_execs_leave_nothing_in_it() -> Result<()> {
     let env = TestEnv::new()?;
     let task = env.launch("c", &env.spec(IDLE)?)?;
     let shim = env.shims()[0].pid;
@@ -188,6 +188,6 @@ fn an_idle_shim_has_one_thread_and_execs_leave_nothing_in_it() -> Result<()> {
         assert!(task.exec("exec /missing").is_err());
     }
     settles()?;
-    // The thread that closed the last exec's file may still be exiting.
-    berth_integration::await_eq(|| env.status(shim, "Threads"), "1")
+    // Further threads exit a moment after their last work.
+    berth_integration::await_eq(|| env.status(shim, "Threads"), "2")
 }

@@ -197,7 +197,7 @@ fn descriptors_are_the_same_after_twenty_restarts_of_containerd() -> Result<()> 
     await_file(&env, init, "/tmp/ready")?;
     let resource_usage = || env.resource_usage(shim).map(|it| (it.descriptors, it.threads));
     let before = eventually(|| {
-        resource_usage().and_then(|it| if it.1 == 1 { Ok(it) } else { anyhow::bail!("busy") })
+        resource_usage().and_then(|it| if it.1 == 2 { Ok(it) } else { anyhow::bail!("busy") })
     })?;
     for iteration in iterations(20).map(|iteration| iteration + 1) {
         env.stop_containerd("KILL")?;
@@ -215,7 +215,7 @@ fn descriptors_are_the_same_after_twenty_restarts_of_containerd() -> Result<()> 
     eventually(|| {
         // The first count can include the connection that took the start's events.
         let now = resource_usage()?;
-        ensure!(now.0 <= before.0 && now.1 == 1, "{now:?}, and before {before:?}");
+        ensure!(now.0 <= before.0 && now.1 == 2, "{now:?}, and before {before:?}");
         Ok(())
     })
 }

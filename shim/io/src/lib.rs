@@ -1,10 +1,10 @@
 //! A container process's standard streams, and the log files that berth writes from them.
 //!
 //! - [`Endpoints::open`] opens the container manager's side before the process exists.
-//! - [`OpenedStreams::connect`] starts copying, on the caller's tokio `LocalSet`.
+//! - [`OpenedStreams::connect`] starts copying, on the threads of [`blocking`].
 //! - [`Streams::drain`] delays the report of an exit until the output has been delivered.
 //! - [`logs`] writes, rotates and reads log files.
-//! - [`blocking`] runs calls that may block on other threads.
+//! - [`blocking`] keeps every call that may block off the caller's event loop.
 //!
 //! The caller reaps all children, so a `binary://` logger is watched through its [`Reaper`].
 
@@ -15,10 +15,12 @@ pub mod logs;
 mod ready;
 mod reaper;
 mod stdio;
+mod stream_fd;
 
 pub use error::Error;
 pub use ready::ready;
 pub use reaper::{ChildProcess, Reaper};
 pub use stdio::{
-    ChildFds, Endpoints, LoggerContext, OpenedStreams, StreamCounters, Streams, WindowSize,
+    ChildFds, Client, Endpoints, LoggerContext, OpenedStreams, StreamCounters, Streams, WindowSize,
 };
+pub use stream_fd::StreamFd;

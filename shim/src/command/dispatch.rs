@@ -38,6 +38,7 @@ fn run() -> Result<()> {
         "start" => start::start(&flags, &input()?),
         "delete" => print(&delete::delete(&flags)?.write_to_bytes()?),
         worker::ACTION => worker::serve(),
+        worker::recover::ACTION => worker::recover::run(),
         _ => bail!("containerd runs this program for the runtime {RUNTIME_TYPE}; by hand, try -v"),
     }
 }

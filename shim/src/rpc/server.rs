@@ -1,5 +1,6 @@
-//! The server: one thread, one event loop, a task for each connection and for each call.
+//! The server: one event loop, a task for each connection and for each call.
 
+use std::mem::ManuallyDrop;
 use std::os::unix::net::UnixListener as StdListener;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -38,11 +39,14 @@ pub struct Setup {
 
 /// Serves until the server has no containers and containerd needs it no more.
 pub fn serve(setup: Setup) -> Result<()> {
+    berth_sys::attributes::use_one_heap();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_io_events_per_tick(32)
         .build();
-    LocalSet::new().block_on(&runtime.context("start the event loop")?, run(setup))
+    // It is never shut down, because a stream's task may still be using its timers.
+    let runtime = ManuallyDrop::new(runtime.context("start the event loop")?);
+    LocalSet::new().block_on(&runtime, run(setup))
 }
 
 async fn run(setup: Setup) -> Result<()> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use berth_engine::Bundle;
 use berth_engine::snapshot::Mount;
-use berth_io::{Endpoints, WindowSize};
+use berth_io::{Endpoints, WindowSize, blocking};
 use containerd_shim_protos::api::{self, Empty};
 use containerd_shim_protos::events::task::{TaskCreate, TaskIO};
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
@@ -69,18 +69,18 @@ impl Service {
             (TASK, "Kill") => encode(Box::pin(self.kill(decode(request)?)).await),
             (TASK, "Delete") => encode(Box::pin(self.delete(decode(request)?)).await),
             (TASK, "Exec") => encode(self.exec(decode(request)?)),
-            (TASK, "Pids") => encode(self.pids(&decode(request)?)),
+            (TASK, "Pids") => encode(Box::pin(self.pids(decode(request)?)).await),
             (TASK, "Pause") => {
                 encode(Box::pin(self.pause(decode::<api::PauseRequest>(request)?.id, true)).await)
             }
             (TASK, "Resume") => {
                 encode(Box::pin(self.pause(decode::<api::ResumeRequest>(request)?.id, false)).await)
             }
-            (TASK, "ResizePty") => encode(self.resize_pty(&decode(request)?)),
+            (TASK, "ResizePty") => encode(Box::pin(self.resize_pty(decode(request)?)).await),
             (TASK, "CloseIO") => encode(self.close_io(&decode(request)?)),
             (TASK, "Update") => encode(Box::pin(self.update(decode(request)?)).await),
             (TASK, "Checkpoint") => encode(Box::pin(self.checkpoint(decode(request)?)).await),
-            (TASK, "Stats") => encode(self.stats(&decode(request)?)),
+            (TASK, "Stats") => encode(Box::pin(self.stats(decode(request)?)).await),
             (TASK, "Connect") => encode(Ok(self.connect(&decode(request)?))),
             (TASK, "Shutdown") => encode(Ok(self.shutdown(&decode(request)?))),
             _ => Err(Status::new(
@@ -219,9 +219,10 @@ impl Service {
         Ok(Empty::new())
     }
 
-    fn pids(&self, request: &api::PidsRequest) -> Result<api::PidsResponse> {
+    async fn pids(&self, request: api::PidsRequest) -> Result<api::PidsResponse> {
         let container = self.tasks.get(&request.id)?;
-        let mut pids = container.cgroup.processes()?;
+        let cgroup = container.cgroup.clone();
+        let mut pids = blocking::run(move || cgroup.processes()).await?;
         if pids.is_empty() {
             // A restarting containerd deletes a task that has no processes (`ShimManager.loadShim`),
             // and its exit status would be lost.
@@ -246,7 +247,7 @@ impl Service {
         Ok(Empty::new())
     }
 
-    fn resize_pty(&self, request: &api::ResizePtyRequest) -> Result<Empty> {
+    async fn resize_pty(&self, request: api::ResizePtyRequest) -> Result<Empty> {
         let cells = |count: u32| {
             u16::try_from(count).map_err(|_| {
                 Status::new(
@@ -260,6 +261,7 @@ impl Service {
             .get(&request.id)?
             .process(&request.exec_id)?
             .resize(size)
+            .await
             .context("resize the terminal")?;
         Ok(Empty::new())
     }
@@ -292,8 +294,9 @@ impl Service {
         Ok(Empty::new())
     }
 
-    fn stats(&self, request: &api::StatsRequest) -> Result<api::StatsResponse> {
-        let stats = metrics::read(&self.tasks.get(&request.id)?.cgroup)?;
+    async fn stats(&self, request: api::StatsRequest) -> Result<api::StatsResponse> {
+        let cgroup = self.tasks.get(&request.id)?.cgroup.clone();
+        let stats = blocking::run(move || metrics::read(&cgroup)).await?;
         Ok(api::StatsResponse { stats: Some(stats).into(), ..Default::default() })
     }
 

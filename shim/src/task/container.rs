@@ -1,8 +1,9 @@
 //! One container, and what each request for its init does to it. `exec` has the requests for its
-//! execs, and `exit` what follows the death of either.
+//! execs, `kill` the signals, and `exit` what follows the death of a process.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use anyhow::{Context, Result};
 use berth_cgroups::{Cgroup, Layout};
 use berth_engine::{Bundle, Checkpoint};
 use berth_io::Endpoints;
+use berth_sys::failpoint::reach as failpoint;
 use berth_sys::process::SIGKILL;
 use containerd_shim_protos::events::task::{
     TaskCheckpointed, TaskCreate, TaskDelete, TaskPaused, TaskResumed, TaskStart,
@@ -17,6 +19,7 @@ use containerd_shim_protos::events::task::{
 use tokio::sync::Mutex;
 
 use super::bundle_state::BundleState;
+use super::cancellation::Cancellation;
 use super::counters::{Counters, ExecCounters};
 use super::events::Topic;
 use super::oom::OomWatch;
@@ -25,10 +28,12 @@ use super::process::Process;
 use super::shared::Shared;
 use crate::exit::Exit;
 use crate::status::{Code, Status};
-use crate::worker::{Create, Created, Job};
+use crate::worker::{Create, Created, Job, Jobs};
 
 /// How long a request waits for containerd to take the events that should precede its answer.
 pub(super) const EVENT_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a delete waits for the exit of an exec that it has had to kill.
+const LATE_EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The status of an exec that could not be started.
 pub(super) const NEVER_RAN: u32 = 255;
 
@@ -52,6 +57,9 @@ pub struct Container {
     pub(super) shared: Rc<Shared>,
     /// Held while a worker changes the cgroup, so that no two workers use its freezer at once.
     pub(super) cgroup_lock: Mutex<()>,
+    pub(super) jobs: Rc<Jobs>,
+    /// Set while `kill` watches that SIGKILL takes effect.
+    pub(super) is_being_killed: Cell<bool>,
     is_abandoned: Cell<bool>,
 }
 
@@ -60,23 +68,30 @@ impl Container {
     /// two. After a failure the caller has a worker delete what is left.
     pub(super) async fn create(
         shared: Rc<Shared>,
+        jobs: Rc<Jobs>,
         CreateTask { bundle, job, endpoints, event }: CreateTask,
         cancelled: impl Future<Output = Status>,
     ) -> Result<Rc<Self>> {
         let init = Rc::new(Process::new(job.id.clone(), endpoints, String::new()));
-        tokio::pin!(cancelled);
+        let cancelled = pin!(cancelled);
+        let mut cancellation = Cancellation::new(cancelled);
         let opening = init.endpoints.open([true; 2], shared.logger_context(&init.id, &bundle));
-        let (opened, stdio) = or_cancelled(&mut cancelled, opening).await?;
+        let (opened, stdio) = cancellation.or(opening).await?;
 
         let job = Job::Create(Box::new(job));
-        let mut launched = shared.workers.launch(&bundle, job, stdio, None, &mut cancelled).await?;
+        failpoint("server.create.launch")?;
+        let mut launched = shared
+            .workers
+            .launch(&bundle, job, jobs.begin(), stdio, None, cancellation.wait())
+            .await?;
+        failpoint("server.create.connect")?;
         let created =
             launched.created.take().context("the worker did not describe the container")?;
         let cgroup = Cgroup::new(&Layout::detect()?, created.cgroup.clone(), created.driver);
 
-        let streams =
-            opened.connect(launched.terminal.take(), Some(&created.logs), created.memory_limit);
-        init.attach(launched, or_cancelled(cancelled, streams).await?)?;
+        let (terminal, logs) = (launched.terminal.take(), Some(&created.logs));
+        let streams = opened.connect(terminal, logs, created.memory_limit, shared.client());
+        init.attach(launched, cancellation.or(streams).await?).await?;
 
         let container = Rc::new(Self {
             oom: OomWatch::start(&init, &cgroup, Rc::clone(&shared.events)),
@@ -88,6 +103,8 @@ impl Container {
             created,
             shared,
             cgroup_lock: Mutex::default(),
+            jobs,
+            is_being_killed: Cell::new(false),
             is_abandoned: Cell::new(false),
         });
         // Nothing has been awaited since the container came to exist, so this event is its first.
@@ -120,46 +137,25 @@ impl Container {
         Counters { execs: *self.exec_counters.borrow(), running, output: self.init.counters() }
     }
 
-    pub async fn start_init(&self) -> Result<u32> {
+    pub async fn start_init(self: &Rc<Self>) -> Result<u32> {
         self.init.advance(Event::Start)?;
         let pid = self.init.pid();
-        let mut started = self.init.start().await;
-        if started.is_ok() && self.created.needs_start {
-            started = self.run(Job::Start { init: pid }).await;
-        }
+        let start = async {
+            failpoint("server.start.init")?;
+            self.init.start().await?;
+            if self.created.needs_start {
+                self.run(Job::Start { init: pid }).await?;
+            }
+            anyhow::Ok(failpoint("server.start.publish")?)
+        };
+        let started = start.await;
         self.init.advance(Event::Started)?;
         if let Err(error) = started {
             // containerd calls `Delete` next, and must find the task stopped.
-            self.init.signal(SIGKILL)?;
-            self.init.wait().await;
-            return Err(error);
+            return self.kill_init_and_wait().await.and(Err(error));
         }
         self.publish(&TaskStart { container_id: self.id().to_owned(), pid, ..Default::default() });
         Ok(pid)
-    }
-
-    /// `all` is for init, and reaches every process in the cgroup.
-    pub async fn kill(&self, process: &Process, signal: u32, all: bool) -> Result<()> {
-        let is_init = process.id == self.id();
-        if signal == SIGKILL && is_init {
-            process.signal(signal)?;
-            for exec in self.execs() {
-                let _ = exec.signal(signal);
-            }
-            // What init leaves behind is killed when it dies. But on v1 a frozen process dies only
-            // once it is thawed.
-            let _guard = self.cgroup_lock.lock().await;
-            if process.phase() == Phase::Paused || self.cgroup.is_frozen() {
-                self.run(Job::Signal(signal)).await?;
-            }
-        } else if all && is_init && !process.phase().has_exited() {
-            let _guard = self.cgroup_lock.lock().await;
-            self.run_freezing(Job::Signal(signal)).await?;
-        } else {
-            process.signal(signal)?;
-        }
-        process.exit_if_unstarted(signal);
-        Ok(())
     }
 
     pub async fn set_paused(&self, paused: bool) -> Result<()> {
@@ -202,16 +198,21 @@ impl Container {
     }
 
     /// Removes the container from the host. It can be repeated after a failure.
-    pub(super) async fn delete(&self) -> Result<Exit> {
+    pub(super) async fn delete(self: &Rc<Self>) -> Result<Exit> {
         if self.init.phase() == Phase::Created {
-            self.init.signal(SIGKILL)?;
-            self.init.wait().await;
+            self.kill_init_and_wait().await?;
         }
         let exit = wait_if_exited(&self.init).await?;
+        failpoint("server.delete.close_streams")?;
         self.init.close_streams().await;
+        self.jobs.finish().await;
         self.run(Job::Delete).await?;
+        failpoint("server.delete.publish")?;
         for exec in self.execs.take().into_values() {
-            exec.advance(Event::Cancel(Exit::now(NEVER_RAN)))?;
+            // One that has been started refuses this. It may have outlived init, until just now.
+            if exec.advance(Event::Cancel(Exit::now(NEVER_RAN))).is_err() {
+                let _ = tokio::time::timeout(LATE_EXIT_TIMEOUT, exec.wait()).await;
+            }
             exec.close_streams().await;
         }
         // Init's is the event with no id of its own.
@@ -243,11 +244,11 @@ impl Container {
     }
 
     pub(super) async fn run(&self, job: Job) -> Result<()> {
-        self.shared.workers.run(&self.bundle, job).await
+        self.shared.workers.run(&self.bundle, job, self.jobs.begin()).await
     }
 
     /// For a job that may freeze the container for a moment, and so leave it frozen if it is killed.
-    async fn run_freezing(&self, job: Job) -> Result<()> {
+    pub(super) async fn run_freezing(&self, job: Job) -> Result<()> {
         let is_frozen = || self.cgroup.is_frozen();
         let (was_frozen, result) = (is_frozen(), self.run(job).await);
         if result.is_err() && !was_frozen && is_frozen() {
@@ -268,17 +269,5 @@ pub(super) async fn wait_if_exited(process: &Process) -> Result<Exit, Status> {
     match process.phase() {
         phase if phase.has_exited() => Ok(process.wait().await),
         phase => Err(phase.refusal("delete")),
-    }
-}
-
-/// `work`, unless `cancelled` comes first.
-pub(super) async fn or_cancelled<T>(
-    cancelled: impl Future<Output = Status>,
-    work: impl Future<Output = Result<T, berth_io::Error>>,
-) -> Result<T> {
-    tokio::select! {
-        biased;
-        done = work => Ok(done?),
-        status = cancelled => Err(status.into()),
     }
 }

@@ -1,14 +1,17 @@
 //! The requests for a container's execs.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_io::Endpoints;
+use berth_sys::failpoint::reach as failpoint;
 use berth_sys::process::SIGKILL;
 use containerd_shim_protos::events::task::{TaskExecAdded, TaskExecStarted};
 
-use super::container::{Container, NEVER_RAN, or_cancelled, wait_if_exited};
+use super::cancellation::Cancellation;
+use super::container::{Container, NEVER_RAN, wait_if_exited};
 use super::phase::{Event, Phase};
 use super::process::Process;
 use crate::exit::Exit;
@@ -19,6 +22,9 @@ use crate::worker::{Exec, Job};
 /// How long after init's death an exec that is being started has to fail by itself, with its
 /// runtime's own reason and cleanup.
 const EXEC_GRACE: Duration = Duration::from_secs(1);
+
+/// How often an exec that has yet to start checks whether the container is frozen.
+const FROZEN_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Container {
     pub fn add_exec(&self, id: String, endpoints: Endpoints, definition: String) -> Result<()> {
@@ -97,27 +103,45 @@ impl Container {
         let cancelled = async {
             tokio::select! {
                 status = cancelled => status,
+                status = self.stays_frozen() => status,
                 exit = overdue => Phase::Exiting(exit).refusal("exec in"),
             }
         };
-        tokio::pin!(cancelled);
+        let cancelled = pin!(cancelled);
+        let mut cancellation = Cancellation::new(cancelled);
         let context = self.shared.logger_context(&exec.id, &self.bundle);
         let opening = exec.endpoints.open(exec.endpoints.outputs()?, context);
-        let (opened, stdio) = or_cancelled(&mut cancelled, opening).await?;
-        let workers = &self.shared.workers;
-        let mut launched =
-            workers.launch(&self.bundle, job, stdio, Some(init.pidfd()?), cancelled).await?;
+        let (opened, stdio) = cancellation.or(opening).await?;
+        failpoint("server.exec.launch")?;
+        let (workers, running, init) = (&self.shared.workers, self.jobs.begin(), init.pidfd()?);
+        let mut launched = workers
+            .launch(&self.bundle, job, running, stdio, Some(init), cancellation.wait())
+            .await?;
         let child = launched.child.clone();
-        let streams =
-            opened.connect(launched.terminal.take(), None, self.created.memory_limit).await;
+        let connect = async {
+            failpoint("server.exec.connect")?;
+            let (terminal, client) = (launched.terminal.take(), self.shared.client());
+            let streams = opened.connect(terminal, None, self.created.memory_limit, client);
+            exec.attach(launched, cancellation.or(streams).await?).await
+        };
         // An exec of an OCI runtime has no start socket, so it would not exit by itself.
-        streams
-            .map_err(Into::into)
-            .and_then(|it| exec.attach(launched, it))
-            .inspect_err(|_| drop(child.signal(SIGKILL)))
+        connect.await.inspect_err(|_| drop(child.signal(SIGKILL)))
     }
 
-    async fn init_exit(&self) -> Exit {
+    /// Returns if something other than `Pause` keeps the cgroup frozen. An exec stops as it enters.
+    async fn stays_frozen(&self) -> Status {
+        let mut was_frozen = false;
+        loop {
+            tokio::time::sleep(FROZEN_INTERVAL).await;
+            let frozen = self.cgroup.check_thawed().err();
+            match frozen.filter(|_| self.init.phase() != Phase::Paused) {
+                Some(error) if was_frozen => return Status::new(Code::FailedPrecondition, error),
+                frozen => was_frozen = frozen.is_some(),
+            }
+        }
+    }
+
+    pub(super) async fn init_exit(&self) -> Exit {
         match self.init.child() {
             Some(init) => init.exit().await,
             None => std::future::pending().await,

@@ -1,12 +1,16 @@
 //! What follows the death of a process, up to its `TaskExit` event.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::Result;
+use berth_io::blocking;
 use berth_sys::describe;
+use berth_sys::failpoint::reach as failpoint;
 use berth_sys::process::SIGKILL;
 use containerd_shim_protos::events::task::TaskExit;
 use tokio::task::spawn_local;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::container::{Container, EVENT_TIMEOUT};
 use super::phase::{Event, Phase};
@@ -14,6 +18,12 @@ use super::process::Process;
 use crate::docker::is_dockers;
 use crate::exit::Exit;
 use crate::worker::Job;
+
+/// How long an exit waits for its CPUs to be released, or an exec's for its children to be killed.
+/// That work goes on afterwards.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(3);
+/// How much longer init's exit waits while the container still has processes.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Container {
     /// Handles init's exit in the background, whenever it comes.
@@ -34,7 +44,7 @@ impl Container {
     }
 
     /// Init's exit is published last: after the processes that it left are dead, its CPUs are back in
-    /// the pool, and its execs' exits have been published.
+    /// the pool, and its execs' exits have been published. The first two get a limited time.
     async fn handle_init_exit(self: Rc<Self>) -> Result<()> {
         let exit = self.init.exited().await?.exit;
         // systemd is about to remove the cgroup, and its count of OOM kills with it.
@@ -50,19 +60,33 @@ impl Container {
                 let _ = child.signal(SIGKILL);
             }
         }
-        let guard = self.cgroup_lock.lock().await;
+        let mut releasing = spawn_local(Rc::clone(&self).release());
+        let is_overdue = timeout(CLEANUP_TIMEOUT, &mut releasing).await.is_err();
+        let deadline = Instant::now() + KILL_TIMEOUT;
+        if is_overdue && self.cgroup.is_populated().unwrap_or(false) {
+            let _ = timeout_at(deadline, releasing).await;
+        }
+        for exec in self.execs() {
+            let has_ended = |phase: Phase| phase == Phase::Created || phase.has_exited();
+            if timeout_at(deadline, exec.until(has_ended)).await.is_ok() {
+                exec.until(|phase| matches!(phase, Phase::Created | Phase::Stopped(_))).await;
+            }
+        }
+        self.publish_exit(&self.init, exit).await
+    }
 
+    /// Kills what init has left, and returns the container's CPUs to the pool.
+    async fn release(self: Rc<Self>) {
+        self.jobs.hurry();
+        // It counts as a job while it waits for the lock, so that no delete comes before it.
+        let running = self.jobs.begin();
+        let _guard = self.cgroup_lock.lock().await;
         if (self.created.is_reserved || self.cgroup.is_populated().unwrap_or(true))
             && self.bundle_state().is_own()
-            && let Err(error) = self.run(Job::Release).await
+            && let Err(error) = self.shared.workers.run(&self.bundle, Job::Release, running).await
         {
             log::error!("{}: release: {error:#}", self.id());
         }
-        drop(guard);
-        for exec in self.execs() {
-            exec.until(|phase| matches!(phase, Phase::Created | Phase::Stopped(_))).await;
-        }
-        self.publish_exit(&self.init, exit).await
     }
 
     async fn handle_exec_exit(
@@ -74,11 +98,14 @@ impl Container {
         self.exec_counters.borrow_mut().add(Some(info));
         // Docker and kubelet end a health check that has timed out by killing its first process,
         // which is often a shell. A terminal's jobs get SIGHUP instead, which they may ignore.
-        if info.by_signal
-            && !exec.endpoints.terminal
-            && let Some(Err(error)) = session.map(|session| self.cgroup.kill_session(session))
-        {
-            log::warn!("exec {:?}: kill its children: {}", exec.id, describe(&error));
+        if let Some(session) = session.filter(|_| info.by_signal && !exec.endpoints.terminal) {
+            let (cgroup, id) = (self.cgroup.clone(), exec.id.clone());
+            let killing = blocking::run(move || {
+                if let Err(error) = cgroup.kill_session(session) {
+                    log::warn!("exec {id:?}: kill its children: {}", describe(&error));
+                }
+            });
+            let _ = timeout(CLEANUP_TIMEOUT, spawn_local(killing)).await;
         }
         self.publish_exit(&exec, info.exit).await
     }
@@ -92,6 +119,8 @@ impl Container {
         if self.oom.check() {
             self.shared.events.flush(self.id(), EVENT_TIMEOUT).await;
         }
+        // Nothing may keep an exit from being published.
+        let _ = failpoint("server.exit.publish");
         self.publish(&TaskExit {
             container_id: self.id().to_owned(),
             id: process.id.clone(),

@@ -4,11 +4,13 @@
 //! lives. Each `Container` changes the [`Phase`] of its processes and publishes their events.
 
 mod bundle_state;
+mod cancellation;
 mod container;
 mod counters;
 mod events;
 mod exec;
 mod exit;
+mod kill;
 mod lifetime;
 mod oom;
 mod phase;

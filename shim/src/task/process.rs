@@ -69,9 +69,12 @@ impl Process {
         }
     }
 
-    pub fn resize(&self, size: WindowSize) -> Result<()> {
-        self.early_size.set(Some(size));
-        Ok(self.live.get().map_or(Ok(()), |live| live.streams.resize(size))?)
+    pub async fn resize(&self, size: WindowSize) -> Result<()> {
+        match self.live.get() {
+            Some(live) => live.streams.resize(size).await?,
+            None => self.early_size.set(Some(size)),
+        }
+        Ok(())
     }
 
     pub fn close_stdin(&self) {
@@ -116,9 +119,9 @@ impl Process {
     }
 
     /// Takes over a process that a worker has created. On failure its start socket, if it has one, closes.
-    pub(super) fn attach(&self, launched: Launched, streams: Streams) -> Result<()> {
-        if let Some(size) = self.early_size.get() {
-            streams.resize(size)?;
+    pub(super) async fn attach(&self, launched: Launched, streams: Streams) -> Result<()> {
+        while let Some(size) = self.early_size.take() {
+            streams.resize(size).await?;
         }
         if self.early_close.get() {
             streams.close_stdin();

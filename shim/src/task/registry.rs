@@ -12,7 +12,7 @@ use super::lifetime::Lifetime;
 use super::shared::Shared;
 use crate::exit::Exit;
 use crate::status::{Code, Status};
-use crate::worker::Job;
+use crate::worker::{Job, Jobs};
 
 #[derive(Default)]
 struct Slot {
@@ -21,6 +21,7 @@ struct Slot {
     /// Held by the create or delete that is under way.
     busy: Mutex<()>,
     delete_requested: Notify,
+    jobs: Rc<Jobs>,
 }
 
 pub struct Registry {
@@ -66,14 +67,15 @@ impl Registry {
             }
         };
         let shared = Rc::clone(&self.shared);
-        let created = Container::create(shared, request, cancelled).await;
+        let created = Container::create(shared, Rc::clone(&slot.jobs), request, cancelled).await;
         match &created {
             Ok(container) => {
                 slot.container.replace(Some(Rc::clone(container)));
                 container.watch_init();
             }
             Err(_) => {
-                if let Err(error) = self.shared.workers.run(&bundle, Job::Delete).await {
+                let deleting = self.shared.workers.run(&bundle, Job::Delete, slot.jobs.begin());
+                if let Err(error) = deleting.await {
                     log::error!("{id}: clean up after a failed create: {error:#}");
                 }
                 self.slots.borrow_mut().remove(&id);
@@ -86,6 +88,7 @@ impl Registry {
     pub async fn delete(&self, id: &str) -> Result<(u32, Exit)> {
         let slot = self.slot(id)?;
         slot.delete_requested.notify_one();
+        slot.jobs.hurry();
         let _busy = slot.busy.lock().await;
         let container = slot.container.borrow().clone().ok_or_else(|| not_found(id))?;
         let exit = container.delete().await?;

@@ -3,11 +3,14 @@
 use std::rc::Rc;
 
 use berth_engine::Bundle;
-use berth_io::LoggerContext;
+use berth_io::{Client, LoggerContext};
 
 use super::events::Events;
+use crate::docker::is_dockers;
 use crate::reaper::Reaper;
 use crate::worker::Workers;
+
+const CRI_NAMESPACE: &str = "k8s.io";
 
 pub struct Shared {
     pub namespace: String,
@@ -17,6 +20,14 @@ pub struct Shared {
 }
 
 impl Shared {
+    /// Who reads the containers' output.
+    pub(super) fn client(&self) -> Client {
+        match is_dockers(&self.namespace) || self.namespace == CRI_NAMESPACE {
+            true => Client::StopsReading,
+            false => Client::Unknown,
+        }
+    }
+
     /// What a `binary://` logger is told of process `id`.
     pub(super) fn logger_context(&self, id: &str, bundle: &Bundle) -> LoggerContext {
         let reaper: Rc<Reaper> = Rc::clone(&self.reaper);

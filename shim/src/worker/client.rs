@@ -1,26 +1,36 @@
 //! The server's side of a worker.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use berth_config::CpuSet;
 use berth_config::names::SHIM_BINARY;
 use berth_engine::Bundle;
-use berth_io::{ChildFds, ready};
+use berth_io::{ChildFds, StreamFd, blocking, ready};
 use berth_sys::poll::peek;
+use berth_sys::process::SIGKILL;
 use berth_sys::{Channel, affinity, logger};
 use rustix::event::PollFlags;
+use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::Interest;
+use tokio::time::timeout;
 
 use super::job::{ACTION, Created, Job, Request, Response};
+use super::jobs::RunningJob;
 use super::seal;
 use crate::reaper::{Child, Reaper};
 use crate::status::Status;
+
+/// How long a worker that has been killed is waited for.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Starts workers.
 pub struct Workers {
@@ -35,7 +45,7 @@ pub struct Workers {
 pub struct Launched {
     pub child: Child,
     pub start_socket: Option<OwnedFd>,
-    pub terminal: Option<OwnedFd>,
+    pub terminal: Option<StreamFd>,
     pub created: Option<Created>,
 }
 
@@ -54,8 +64,9 @@ impl Workers {
     }
 
     /// Runs a job that creates no process.
-    pub async fn run(&self, bundle: &Bundle, job: Job) -> Result<()> {
-        self.call(bundle, job, ChildFds::default(), None, std::future::pending()).await.map(drop)
+    pub async fn run(&self, bundle: &Bundle, job: Job, running: RunningJob) -> Result<()> {
+        let cancelled = std::future::pending();
+        self.call(bundle, job, running, ChildFds::default(), None, cancelled).await.map(drop)
     }
 
     /// Runs a job that creates a process. If `cancelled` comes first, the worker and all that it
@@ -64,20 +75,21 @@ impl Workers {
         &self,
         bundle: &Bundle,
         job: Job,
+        running: RunningJob,
         streams: ChildFds,
         init: Option<OwnedFd>,
         cancelled: impl Future<Output = Status>,
     ) -> Result<Launched> {
         // The process can die, and be reaped, before the worker has told us its pid.
         let early_exits = self.reaper.buffer_unknown_exits();
-        let (response, fds) = self.call(bundle, job, streams, init, cancelled).await?;
+        let (response, fds) = self.call(bundle, job, running, streams, init, cancelled).await?;
         let mut fds = fds.into_iter();
         let pid = response.pid.context("the worker created no process")?;
         let start_socket = response.has_start_socket.then(|| fds.next()).flatten();
         Ok(Launched {
             child: early_exits.adopt(pid),
             start_socket,
-            terminal: fds.next(),
+            terminal: fds.next().map(StreamFd::from),
             created: response.created,
         })
     }
@@ -86,6 +98,7 @@ impl Workers {
         &self,
         bundle: &Bundle,
         job: Job,
+        running: RunningJob,
         streams: ChildFds,
         init: Option<OwnedFd>,
         cancelled: impl Future<Output = Status>,
@@ -99,12 +112,22 @@ impl Workers {
             job,
             streams: streams.each_ref().map(Option::is_some),
         };
-        let fds: Vec<BorrowedFd<'_>> =
-            streams.iter().chain([&init]).flatten().map(AsFd::as_fd).collect();
-        // The worker reads its request first and writes its answer last, so neither keeps us waiting.
-        channel.send(&request, &fds).context("send to the worker")?;
-        drop((request, streams, init));
+        // A long request does not fit in the socket, and the worker may be stopped before it reads.
+        let channel = Arc::new(channel);
+        let sender = Arc::clone(&channel);
+        let sending = blocking::run(move || {
+            let streams = streams.iter().flatten().map(AsFd::as_fd);
+            let fds = Vec::from_iter(streams.chain(init.as_ref().map(AsFd::as_fd)));
+            sender.send(&request, &fds).inspect_err(|_| _ = shutdown(&sender, Shutdown::Both))
+        });
+        let cancelled = async {
+            tokio::select! {
+                status = cancelled => status,
+                status = running.overdue(&worker) => status,
+            }
+        };
 
+        // The answer always fits, and is sent by one call.
         tokio::select! {
             biased;
             answered = ready(&channel, Interest::READABLE) => answered?,
@@ -115,14 +138,23 @@ impl Workers {
                     let _ = worker.signal(libc::SIGCONT as u32);
                 } else {
                     worker.kill_tree();
-                    worker.exit().await;
+                    let _ = timeout(KILL_TIMEOUT, worker.exit()).await;
                     return Err(status.into());
                 }
             }
         }
         match channel.receive::<Result<Response, Status>>().context("receive from the worker")? {
             Some((answer, fds)) => Ok((answer?, fds)),
-            None => bail!("the worker died with status {}", worker.exit().await.status),
+            None => {
+                let _ = worker.signal(SIGKILL);
+                let status = worker.exit().await.status;
+                match sending.await {
+                    Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+                        Err(error).context("send to the worker")
+                    }
+                    _ => bail!("the worker died with status {status}"),
+                }
+            }
         }
     }
 

@@ -12,9 +12,11 @@ use berth_engine::snapshot::{self, Mount};
 use berth_engine::{Bundle, Container, CreatedProcess, Engine, Record, StdioFds, spec};
 use berth_io::logs::LogConfig;
 use berth_ledger::{ContainerRef, Ledger, Plan, RawSpec};
+use berth_sys::failpoint::reach as failpoint;
 use oci_spec::runtime::{LinuxResources, Spec};
 
 use super::job::{Create, Created};
+use super::recover;
 use crate::docker;
 use crate::status::{Code, Status};
 
@@ -25,15 +27,22 @@ pub fn create(
     mut stdio: StdioFds,
     shim_affinity: &CpuSet,
 ) -> Result<(Created, CreatedProcess)> {
+    failpoint("create.check_request")?;
     let mut checked = check_request(bundle, request, &mut stdio)?;
     let engine = &mut *berth_engine::of(&checked.record);
     place(&mut checked, engine, shim_affinity)?;
+    failpoint("create.write_spec")?;
     let (mut container, devices, logs) = write_spec(checked, engine)?;
+    failpoint("create.mount_rootfs")?;
     mount_rootfs(&mut container, &request.rootfs)?;
+    failpoint("create.set_limits")?;
     engine.set_limits(&container, &devices)?;
+    failpoint("create.create_init")?;
     let init = create_init(&container, engine, stdio, request)?;
+    failpoint("create.finish_cgroup")?;
     finish_cgroup(&container, engine, &devices)?;
     container.bundle.write_pid(init.pid)?;
+    failpoint("create.answer")?;
     Ok((response(&container, engine, logs, request), init))
 }
 
@@ -119,11 +128,18 @@ fn place(checked: &mut Checked, engine: &mut dyn Engine, shim_affinity: &CpuSet)
     let mut ledger = Ledger::lock(&settings.state_dir, cgroup.layout())?;
     // Once the record exists, a delete kills whatever is in the cgroup. So this check comes first.
     ledger.check_unused(cgroup.path())?;
+    cgroup.check_thawed()?;
+    failpoint("create.write_record")?;
     bundle.write_record(record)?;
+    failpoint("create.admit")?;
     ledger.register_shim(bundle.dir(), std::os::unix::process::parent_id(), shim_affinity)?;
     let container = ContainerRef::new(&record.namespace, &record.id, bundle.dir());
-    let (claim, cpus) =
-        ledger.admit(settings, container, plan, cgroup, scope_start.as_ref(), json)?;
+    let admitted = ledger.admit(settings, container, plan, cgroup, scope_start.as_ref(), json);
+    // A call that has timed out may yet take CPUs from a neighbour.
+    if admitted.is_err() && ledger.has_deferred_any() && ledger.has_deferred_cpusets() {
+        recover::start(&settings.state_dir);
+    }
+    let (claim, cpus) = admitted?;
     drop(ledger);
 
     log::debug!("{} is {:?} on CPUs {cpus} in {}", record.id, claim.placement.class, record.cgroup);

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use anyhow::Result;
 use berth_config::request::ExecOom;
 use berth_engine::{Container, CreatedProcess, InitProcess, StdioFds, spec};
+use berth_sys::failpoint::reach as failpoint;
 use oci_spec::runtime::Process;
 use serde_json::{Value, json};
 
@@ -17,12 +18,16 @@ pub fn exec(
     init: OwnedFd,
     stdio: StdioFds,
 ) -> Result<CreatedProcess> {
+    failpoint("exec.check")?;
     let engine = berth_engine::of(&container.record);
     let mut process = Value::from(spec::parse::<Process>(request.process.as_bytes())?);
     let checked = engine.check_exec(container, &process)?;
     berth_engine::chown_pipes(&stdio, &container.spec, &checked, container.record.io_owner)?;
     complete(&mut process, container, request);
-    Ok(engine.exec(container, InitProcess::new(request.init, init), &process, stdio)?)
+    failpoint("exec.engine")?;
+    let created = engine.exec(container, InitProcess::new(request.init, init), &process, stdio)?;
+    failpoint("exec.answer")?;
+    Ok(created)
 }
 
 /// Adds what berth gives every exec: its terminal, `BERTH_CPUS` and its OOM score.

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 use berth_engine::{Container, CreatedProcess, StdioFds};
+use berth_sys::failpoint::reach as failpoint;
 use berth_sys::poll::peek;
 use berth_sys::{Channel, logger, process};
 use nix::sys::signal::SigSet;
@@ -13,6 +14,9 @@ use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal, getrlimit, set
 use super::job::{Job, Request, Response};
 use super::{create, delete, exec, update};
 use crate::status::Status;
+
+/// So that an answer fits in the socket, and the server never waits for a part of one.
+const MAX_MESSAGE_CHARS: usize = 16 << 10;
 
 /// The whole life of a worker.
 pub fn serve() -> Result<()> {
@@ -52,7 +56,11 @@ pub fn serve() -> Result<()> {
                 &fds,
             )?;
         }
-        Err(error) => channel.send(&Err::<Response, _>(Status::from(error)), &[])?,
+        Err(error) => {
+            let mut status = Status::from(error);
+            status.message = status.message.chars().take(MAX_MESSAGE_CHARS).collect();
+            channel.send(&Err::<Response, _>(status), &[])?
+        }
     }
     Ok(())
 }
@@ -73,6 +81,7 @@ fn run(request: Request, fds: Vec<OwnedFd>) -> Result<(Response, Option<CreatedP
         }
         Job::Start { init } => {
             let container = Container::load(bundle)?;
+            failpoint("start.engine")?;
             berth_engine::of(&container.record).start(&container, init)?;
         }
         Job::Checkpoint(checkpoint) => {

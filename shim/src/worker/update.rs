@@ -7,8 +7,10 @@ use berth_config::CpuSet;
 use berth_engine::{Container, MemoryLimits, spec};
 use berth_ledger::{Claim, Ledger, quota_is_redundant};
 use berth_sys::describe;
+use berth_sys::failpoint::reach as failpoint;
 use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
 
+use super::recover;
 use crate::status::{Code, Status};
 
 pub fn update(mut container: Container, json: &str) -> Result<()> {
@@ -39,16 +41,21 @@ pub fn update(mut container: Container, json: &str) -> Result<()> {
         }
     }
     let best_effort = take_best_effort(&mut resources);
-    if let Err(error) = container.cgroup.update_limits(&resources, &devices) {
+    let update_limits = || {
+        failpoint("update.limits")?;
+        anyhow::Ok(container.cgroup.update_limits(&resources, &devices)?)
+    };
+    if let Err(error) = update_limits() {
         if let Some(Err(error)) = old_claim.map(|claim| restore_cpus(&mut container, &claim)) {
             log::warn!("undo an update that failed: {error:#}");
         }
-        return Err(error.into());
+        return Err(error);
     }
     if let Err(error) = container.cgroup.set_limits(&best_effort, &devices) {
         log::warn!("ignoring a part of the update, as runc does: {}", describe(&error));
     }
 
+    failpoint("update.write_record")?;
     let Container { bundle, mut record, .. } = container;
     if (quota, period) != (record.quota, last_period)
         || memory.is_some_and(|memory| memory != last_memory)
@@ -132,7 +139,12 @@ fn update_cpuset(
     shares: Option<u64>,
 ) -> Result<()> {
     let Container { bundle, record, .. } = container;
-    ledger.update_cpuset(&record.cgroup, bundle.dir(), cpus, shares)?;
+    failpoint("update.cpuset")?;
+    let updated = ledger.update_cpuset(&record.cgroup, bundle.dir(), cpus, shares);
+    if ledger.has_deferred_any() && ledger.has_deferred_cpusets() {
+        recover::start(&record.state_dir);
+    }
+    updated?;
     let own = ledger.claim(&record.cgroup, bundle.dir())?.own_cpus();
     if record.reserved.as_ref().is_some_and(|before| *before != own) {
         record.reserved = Some(own);

@@ -4,11 +4,12 @@
 
 use std::cell::RefCell;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use berth_sys::process::spawn_with;
@@ -20,9 +21,11 @@ use tokio::time::{sleep, timeout};
 
 use super::destination::LoggerProgram;
 use super::fifo::Fifo;
+use crate::blocking;
 use crate::error::{Context, Error, Result};
 use crate::ready::ready;
 use crate::reaper::{ChildProcess, Reaper};
+use crate::stream_fd::StreamFd;
 
 /// How long a logger has to exit by itself before it gets SIGTERM.
 const EXIT_TIMEOUT: Duration = Duration::from_millis(250);
@@ -69,10 +72,10 @@ impl Logger {
     pub async fn start(
         program: LoggerProgram,
         logger_context: LoggerContext,
-    ) -> Result<(Self, [Rc<Fifo>; 2])> {
-        let pipe = || io::Result::Ok(Rc::new(Fifo::new(pipe_with(PipeFlags::CLOEXEC)?.1)?));
+    ) -> Result<(Self, [Arc<Fifo>; 2])> {
+        let pipe = || Fifo::new(pipe_with(PipeFlags::CLOEXEC)?.1.into()).map(Arc::new);
         let fifos = [pipe()?, pipe()?];
-        let (pipes, child) = (fifos.each_ref().map(Rc::downgrade), RefCell::default());
+        let (pipes, child) = (fifos.each_ref().map(Arc::downgrade), RefCell::default());
         let launcher = Rc::new(Launcher { program, logger_context, pipes, child });
         let mut logger = Self { launcher: Rc::clone(&launcher), supervisor: JoinSet::new() };
         launcher.launch().await?;
@@ -103,9 +106,13 @@ impl Launcher {
     async fn launch(&self) -> Result<()> {
         let context = || format!("start logger {:?}", self.program.path);
         let (ready_pipe, child_end) = pipe_with(PipeFlags::CLOEXEC)?;
-        self.child.replace(Some(self.spawn(child_end).with_context(context)?));
+        let (ready_pipe, pipes) = (StreamFd::from(ready_pipe), self.pipes.clone());
+        let [stdout, stderr] = blocking::run(move || pipes.map(open_reader)).await;
+        let spawn = || self.spawn([stdout?, stderr?, child_end.into()]);
+        self.child.replace(Some(spawn().with_context(context)?));
         ready(&ready_pipe, Interest::READABLE).await?;
-        let has_signalled = rustix::io::read(&ready_pipe, &mut [0])? > 0;
+        let has_signalled =
+            blocking::run(move || rustix::io::read(ready_pipe, &mut [0])).await? > 0;
         if !has_signalled && self.program.must_signal_ready {
             return Err(Error::other(format_args!(
                 "{}: it never said that it is ready",
@@ -115,20 +122,15 @@ impl Launcher {
         Ok(())
     }
 
-    fn spawn(&self, ready_pipe: OwnedFd) -> io::Result<Rc<dyn ChildProcess>> {
-        let reader = |pipe: &Weak<Fifo>| match pipe.upgrade() {
-            Some(fifo) => {
-                fifo.reader().and_then(|fd| rustix::io::ioctl_fionbio(&fd, false).map(|()| fd))
-            }
-            None => pipe_with(PipeFlags::CLOEXEC).map(|(ended, _)| ended),
-        };
+    fn spawn(&self, fds: [StreamFd; 3]) -> io::Result<Rc<dyn ChildProcess>> {
         let LoggerContext { reaper, namespace, id, bundle } = &self.logger_context;
         let mut command = Command::new(&self.program.path);
         command.args(&self.program.arguments).current_dir(bundle).process_group(0);
         command.env_clear().env("CONTAINER_ID", id).env("CONTAINER_NAMESPACE", namespace);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        let fds = [reader(&self.pipes[0])?, reader(&self.pipes[1])?, ready_pipe];
-        Ok(reaper.watch(spawn_with(command, fds)?))
+        // `spawn_with` closes what it is given, which must not be the last descriptors.
+        let [stdout, stderr, ready_pipe] = fds.each_ref().map(|fd| fd.as_fd().try_clone_to_owned());
+        Ok(reaper.watch(spawn_with(command, [stdout?, stderr?, ready_pipe?])?))
     }
 
     /// Restarts the program whenever it exits, with exponential backoff. Output that it had not
@@ -156,4 +158,12 @@ impl Launcher {
     fn kill(&self) {
         self.child.borrow().iter().for_each(|child| child.kill_group());
     }
+}
+
+/// A blocking read end of `pipe`, or one that is at its end if that stream has ended.
+fn open_reader(pipe: Weak<Fifo>) -> io::Result<StreamFd> {
+    let Some(fifo) = pipe.upgrade() else { return Ok(pipe_with(PipeFlags::CLOEXEC)?.0.into()) };
+    let reader = fifo.reader()?;
+    rustix::io::ioctl_fionbio(&reader, false)?;
+    Ok(reader)
 }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -15,9 +15,10 @@ use super::input::StdinFifo;
 use super::source::is_fifo;
 use crate::blocking;
 use crate::error::{Context, Error, Result};
+use crate::stream_fd::StreamFd;
 
 /// The process's ends of stdin, stdout and stderr. It gets the null device for a missing one.
-pub type ChildFds = [Option<OwnedFd>; 3];
+pub type ChildFds = [Option<StreamFd>; 3];
 
 /// Where the container manager wants a process's streams. An empty string means that the stream is
 /// not wanted.
@@ -48,7 +49,7 @@ pub struct OpenedStreams {
 
 /// A destination that is open for writing.
 pub(super) enum OpenedDestination {
-    Fifo(Rc<Fifo>),
+    Fifo(Arc<Fifo>),
     File { file: File, name: String },
 }
 
@@ -71,25 +72,18 @@ impl Endpoints {
         outputs: [bool; 2],
         logger_context: LoggerContext,
     ) -> Result<(OpenedStreams, ChildFds)> {
-        let stdin = Some(&self.stdin).filter(|path| !path.is_empty());
-        let stdin =
-            stdin.map(|path| StdinFifo::open(path).with_context(|| format!("open stdin {path:?}")));
-        let (stdin, id) = (stdin.transpose()?, logger_context.id.clone());
-        let (mut destinations, logger) = match self.destinations()? {
-            [Destination::Logger(program), _] => {
-                let (logger, fifos) = Logger::start(program, logger_context).await?;
-                (fifos.map(|fifo| Some(OpenedDestination::Fifo(fifo))), Some(logger))
-            }
-            [stdout, _] if self.terminal => ([OpenedDestination::open(stdout).await?, None], None),
-            [stdout @ Destination::File(_), stderr] if stderr == stdout => {
-                let opened = OpenedDestination::open(stdout).await?;
-                ([opened.as_ref().map(OpenedDestination::duplicate).transpose()?, opened], None)
-            }
-            [stdout, stderr] => (
-                [OpenedDestination::open(stdout).await?, OpenedDestination::open(stderr).await?],
-                None,
-            ),
-        };
+        let (id, mut targets) = (logger_context.id.clone(), self.destinations()?);
+        if self.terminal {
+            targets[1] = Destination::Nowhere;
+        }
+        let (stdin, paths) = (self.stdin.clone(), targets.clone());
+        let (stdin, mut destinations) = blocking::run(move || open_paths(&stdin, paths)).await?;
+        let mut logger = None;
+        if let [Destination::Logger(program), _] = targets {
+            let (started, fifos) = Logger::start(program, logger_context).await?;
+            destinations = fifos.map(|fifo| Some(OpenedDestination::Fifo(fifo)));
+            logger = Some(started);
+        }
         let (mut pipes, mut child) = (ChildFds::default(), ChildFds::default());
         if self.terminal {
             destinations[1] = None;
@@ -98,7 +92,7 @@ impl Endpoints {
         for at in (0..3).filter(|&at| wanted[at] && !self.terminal) {
             let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
             let (shim_end, child_end) = if at == 0 { (writer, reader) } else { (reader, writer) };
-            (pipes[at], child[at]) = (Some(shim_end), Some(child_end));
+            (pipes[at], child[at]) = (Some(shim_end.into()), Some(child_end.into()));
         }
         Ok((OpenedStreams { stdin, pipes, destinations, logger, id }, child))
     }
@@ -112,15 +106,31 @@ impl Endpoints {
     }
 }
 
+/// Opens stdin, stdout and stderr. This can block.
+fn open_paths(
+    stdin: &str,
+    [stdout, stderr]: [Destination; 2],
+) -> Result<(Option<StdinFifo>, [Option<OpenedDestination>; 2])> {
+    let open = |path| StdinFifo::open(path).with_context(|| format!("open stdin {path:?}"));
+    let stdin = Some(stdin).filter(|path| !path.is_empty()).map(open).transpose()?;
+    let is_one_file = matches!(stdout, Destination::File(_)) && stderr == stdout;
+    let stdout = OpenedDestination::open(stdout)?;
+    let stderr = match is_one_file {
+        true => stdout.as_ref().map(OpenedDestination::duplicate).transpose()?,
+        false => OpenedDestination::open(stderr)?,
+    };
+    Ok((stdin, [stdout, stderr]))
+}
+
 impl OpenedDestination {
     fn duplicate(&self) -> std::io::Result<Self> {
         Ok(match self {
-            Self::Fifo(fifo) => Self::Fifo(Rc::new(fifo.duplicate()?)),
+            Self::Fifo(fifo) => Self::Fifo(Arc::new(fifo.duplicate()?)),
             Self::File { file, name } => Self::File { file: file.try_clone()?, name: name.clone() },
         })
     }
 
-    async fn open(target: Destination) -> Result<Option<Self>> {
+    fn open(target: Destination) -> Result<Option<Self>> {
         let (path, opened) = match target {
             Destination::Nowhere | Destination::Logger(_) => return Ok(None),
             Destination::Path(path) => {
@@ -130,16 +140,13 @@ impl OpenedDestination {
                 (path, opened.map_err(Into::into))
             }
             Destination::File(path) => {
-                let file = path.clone();
-                let opening = blocking::once(move || {
-                    file.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-                    std::io::Result::Ok(append_to(&file, OFlags::CREATE)?)
-                });
-                (path, opening.await)
+                let created = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+                let opened = created.and_then(|()| Ok(append_to(&path, OFlags::CREATE)?));
+                (path, opened)
             }
         };
         Ok(Some(match opened.with_context(|| format!("open output {path:?}"))? {
-            (fd, true) => Self::Fifo(Rc::new(Fifo::new(fd)?)),
+            (fd, true) => Self::Fifo(Arc::new(Fifo::new(fd.into())?)),
             (fd, false) => Self::File { file: fd.into(), name: format!("{path:?}") },
         }))
     }

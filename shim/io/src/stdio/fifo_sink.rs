@@ -4,7 +4,7 @@
 //! spool. After that it blocks or is dropped, as `logs.when_full` says.
 
 use std::io;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use berth_config::settings::WhenFull;
 
@@ -14,7 +14,7 @@ use super::spool::Spool;
 use super::warn_once::{RETRY_INTERVAL, WarnOnce};
 
 pub struct FifoSink {
-    pub fifo: Rc<Fifo>,
+    pub fifo: Arc<Fifo>,
     when_full: WhenFull,
     /// The next bytes for the FIFO. After them come the spool, and then the marker for dropped
     /// bytes.
@@ -28,7 +28,7 @@ pub struct FifoSink {
 }
 
 impl FifoSink {
-    pub fn new(fifo: Rc<Fifo>, spool: Option<Spool>, when_full: WhenFull, name: String) -> Self {
+    pub fn new(fifo: Arc<Fifo>, spool: Option<Spool>, when_full: WhenFull, name: String) -> Self {
         Self {
             fifo,
             when_full,
@@ -62,11 +62,11 @@ impl FifoSink {
     }
 
     /// Writes as much of the backlog as the FIFO accepts without blocking.
-    pub async fn replay(&mut self) -> io::Result<()> {
+    pub fn replay(&mut self) -> io::Result<()> {
         while self.has_backlog() && self.fifo.has_room() {
             if self.head.is_empty() {
                 self.head = match self.spool.as_mut().filter(|spool| spool.len() > 0) {
-                    Some(spool) => match spool.pop().await {
+                    Some(spool) => match spool.pop() {
                         Err(error) if self.when_full == WhenFull::Drop => {
                             log::warn!("{}: the spool cannot be read: {error}", self.dropped.name);
                             self.dropped.add(spool.clear() as usize);
@@ -96,7 +96,7 @@ impl FifoSink {
     /// this fails.
     pub async fn send(&mut self, output: &mut &[u8]) -> io::Result<()> {
         while !output.is_empty() {
-            self.replay().await?;
+            self.replay()?;
             if !self.has_backlog()
                 && let Some(count) = self.fifo.write(output)?
             {
@@ -111,7 +111,7 @@ impl FifoSink {
             } else {
                 self.credit.min(room).min(output.len())
             };
-            let spooled = self.spool(&output[..most]).await;
+            let spooled = self.spool(&output[..most]);
             match spooled {
                 Some(count @ 1..) => {
                     (*output, self.credit) = (&output[count..], self.credit.saturating_sub(count));
@@ -132,16 +132,17 @@ impl FifoSink {
 
     /// Spools any pending marker and as much of `output` as fits. Returns the number of bytes of
     /// `output` that were spooled, or `None` if the disk write failed.
-    async fn spool(&mut self, output: &[u8]) -> Option<usize> {
+    fn spool(&mut self, output: &[u8]) -> Option<usize> {
         let Some(spool) = self.spool.as_mut().filter(|_| !output.is_empty()) else {
             return Some(0);
         };
         let marker = self.dropped.marker().unwrap_or_default();
-        let count = output.len().min(spool.room().saturating_sub(marker.len()));
-        let pushed = match count {
+        let stored = spool.push(&marker, output);
+        let count = stored.as_ref().ok().copied();
+        let pushed = stored.and_then(|count| match count {
             0 => Err(io::Error::other("logs.spool is full")),
-            _ => spool.push([&marker, &output[..count]].concat()).await,
-        };
+            _ => Ok(()),
+        });
         let consequence = || {
             format!(
                 "{}: {} until the container manager reads it: spool in {:?}",
@@ -152,8 +153,7 @@ impl FifoSink {
         };
         if self.warning.check(pushed, consequence) {
             self.dropped.clear_pending();
-            return Some(count);
         }
-        (count == 0).then_some(0)
+        count
     }
 }

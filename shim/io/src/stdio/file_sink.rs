@@ -10,7 +10,6 @@ use tokio::time::Instant;
 
 use super::dropped::{DroppedBytes, when_full_effect};
 use super::warn_once::WarnOnce;
-use crate::blocking;
 use crate::logs::{LogWriter, Stream};
 
 /// How long an unfinished line is buffered before it is written as a partial record.
@@ -23,32 +22,22 @@ pub enum FileTarget {
     Log(Arc<Mutex<LogWriter>>, Stream),
 }
 
+/// Its writes block, and so can closing it.
 pub struct FileSink {
+    target: FileTarget,
     when_full: WhenFull,
-    state: WriteState,
+    /// An unfinished line, or the bytes left over from a failed write.
+    unwritten: Vec<u8>,
+    dropped: DroppedBytes,
     warning: WarnOnce,
-    has_written: bool,
     /// When the pending output must be flushed.
     flush_at: Option<Instant>,
 }
 
-/// The part of a sink that moves to a disk thread for each write.
-#[derive(Default)]
-struct WriteState {
-    target: Option<FileTarget>,
-    /// An unfinished line, or the bytes left over from a failed write.
-    unwritten: Vec<u8>,
-    dropped: DroppedBytes,
-}
-
 impl FileSink {
     pub fn new(target: FileTarget, name: String, when_full: WhenFull) -> Self {
-        let state = WriteState {
-            target: Some(target),
-            unwritten: Vec::new(),
-            dropped: DroppedBytes::new(name),
-        };
-        Self { when_full, state, warning: WarnOnce::default(), has_written: false, flush_at: None }
+        let (dropped, warning) = (DroppedBytes::new(name), WarnOnce::default());
+        Self { target, when_full, unwritten: Vec::new(), dropped, warning, flush_at: None }
     }
 
     /// When the sink must be flushed. `None` if nothing is pending.
@@ -57,36 +46,29 @@ impl FileSink {
     }
 
     pub fn backlog(&self) -> u64 {
-        self.state.unwritten.len() as u64
+        self.unwritten.len() as u64
     }
 
     pub fn dropped(&self) -> u64 {
-        self.state.dropped.total()
+        self.dropped.total()
     }
 
     pub fn push(&mut self, output: &[u8]) {
-        self.state.unwritten.extend_from_slice(output);
+        self.unwritten.extend_from_slice(output);
     }
 
     /// Writes or drops the buffered output. An unfinished line stays buffered unless `flush` is
     /// set. Returns false if a write failed and must be retried.
-    pub async fn write(&mut self, flush: bool) -> bool {
+    pub fn write(&mut self, flush: bool) -> bool {
         if !self.has_pending() {
             return true;
         }
-        self.has_written = true;
-        let before = self.backlog();
-        let written = blocking::run(&mut self.state, move |state| state.write(flush)).await;
-        let consequence = || {
-            format!(
-                "{} until {} can be written",
-                when_full_effect(self.when_full),
-                self.state.dropped.name
-            )
-        };
-        let is_written = self.warning.check(written, consequence);
+        let (before, written) = (self.backlog(), self.try_write(flush));
+        let (effect, name) = (when_full_effect(self.when_full), &self.dropped.name);
+        let is_written =
+            self.warning.check(written, || format!("{effect} until {name} can be written"));
         if !is_written && self.when_full == WhenFull::Drop {
-            self.state.dropped.add(std::mem::take(&mut self.state.unwritten).len());
+            self.dropped.add(std::mem::take(&mut self.unwritten).len());
         }
         // Appending to an unfinished line does not postpone its flush.
         let same_line = self.flush_at.filter(|_| !flush && self.backlog() == before);
@@ -97,38 +79,20 @@ impl FileSink {
 
     /// Frees spare buffer capacity while the stream is idle.
     pub fn release_memory(&mut self) {
-        self.state.unwritten.shrink_to_fit();
-    }
-
-    /// Returns when the file has been closed.
-    pub async fn close(mut self) {
-        match self.state.target.take() {
-            // Closing an unwritten file cannot block, so an exec without output needs no thread.
-            Some(FileTarget::Plain(_)) if !self.has_written => {}
-            target => blocking::once(|| drop(target)).await,
-        }
+        self.unwritten.shrink_to_fit();
     }
 
     fn has_pending(&self) -> bool {
-        self.backlog() > 0 || self.state.dropped.is_pending()
+        self.backlog() > 0 || self.dropped.is_pending()
     }
-}
 
-impl Drop for FileSink {
-    fn drop(&mut self) {
-        blocking::discard(self.state.target.take());
-    }
-}
-
-impl WriteState {
-    fn write(&mut self, flush: bool) -> io::Result<()> {
-        let Some(target) = &mut self.target else { return Ok(()) };
+    fn try_write(&mut self, flush: bool) -> io::Result<()> {
         if let Some(marker) = self.dropped.marker() {
-            target.write(&mut &marker[..], true)?;
+            self.target.write(&mut &marker[..], true)?;
             self.dropped.clear_pending();
         }
         let mut rest = &self.unwritten[..];
-        let written = target.write(&mut rest, flush);
+        let written = self.target.write(&mut rest, flush);
         self.unwritten.drain(..self.unwritten.len() - rest.len());
         written
     }

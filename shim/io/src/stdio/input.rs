@@ -1,7 +1,6 @@
 //! A process's standard input.
 
 use std::io;
-use std::os::fd::OwnedFd;
 
 use berth_sys::poll::peek;
 use rustix::event::PollFlags;
@@ -10,19 +9,22 @@ use rustix::io::Errno;
 use tokio::io::Interest;
 
 use super::source::{ReadOutcome, Source, is_fifo};
+use super::terminal;
 use crate::ready::ready;
+use crate::stream_fd::StreamFd;
 
 /// The container manager's stdin FIFO. The shim holds a write end too, so that a restart of the
 /// manager does not look like the end of input.
 pub struct StdinFifo {
     pub reader: Source,
-    pub writer: OwnedFd,
+    pub writer: StreamFd,
 }
 
 impl StdinFifo {
     pub fn open(path: &str) -> io::Result<Self> {
         let open = |access| {
-            rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+            let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            rustix::fs::open(path, flags, Mode::empty()).map(StreamFd::from)
         };
         let reader = open(OFlags::RDONLY)?;
         if !is_fifo(&reader)? {
@@ -34,7 +36,7 @@ impl StdinFifo {
 
 /// Copies until the input ends or the process closes its side. `process` is a pipe or a terminal's
 /// master.
-pub async fn feed(source: Source, process: OwnedFd) -> io::Result<()> {
+pub async fn feed(mut source: Source, process: StreamFd) -> io::Result<()> {
     rustix::io::ioctl_fionbio(&process, true)?;
     let mut chunk = Vec::new();
     loop {
@@ -43,16 +45,20 @@ pub async fn feed(source: Source, process: OwnedFd) -> io::Result<()> {
             ReadOutcome::WouldBlock => source.readable().await?,
             ReadOutcome::Eof => return Ok(()),
         }
-        tokio::task::coop::consume_budget().await;
+        // So that it can be cancelled.
+        tokio::task::yield_now().await;
     }
 }
 
-async fn write_all(process: &OwnedFd, mut bytes: &[u8]) -> io::Result<()> {
+async fn write_all(process: &StreamFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(process, bytes) {
             Ok(count) => bytes = &bytes[count..],
             Err(Errno::AGAIN) => {
-                ready(process, Interest::WRITABLE).await?;
+                match is_fifo(process)? {
+                    true => ready(process, Interest::WRITABLE).await?,
+                    false => terminal::ready(process, PollFlags::OUT).await?,
+                }
                 // A full terminal whose slave is closed never drains, and poll reports a hang-up at
                 // once. Retrying would spin.
                 if peek(process, PollFlags::OUT)? == PollFlags::HUP {

@@ -1,17 +1,20 @@
-//! The loop that copies one output stream from the process to its sinks.
+//! The task that copies one output stream from the process to its sinks. It runs on the
+//! [`blocking`](crate::blocking) pool.
 
 use std::io;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::background::{self, Background};
+use super::background;
 use super::batching::Batching;
+use super::drain::Client;
+use super::fifo::Fifo;
 use super::fifo_sink::FifoSink;
 use super::file_sink::FileSink;
-use super::progress::Progress;
+use super::progress::{Progress, Stage};
 use super::source::{CHUNK_BYTES, ReadOutcome, Source};
 use super::warn_once::{RETRY_INTERVAL, WarnOnce};
 
@@ -19,23 +22,23 @@ use super::warn_once::{RETRY_INTERVAL, WarnOnce};
 const LINGER: Duration = Duration::from_millis(250);
 /// An upper bound on the bytes that a terminal buffers.
 const TERMINAL_BYTES: usize = 1 << 20;
-/// After this many transfers in a row, the loop yields to other streams and to requests.
+/// After this many transfers in a row, the task yields, so that it can be cancelled.
 const TRANSFERS_PER_YIELD: u32 = 8;
 
 pub struct Output {
     source: Source,
     fifo_sink: Option<FifoSink>,
     file_sinks: Vec<FileSink>,
-    progress: Rc<Progress>,
+    progress: Arc<Progress>,
     batching: Batching,
     /// Bytes that have been read from the source and are being delivered.
     chunk: Vec<u8>,
     warning: WarnOnce,
     /// The stream's name in messages.
     name: String,
-    /// Set only for an exec's pipe. Init's children are killed with it, and processes on a terminal
-    /// get a hang-up.
-    background: Option<Background>,
+    /// The reader of what background children write. Set only for an exec's pipe: init's children are
+    /// killed with it, and processes on a terminal get a hang-up.
+    background: Option<Client>,
 }
 
 impl Output {
@@ -45,9 +48,9 @@ impl Output {
         file_sinks: Vec<FileSink>,
         batching: Batching,
         name: String,
-        background: Option<Background>,
+        background: Option<Client>,
+        progress: Arc<Progress>,
     ) -> Self {
-        let progress = Rc::new(Progress::new(fifo_sink.as_ref().map(|fifo_sink| &fifo_sink.fifo)));
         Self {
             source,
             fifo_sink,
@@ -61,37 +64,32 @@ impl Output {
         }
     }
 
-    pub fn progress(&self) -> Rc<Progress> {
-        Rc::clone(&self.progress)
-    }
-
-    /// Copies until the whole stream has been delivered. `exited` receives the time of the
-    /// process's exit. Dropping it tells `Streams` that this output no longer delays the report of
-    /// that exit.
+    /// Copies until the whole stream has been read from its FIFO. `exited` receives the time of the
+    /// process's exit.
     pub async fn run(mut self, mut exited: watch::Receiver<Option<Instant>>) {
         self.copy(&mut exited, LINGER).await;
         if !self.source.is_pipe {
             self.source.close();
         }
-        if let Some(background) = self.background.as_ref().filter(|_| !self.source.has_ended()) {
-            let _delivering = background.delivering.subscribe();
+        if let Some(client) = self.background.filter(|_| !self.source.has_ended()) {
             self.write_files(true).await;
             self.drain_fifo_sink().await;
-            let (_sender, mut since) = watch::channel(*exited.borrow());
-            drop(exited);
-            self.copy(&mut since, background::DELIVERY_TIMEOUT).await;
-            return self.finish().await;
+            if let Some(sink) = self.fifo_sink.as_ref().filter(|_| client != Client::Unknown) {
+                sink.fifo.wait_until_read().await;
+            }
+            self.progress.reach(Stage::Background);
+            self.copy(&mut exited, background::DELIVERY_TIMEOUT).await;
         }
-        self.finish().await;
-    }
-
-    async fn finish(&mut self) {
         self.write_files(true).await;
         self.update_counters();
-        for file_sink in std::mem::take(&mut self.file_sinks) {
-            file_sink.close().await;
-        }
+        self.file_sinks.clear();
         self.drain_fifo_sink().await;
+        if let Some(FifoSink { fifo, .. }) = &self.fifo_sink
+            && (fifo.unread() > 0 || !fifo.has_reader())
+        {
+            self.progress.reach(Stage::Written);
+            fifo.wait_until_read().await;
+        }
     }
 
     async fn drain_fifo_sink(&mut self) {
@@ -113,8 +111,7 @@ impl Output {
         while remaining != Some(0) {
             let cutoff = exited.borrow_and_update().map(|at| at + linger);
             if remaining.is_none() && cutoff.is_some_and(|cutoff| cutoff <= Instant::now()) {
-                remaining =
-                    Some(if self.source.is_pipe { self.source.backlog() } else { TERMINAL_BYTES });
+                remaining = Some(if self.source.is_pipe { self.backlog() } else { TERMINAL_BYTES });
                 continue;
             }
             let outcome = self.step().await;
@@ -122,17 +119,17 @@ impl Output {
             let step = match outcome {
                 Ok(ReadOutcome::Bytes(count)) => {
                     self.progress.count(count);
-                    self.batching.count(
-                        count,
-                        &self.source,
-                        self.fifo_sink.as_ref().map(|it| &*it.fifo),
-                    );
+                    if self.source.is_pipe && self.batching.count(count) {
+                        self.begin_flood();
+                    }
                     remaining = remaining.map(|remaining| remaining.saturating_sub(count));
-                    transfers += 1;
+                    transfers = transfers.wrapping_add(1);
                     // Pause on a short read too, because the pipe of a busy writer is never seen
                     // empty.
-                    let has_paused = count < CHUNK_BYTES && self.batching.pause().await;
-                    if !has_paused && transfers.is_multiple_of(TRANSFERS_PER_YIELD) {
+                    if count < CHUNK_BYTES {
+                        self.batching.pause();
+                    }
+                    if transfers.is_multiple_of(TRANSFERS_PER_YIELD) {
                         tokio::task::yield_now().await;
                     }
                     Ok(())
@@ -147,19 +144,26 @@ impl Output {
         }
     }
 
-    /// Makes one transfer: by splice(2) if a pipe feeds only a FIFO, else through `chunk`.
+    fn begin_flood(&mut self) {
+        let fifo = self.fifo_sink.as_ref().map(|it| &*it.fifo);
+        let transfer = self.progress.using_pipe(|| self.batching.enlarge(&self.source, fifo));
+        if fifo.is_some() && self.file_sinks.is_empty() {
+            self.source.enable_splice(transfer);
+        }
+    }
+
+    /// Makes one transfer: by splice(2) if a flood goes only to a FIFO, else through `chunk`.
     async fn step(&mut self) -> io::Result<ReadOutcome> {
         if let Some(fifo_sink) = &mut self.fifo_sink {
-            fifo_sink.replay().await?;
-            while self.source.is_pipe && self.file_sinks.is_empty() && !fifo_sink.has_backlog() {
-                match fifo_sink.fifo.splice(&self.source, usize::MAX >> 1)? {
-                    Some(0) => return Ok(ReadOutcome::Eof),
+            fifo_sink.replay()?;
+            while !fifo_sink.has_backlog() {
+                match self.progress.using_pipe(|| self.source.prepare_splice())? {
+                    Some(ReadOutcome::Bytes(_)) => {}
+                    Some(outcome) => return Ok(outcome),
+                    None => break,
+                }
+                match fifo_sink.fifo.write_with(|fifo| self.source.splice_to(fifo))? {
                     Some(count) => return Ok(ReadOutcome::Bytes(count)),
-                    // While the FIFO is full, splice does not report the end of the source.
-                    None if self.source.backlog() == 0 => match self.source.has_ended() {
-                        true => return Ok(ReadOutcome::Eof),
-                        false => return Ok(ReadOutcome::WouldBlock),
-                    },
                     None if fifo_sink.fifo.has_reader() => {
                         fifo_sink.fifo.wait_writable(true).await?
                     }
@@ -167,7 +171,7 @@ impl Output {
                 }
             }
         }
-        let outcome = self.source.read(&mut self.chunk)?;
+        let outcome = self.progress.using_pipe(|| self.source.read(&mut self.chunk))?;
         if let ReadOutcome::Bytes(_) = outcome {
             self.file_sinks.iter_mut().for_each(|file_sink| file_sink.push(&self.chunk));
             self.write_files(false).await;
@@ -180,6 +184,10 @@ impl Output {
         }
         self.chunk.clear();
         Ok(outcome)
+    }
+
+    fn backlog(&self) -> usize {
+        self.progress.using_pipe(|| self.source.backlog())
     }
 
     fn update_counters(&self) {
@@ -195,10 +203,11 @@ impl Output {
         exited: &mut watch::Receiver<Option<Instant>>,
         cutoff: Option<Instant>,
     ) -> io::Result<()> {
-        if self.batching.pause().await {
+        if self.batching.pause() {
             return Ok(());
         }
         self.chunk = Vec::new();
+        self.source.disable_splice();
         self.file_sinks.iter_mut().for_each(FileSink::release_memory);
         let flush = self.file_sinks.iter().filter_map(FileSink::flush_at).min();
         tokio::select! {
@@ -216,12 +225,12 @@ impl Output {
     /// because it may be what has filled the disk.
     async fn write_files(&mut self, flush: bool) {
         for file_sink in &mut self.file_sinks {
-            while !file_sink.write(flush).await {
+            while !file_sink.write(flush) {
                 let retry = Instant::now() + RETRY_INTERVAL;
                 while Instant::now() < retry
                     && let Ok(Ok(())) = timeout_at(retry, can_replay(&self.fifo_sink)).await
                     && let Some(fifo_sink) = &mut self.fifo_sink
-                    && fifo_sink.replay().await.is_ok()
+                    && fifo_sink.replay().is_ok()
                 {}
                 sleep_until(retry).await;
             }
@@ -231,20 +240,20 @@ impl Output {
 
 impl Drop for Output {
     fn drop(&mut self) {
-        let in_fifo_sink = self
-            .fifo_sink
-            .as_ref()
-            .map_or(0, |fifo_sink| fifo_sink.backlog() + fifo_sink.fifo.unread());
+        // What is in a FIFO can still be read through a read end that is open.
+        let lost = |fifo: &Fifo| if fifo.has_reader() { 0 } else { fifo.unread() };
+        let in_fifo_sink = self.fifo_sink.take().map_or(0, |it| it.backlog() + lost(&it.fifo));
         let buffered =
             self.file_sinks.iter().map(FileSink::backlog).fold(self.chunk.len() as u64, u64::max);
-        let bytes = self.source.backlog() as u64 + buffered + in_fifo_sink;
+        let bytes = self.backlog() as u64 + buffered + in_fifo_sink;
         if bytes > 0 {
             log::warn!("{} was closed with {bytes} bytes of output undelivered", self.name);
         }
-        if let Some(background) = self.background.take() {
-            background.keep_open(&self.source);
+        if self.background.is_some() {
+            background::keep_open(&self.source, std::mem::take(&mut self.name));
         }
-        self.progress.finish();
+        self.file_sinks.clear();
+        self.progress.reach(Stage::Finished);
     }
 }
 
@@ -258,10 +267,9 @@ async fn can_replay(fifo_sink: &Option<FifoSink>) -> io::Result<()> {
 async fn drain(fifo_sink: &mut FifoSink, progress: &Progress) -> io::Result<()> {
     while fifo_sink.has_backlog() {
         fifo_sink.can_replay().await?;
-        fifo_sink.replay().await?;
+        fifo_sink.replay()?;
         progress.set_spooled(fifo_sink.backlog());
     }
-    fifo_sink.fifo.wait_until_read().await;
     Ok(())
 }
 

@@ -1,21 +1,15 @@
-//! An output's counters, and the detection of a stalled destination.
-//!
-//! Container managers stop reading soon after they learn of an exit. So the exit is reported only
-//! after the last byte has been read, unless the destination has stalled.
+//! What an output has done so far, and what it waits for. Its task writes this, and the event loop
+//! reads it.
 
-use std::cell::Cell;
-use std::rc::{Rc, Weak};
-use std::time::Duration;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::{Arc, Weak};
 
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
+use tokio::sync::Notify;
 
 use super::fifo::Fifo;
-
-/// How long a destination may accept nothing before it counts as stalled.
-const STALL_TIMEOUT: Duration = Duration::from_secs(5);
-/// The same, if the FIFO has no reader or the process was killed.
-const SHORT_STALL_TIMEOUT: Duration = Duration::from_millis(500);
+use super::flag::Flag;
 
 /// The byte counters of one output stream.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -29,73 +23,105 @@ pub struct StreamCounters {
     pub spooled: u64,
 }
 
+/// What keeps an output from advancing, if it does not.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WaitsFor {
+    /// The FIFO's reader, to read.
+    Read,
+    /// The FIFO to get a reader.
+    Reader,
+    /// The lock of the process's pipe.
+    Pipe,
+    /// A disk, a CPU or anything else.
+    Other,
+}
+
+/// How far an output has got. One that skips a stage counts as having reached it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    /// What the process wrote has been passed on. Its background children's output is being copied.
+    Background = 1,
+    /// Every byte has been passed on. Some may be unread in the FIFO.
+    Written,
+    /// The destinations are closed.
+    Finished,
+}
+
 #[derive(Default)]
 pub struct Progress {
     fifo: Weak<Fifo>,
-    taken: Cell<u64>,
-    dropped: Cell<u64>,
-    spooled: Cell<u64>,
-    is_finished: Cell<bool>,
-    /// The last observed byte count and absence of a reader, and when either last changed.
-    seen: Cell<Option<((u64, bool), Instant)>>,
+    taken: AtomicU64,
+    dropped: AtomicU64,
+    spooled: AtomicU64,
+    /// The last stage that has been reached, or 0.
+    stage: AtomicU8,
+    /// Notified at each new stage.
+    changed: Arc<Notify>,
+    is_using_pipe: Flag,
 }
 
 impl Progress {
-    pub fn new(fifo: Option<&Rc<Fifo>>) -> Self {
-        let fifo = fifo.map(Rc::downgrade).unwrap_or_default();
-        Self { fifo, ..Self::default() }
+    pub fn new(fifo: Option<&Arc<Fifo>>, changed: Arc<Notify>) -> Self {
+        Self { fifo: fifo.map(Arc::downgrade).unwrap_or_default(), changed, ..Self::default() }
     }
 
     pub fn counters(&self) -> StreamCounters {
         StreamCounters {
-            taken: self.taken.get(),
-            dropped: self.dropped.get(),
-            spooled: self.spooled.get(),
+            taken: self.taken.load(SeqCst),
+            dropped: self.dropped.load(SeqCst),
+            spooled: self.spooled.load(SeqCst),
         }
     }
 
     pub fn set_dropped(&self, bytes: u64) {
-        self.dropped.set(bytes);
+        self.dropped.store(bytes, SeqCst);
     }
 
     pub fn set_spooled(&self, bytes: u64) {
-        self.spooled.set(bytes);
+        self.spooled.store(bytes, SeqCst);
     }
 
     /// Counts bytes read from the source.
     pub fn count(&self, bytes: usize) {
-        self.taken.set(self.taken.get() + bytes as u64);
+        self.taken.fetch_add(bytes as u64, SeqCst);
     }
 
-    pub fn finish(&self) {
-        self.is_finished.set(true);
+    pub fn reach(&self, stage: Stage) {
+        self.stage.fetch_max(stage as u8, SeqCst);
+        self.changed.notify_one();
     }
 
-    /// Restarts the stall timer.
-    pub fn restart(&self) {
-        self.seen.take();
+    pub fn has_reached(&self, stage: Stage) -> bool {
+        self.stage.load(SeqCst) >= stage as u8
     }
 
-    pub fn has_unread_data(&self) -> bool {
-        self.fifo.upgrade().is_some_and(|fifo| fifo.unread() > 0)
+    /// Runs a call that takes the lock of the process's pipe.
+    pub fn using_pipe<T>(&self, call: impl FnOnce() -> T) -> T {
+        let _using = self.is_using_pipe.set();
+        call()
+    }
+
+    pub fn fifo(&self) -> Option<Arc<Fifo>> {
+        self.fifo.upgrade()
+    }
+
+    pub fn waits_for(&self) -> WaitsFor {
+        match self.fifo().filter(|fifo| fifo.is_awaited()) {
+            Some(fifo) if fifo.is_reader_absent() => WaitsFor::Reader,
+            Some(_) => WaitsFor::Read,
+            None if self.is_using_pipe.is_set() => WaitsFor::Pipe,
+            None => WaitsFor::Other,
+        }
+    }
+
+    /// A value that changes whenever bytes move, or the FIFO's reader comes or goes.
+    pub fn activity(&self) -> (u64, bool) {
+        let (taken, fifo) = (self.taken.load(SeqCst), self.fifo());
+        fifo.map_or((taken, false), |it| (taken.wrapping_add(it.activity()), it.is_reader_absent()))
     }
 
     /// Whether the FIFO holds data and has no reader.
     pub fn has_data_without_reader(&self) -> bool {
-        self.fifo.upgrade().is_some_and(|fifo| fifo.unread() > 0 && fifo.is_reader_absent())
-    }
-
-    /// Whether the output has neither finished nor stalled.
-    pub fn is_advancing(&self, is_killed: bool) -> bool {
-        let fifo = self.fifo.upgrade();
-        let delivered = fifo.as_ref().map_or(0, |fifo| fifo.delivered());
-        let is_reader_absent = fifo.is_some_and(|fifo| fifo.is_reader_absent());
-        let now = (self.taken.get().wrapping_add(delivered), is_reader_absent);
-        let since = self.seen.get().filter(|(then, _)| *then == now).map(|(_, since)| since);
-        let since = since.unwrap_or_else(Instant::now);
-        self.seen.set(Some((now, since)));
-        let stall_timeout =
-            if is_killed || is_reader_absent { SHORT_STALL_TIMEOUT } else { STALL_TIMEOUT };
-        !self.is_finished.get() && since.elapsed() < stall_timeout
+        self.fifo().is_some_and(|fifo| fifo.may_have_unread_data() && fifo.is_reader_absent())
     }
 }

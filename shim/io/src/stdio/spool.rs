@@ -2,18 +2,18 @@
 //!
 //! The file has no name, so a crash cannot leave it behind. It exists only while it holds data.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use berth_config::settings::Logs;
 use rustix::fs::{FallocateFlags, Mode, OFlags};
 
 use super::source::CHUNK_BYTES;
-use crate::blocking;
 use crate::logs::create_dir;
 
 /// Holes are punched in units of this size, a multiple of any filesystem's block size.
@@ -24,7 +24,7 @@ pub struct Spool {
     dir: PathBuf,
     capacity: u64,
     /// The free capacity, which the container's two spools share.
-    room: Rc<Cell<u64>>,
+    room: Arc<AtomicU64>,
     length: u64,
     ring: Ring,
 }
@@ -41,9 +41,9 @@ struct Ring {
 impl Spool {
     /// A spool for stdout and one for stderr, which share `logs.spool`.
     pub fn pair(logs: &Logs) -> [Self; 2] {
-        let (capacity, room) = (logs.spool.0, Rc::new(Cell::new(logs.spool.0)));
+        let (capacity, room) = (logs.spool.0, Arc::new(AtomicU64::new(logs.spool.0)));
         [(); 2].map(|()| {
-            let (dir, room) = (logs.dir.clone(), Rc::clone(&room));
+            let (dir, room) = (logs.dir.clone(), Arc::clone(&room));
             Self { dir, capacity, room, length: 0, ring: Ring::default() }
         })
     }
@@ -53,39 +53,41 @@ impl Spool {
     }
 
     pub fn room(&self) -> usize {
-        self.room.get().try_into().unwrap_or(usize::MAX)
+        self.room.load(SeqCst).try_into().unwrap_or(usize::MAX)
     }
 
     pub fn dir(&self) -> &Path {
         &self.dir
     }
 
-    /// Appends all of `bytes`, or none on failure. The caller must have checked `room`.
-    pub async fn push(&mut self, bytes: Vec<u8>) -> io::Result<()> {
-        let (count, dir, capacity) = (bytes.len() as u64, self.dir.clone(), self.capacity);
-        self.room.set(self.room.get() - count);
-        let pushed =
-            blocking::run(&mut self.ring, move |ring| ring.push(&bytes, &dir, capacity)).await;
+    /// Appends `marker` and as much of `output` as fits, and returns how much that is. Appends
+    /// nothing if that is none, or on failure.
+    pub fn push(&mut self, marker: &[u8], output: &[u8]) -> io::Result<usize> {
+        let (least, most) = (marker.len() as u64 + 1, (marker.len() + output.len()) as u64);
+        let take = |room: u64| (room >= least).then(|| room.saturating_sub(most));
+        let Ok(room) = self.room.fetch_update(SeqCst, SeqCst, take) else { return Ok(0) };
+        let taken = room.min(most);
+        let output = &output[..taken as usize - marker.len()];
+        let pushed = self.ring.push(&[marker, output].concat(), &self.dir, self.capacity);
         match pushed {
-            Ok(()) => self.length += count,
-            Err(_) => self.room.set(self.room.get() + count),
+            Ok(()) => self.length += taken,
+            Err(_) => _ = self.room.fetch_add(taken, SeqCst),
         }
-        pushed
+        pushed.map(|()| output.len())
     }
 
     /// Removes and returns the oldest bytes, at most one chunk.
-    pub async fn pop(&mut self) -> io::Result<Vec<u8>> {
-        let capacity = self.capacity;
-        let bytes = blocking::run(&mut self.ring, move |ring| ring.pop(capacity)).await?;
+    pub fn pop(&mut self) -> io::Result<Vec<u8>> {
+        let bytes = self.ring.pop(self.capacity)?;
         self.length -= bytes.len() as u64;
-        self.room.set(self.room.get() + bytes.len() as u64);
+        self.room.fetch_add(bytes.len() as u64, SeqCst);
         Ok(bytes)
     }
 
     /// Discards the content, and returns its length.
     pub fn clear(&mut self) -> u64 {
-        blocking::discard(std::mem::take(&mut self.ring).file);
-        self.room.set(self.room.get() + self.length);
+        self.ring = Ring::default();
+        self.room.fetch_add(self.length, SeqCst);
         std::mem::take(&mut self.length)
     }
 }
