@@ -120,3 +120,24 @@ fn metrics_pass_promtool_name_their_owners_and_leave_out_what_was_not_measured()
     assert_eq!(names.map(|name| samples(&text, name)), [3, 1, 1, 0]);
     Ok(())
 }
+
+#[test]
+fn a_scrape_is_answered_beside_idle_clients_other_scrapers_and_a_stopped_shim() -> Result<()> {
+    let env = TestEnv::new()?;
+    let stopped = env.launch("stopped", &env.spec(IDLE)?)?;
+    env.launch("web", &env.spec(IDLE)?)?;
+    let _server = env.daemon("metrics", &["berth", "metrics", "--listen", "9750"])?;
+    let scrape =
+        r"(exec 3<>/dev/tcp/127.0.0.1/9750; printf 'GET /metrics HTTP/1.1\r\n\r\n' >&3; cat <&3)";
+    eventually(|| env.sh(scrape))?;
+    env.kill("STOP", env.status(stopped.pid, "PPid")?.parse()?)?;
+    // More than the server has threads for.
+    let idle = "for _ in $(seq 300); do exec {fd}<>/dev/tcp/127.0.0.1/9750; done; touch /run/idle; exec sleep 600";
+    let _idle_clients = env.daemon("idle", &["bash", "-c", idle])?;
+    eventually(|| env.read("/run/idle"))?;
+    let script =
+        format!("for n in $(seq 6); do {scrape} >/run/page$n & done; wait; cat /run/page?");
+    let pages = crate::within(4, || env.sh(&script))?;
+    assert_eq!(pages.matches(r#"berth_execs_total{id="web""#).count(), 6);
+    Ok(())
+}
