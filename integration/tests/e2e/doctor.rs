@@ -1,9 +1,11 @@
 //! `berth doctor`.
 
-use anyhow::Result;
-use berth_integration::{Options, TestEnv};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::{IDLE, assert_contains, await_exit, reserving};
+use anyhow::Result;
+use berth_integration::{BERTH, Options, TestEnv};
+
+use crate::{IDLE, assert_contains, await_exit, reserving, soak_iterations};
 
 /// The findings with a given status, each as `check: message`. Also asserts that every problem has
 /// a fix, and that the exit status matches.
@@ -137,4 +139,29 @@ fn a_handler_with_another_cgroup_driver_than_the_default_gets_a_warning() -> Res
     env.sh(&format!("echo 'options.SystemdCgroup = {}' >>/run/containerd.toml", !env.systemd))?;
     assert_contains(&findings(&env, "warn")?, "differ in SystemdCgroup");
     Ok(())
+}
+
+#[test]
+fn containers_that_come_and_go_raise_no_alarm() -> Result<()> {
+    let env = TestEnv::new()?;
+    env.launch("web", &env.spec(IDLE)?)?;
+    let is_over = AtomicBool::new(false);
+    let churn = |spec: serde_json::Value| {
+        while !is_over.load(Ordering::Relaxed) {
+            env.run_spec(BERTH, &spec)?.ok()?;
+        }
+        anyhow::Ok(())
+    };
+    let specs = [env.spec("true")?, reserving(&env, "true")?];
+    std::thread::scope(|scope| {
+        let churning = specs.map(|spec| scope.spawn(|| churn(spec)));
+        let audits = soak_iterations(15, 200).map(|_| env.berth_json("doctor"));
+        let audits = audits.collect::<Result<Vec<_>>>();
+        is_over.store(true, Ordering::Relaxed);
+        let audits = audits?;
+        let all = audits.iter().filter_map(serde_json::Value::as_array).flatten();
+        let alarms = Vec::from_iter(all.filter(|finding| finding["status"] != "ok"));
+        assert!(alarms.is_empty(), "{alarms:#?}");
+        churning.into_iter().try_for_each(|thread| thread.join().expect("the churn panicked"))
+    })
 }

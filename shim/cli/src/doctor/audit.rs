@@ -1,13 +1,17 @@
 //! Compares the ledger with the cpusets and CPU affinities that the kernel reports.
+//!
+//! A check gives its `ok` beside any problems, since `confirm` may find that none of those lasts.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use berth_cgroups::Layout;
 use berth_config::CpuSet;
 use berth_config::settings::Settings;
-use berth_ledger::Snapshot;
+use berth_ledger::{Claim, Snapshot, Store};
 use berth_placement::Class;
+use berth_sys::lock;
 
 use super::finding::{Check, Finding};
 use crate::counters;
@@ -33,7 +37,8 @@ pub fn check(
     let mut other_processes = Vec::from_iter(process::list());
     let mut berth_pids = shims.clone();
 
-    let mut findings = check_ledger(&snapshot, &containers, &owners)?;
+    let mut findings = check_locks(settings);
+    findings.extend(check_ledger(&snapshot, &containers, &owners)?);
     let mut misplaced = Vec::new();
     for container in &containers {
         let pids = container.cgroup.processes()?;
@@ -53,18 +58,33 @@ pub fn check(
         let fix = format!("{REPAIR}; containerd's cgroup must have some CPU that is not reserved");
         misplaced.extend((!overlap.is_empty()).then(|| Check("placement").fail(message, fix)));
     }
-    if misplaced.is_empty() {
-        let checked =
-            [count(containers.len(), "container"), count(shims.len(), "shim")].join(" and ");
-        misplaced.push(
-            Check("placement").ok(format!("every thread of {checked} has the right CPU affinity")),
-        );
-    }
+    let checked = [count(containers.len(), "container"), count(shims.len(), "shim")].join(" and ");
+    misplaced.push(
+        Check("placement").ok(format!("every thread of {checked} has the right CPU affinity")),
+    );
     findings.extend(misplaced);
     findings.extend(check_shims_respond(&snapshot, &containers, client)?);
     other_processes.retain(|process| !berth_pids.contains(&process.pid));
     findings.extend(check_other_processes(&owners, &other_processes));
     Ok(findings)
+}
+
+/// Tells a container from an earlier one with the same name.
+fn key(claim: &Claim) -> String {
+    format!("{} {:?}", claim.cgroup, claim.creator)
+}
+
+fn check_locks(settings: &Settings) -> Vec<Finding> {
+    let check = |path: PathBuf| {
+        let holder = lock::holder(&path)?;
+        let message = format!("{holder} holds {path:?}, so creates and deletes can fail");
+        Some(
+            Check("ledger")
+                .fail(message, holder.remedy())
+                .with_keys([format!("{path:?} {:?}", holder.pid)]),
+        )
+    };
+    Store::locks(&settings.state_dir).into_iter().filter_map(check).collect()
 }
 
 fn check_ledger(
@@ -84,6 +104,10 @@ fn check_ledger(
             stale.name(),
             stale.placement.cpus
         );
+        findings.push(check.fail(message, REPAIR).with_keys([key(stale)]));
+    }
+    for lost in snapshot.unrecorded()? {
+        let message = format!("{} is running, but the ledger has lost its record", lost.name());
         findings.push(check.fail(message, REPAIR));
     }
     for (at, a) in owners.iter().enumerate() {
@@ -95,13 +119,11 @@ fn check_ledger(
             findings.push(check.fail(message, "restart one of them"));
         }
     }
-    if findings.is_empty() {
-        findings.push(check.ok(format!(
-            "{}, {} reserved",
-            count(all.len(), "container"),
-            owners.len()
-        )));
-    }
+    findings.push(check.ok(format!(
+        "{}, {} reserved",
+        count(all.len(), "container"),
+        owners.len()
+    )));
     Ok(findings)
 }
 
@@ -116,20 +138,20 @@ fn check_placement(container: &Container, desired: &CpuSet, pids: &[u32]) -> Opt
             "{REPAIR}; if this recurs, find what else writes to {}",
             container.claim.cgroup
         );
-        return Some(
-            Check("placement").fail(format!("{title} has CPUs {cpus} instead of {desired}"), fix),
-        );
+        let message = format!("{title} has CPUs {cpus} instead of {desired}");
+        let key = format!("{} {cpus} {desired}", key(&container.claim));
+        return Some(Check("placement").fail(message, fix).with_keys([key]));
     }
     let escaped = pids.iter().copied().chain(container.pid().filter(|_| !pids.is_empty()));
     let escaped =
         BTreeSet::from_iter(escaped.filter(|&pid| !process::allowed_cpus(pid).is_subset(desired)));
     (!escaped.is_empty()).then(|| {
-        let escaped = short_list(escaped.iter().map(u32::to_string));
+        let pids = short_list(escaped.iter().map(u32::to_string));
         let message =
-            format!("{title} has threads that can leave CPUs {desired}, in process {escaped}");
+            format!("{title} has threads that can leave CPUs {desired}, in process {pids}");
         Check("placement")
             .fail(message, "restart it, and find what took them out of its cgroup")
-            .with_key(title)
+            .with_keys([key(&container.claim)])
     })
 }
 
@@ -139,13 +161,16 @@ fn check_shims_respond(
     client: &dyn ShimClient,
 ) -> Result<Option<Finding>> {
     let responses = containers.iter().zip(counters::fetch(containers, client)?);
-    let unresponsive = responses.filter(|(it, counters)| counters.is_none() && it.pid().is_some());
-    let unresponsive = Vec::from_iter(unresponsive.filter_map(|(it, _)| {
+    let is_running =
+        |it: &Container| it.pid().is_some() && it.cgroup.is_populated().unwrap_or(true);
+    let silent = responses.filter(|(it, counters)| counters.is_none() && is_running(it));
+    let silent = Vec::from_iter(silent.filter_map(|(it, _)| {
         Some(format!("{} (shim {})", it.title(), snapshot.shim_of(&it.claim)?))
     }));
-    Ok((!unresponsive.is_empty()).then(|| {
+    Ok((!silent.is_empty()).then(|| {
+        let message = format!("no response for {}", short_list(silent.iter().cloned()));
         let fix = "if the shim is stopped or stuck, restart the container";
-        Check("shims").warn(format!("no response for {}", short_list(unresponsive)), fix)
+        Check("shims").warn(message, fix).with_keys(silent)
     }))
 }
 
@@ -155,6 +180,7 @@ fn check_other_processes(owners: &[&Container], other_processes: &[Process]) -> 
         Vec::from_iter(other_processes.iter().map(|it| (it, process::allowed_cpus(it.pid))));
     let check_reservations = |is_partition: bool| {
         let owners = owners.iter().filter(|owner| owner.claim.terms.partition == is_partition);
+        let keys = owners.clone().map(|owner| key(&owner.claim));
         let cpus: CpuSet = owners.map(|owner| &owner.claim.placement.cpus).sum();
         let mut found = Vec::from_iter(masks.iter().filter(|(_, mask)| mask.intersects(&cpus)));
         // Processes that last ran on those CPUs come first.
@@ -168,9 +194,10 @@ fn check_other_processes(owners: &[&Container], other_processes: &[Process]) -> 
         let check = Check("foreigners");
         (!cpus.is_empty()).then(|| match (found.is_empty(), is_partition) {
             (true, _) => check.ok(format!("no other process can run on CPUs {cpus}")),
-            (false, true) => check.fail(message, REPAIR).with_key(&cpus),
+            (false, true) => check.fail(message, REPAIR).with_keys(keys),
             (false, false) => check
-                .warn(message, "if they matter, use berth.isolation=host or systemd's CPUAffinity"),
+                .warn(message, "if they matter, use berth.isolation=host or systemd's CPUAffinity")
+                .with_keys(keys),
         })
     };
     [true, false].into_iter().filter_map(check_reservations).collect()

@@ -19,14 +19,14 @@ pub struct Finding {
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fix: Option<String>,
-    /// Identifies the finding between two audits, whose messages may differ in detail.
+    /// What it is about. Two audits have found the same thing if their findings share a key.
     #[serde(skip)]
-    pub key: String,
+    pub keys: Vec<String>,
 }
 
 impl Finding {
-    pub fn with_key(self, key: impl Display) -> Self {
-        Self { key: key.to_string(), ..self }
+    pub fn with_keys(self, keys: impl IntoIterator<Item = impl Display>) -> Self {
+        Self { keys: keys.into_iter().map(|key| key.to_string()).collect(), ..self }
     }
 }
 
@@ -36,8 +36,8 @@ pub struct Check(pub &'static str);
 
 impl Check {
     pub fn ok(self, message: impl Display) -> Finding {
-        let (key, message) = (message.to_string(), message.to_string());
-        Finding { check: self.0, status: Status::Ok, message, fix: None, key }
+        let (keys, message) = (vec![message.to_string()], message.to_string());
+        Finding { check: self.0, status: Status::Ok, message, fix: None, keys }
     }
 
     pub fn warn(self, message: impl Display, fix: impl Display) -> Finding {

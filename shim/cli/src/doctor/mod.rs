@@ -1,6 +1,7 @@
 //! `berth doctor`.
 
 mod audit;
+mod confirm;
 mod cri;
 mod docker;
 mod finding;
@@ -9,7 +10,6 @@ mod host;
 mod managers;
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use berth_cgroups::Layout;
@@ -24,17 +24,13 @@ use crate::output::terminal::Palette;
 use crate::output::{print, print_json};
 use crate::shim_client::ShimClient;
 
-/// The audit takes no lock, so it can see a change in progress. A failure counts only if a second
-/// audit, this much later, finds it too.
-const RECHECK_DELAY: Duration = Duration::from_millis(500);
-
 /// Checks the kernel, the container managers, the settings, and the CPU affinity of every thread
 ///
 /// Each finding comes with a fix. The exit status is 1 if a check fails; a warning leaves it 0.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  berth doctor\n  berth doctor --repair")]
 pub struct Arguments {
-    /// First remove stale records, and restore the CPUs of every container and shim
+    /// First rebuild lost records, remove stale ones, and restore the CPUs of every container and shim
     #[arg(long)]
     repair: bool,
     /// Print an array of findings
@@ -75,31 +71,16 @@ fn run_checks(source: &Source, repair: bool, client: &dyn ShimClient) -> Vec<Fin
     {
         findings.push(failed(error.into(), "remove that cause, and repair again"));
     }
-    match audit_twice(&settings, &layout, client) {
-        Ok(audited) => findings.extend(audited),
-        Err(error) => findings.push(failed(error, "make state_dir a directory that root can read")),
-    }
-    findings
-}
-
-fn audit_twice(
-    settings: &Settings,
-    layout: &Layout,
-    client: &dyn ShimClient,
-) -> Result<Vec<Finding>> {
-    let first = audit::check(settings, layout, client)?;
-    if first.iter().all(|finding| finding.status != Status::Fail) {
-        return Ok(first);
-    }
-    std::thread::sleep(RECHECK_DELAY);
-    let confirm = |finding: Finding| match finding.status {
-        Status::Fail if first.iter().all(|earlier| earlier.key != finding.key) => {
-            Check(finding.check)
-                .warn(finding.message, "run berth doctor again; a change may have been in progress")
-        }
-        _ => finding,
+    let audit = || {
+        let audited = audit::check(&settings, &layout, client);
+        let fix = "make state_dir a directory that root can read";
+        audited.unwrap_or_else(|error| vec![failed(error, fix)])
     };
-    Ok(audit::check(settings, layout, client)?.into_iter().map(confirm).collect())
+    let mut audited = confirm::confirmed(audit, std::thread::sleep);
+    let is_unrepaired = findings.iter().any(|finding| finding.check == "ledger");
+    audited.retain(|it| !(is_unrepaired && it.check == "ledger" && it.status == Status::Ok));
+    findings.extend(audited);
+    findings
 }
 
 fn render(findings: &[Finding]) -> String {

@@ -23,7 +23,10 @@ impl Daemon {
             let arguments = line.split_terminator('\0').skip(1).map(str::to_owned).collect();
             Self { process, arguments }
         };
-        process::list().filter(|it| it.name == name && it.is_trusted()).map(describe).collect()
+        // A child of a daemon has its name until it executes another program.
+        let is_daemon =
+            |it: &Process| it.name == name && it.parent_name().is_some_and(|it| it != name);
+        process::list().filter(|it| is_daemon(it) && it.is_trusted()).map(describe).collect()
     }
 
     /// The values of a flag, under any of its names and with any number of dashes.

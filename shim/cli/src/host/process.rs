@@ -35,6 +35,12 @@ pub fn allowed_cpus(pid: u32) -> CpuSet {
 }
 
 impl Process {
+    /// Empty if its parent is outside this PID namespace, and `None` if it has exited itself.
+    pub fn parent_name(&self) -> Option<String> {
+        let parent = ProcStat::read(ProcStat::read(self.pid).ok()??.number(4)?).ok().flatten();
+        Some(parent.map(|parent| parent.name().to_owned()).unwrap_or_default())
+    }
+
     /// The CPUs on which its threads last ran.
     pub fn last_cpus(&self) -> CpuSet {
         let cpu = |tid| {
