@@ -13,7 +13,7 @@ ENGINES := $(or $(BERTH_ENGINES),target/engines)
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core soak soak-guest bench lint install dist image
+.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core soak soak-delegate soak-guest bench lint package install dist image
 
 build:
 	@integration/setup.sh build
@@ -30,7 +30,7 @@ test:
 
 DELEGATE_TESTS = --skip berth_hook::
 # The guest has only cgroup v2, so these also run on the host, with a systemd in their sandbox.
-SYSTEMD_TESTS := a_reload_of_systemd device_rules_under_systemd
+SYSTEMD_TESTS := a_reload_of_systemd device_rules_under_systemd a_frozen_systemd
 test-delegate test-delegate-core:
 	@integration/setup.sh test
 	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e -- $(DELEGATE_TESTS)
@@ -59,14 +59,19 @@ test-guest-core:
 
 # Long runs of the property tests, the fuzzers and the fault injection tests, with a new seed unless
 # BERTH_SEED gives one.
-soak: export BERTH_SOAK := 1
-soak: export BERTH_SEED ?= $(shell date +%s)
+SOAK_TESTS := faults:: exhaustion:: endurance:: ledger:: recovery:: stalls:: held_streams:: late_readers:: \
+	child_cgroups:: reader_that_stalls containers_that_come_and_go generated::
+soak soak-delegate: export BERTH_SOAK := 1
+soak soak-delegate: export BERTH_SEED ?= $(shell date +%s)
 soak:
 	@integration/setup.sh soak
 	$(CARGO) test --locked --workspace --lib
 	integration/fuzz/run.sh
-	$(CARGO) test --locked --workspace --test e2e -- --nocapture --test-threads=1 faults:: exhaustion:: endurance:: \
-		ledger:: recovery:: reader_that_stalls generated::
+	$(CARGO) test --locked --workspace --test e2e -- --nocapture --test-threads=1 $(SOAK_TESTS)
+
+soak-delegate:
+	@integration/setup.sh test
+	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e -- --nocapture --test-threads=1 $(SOAK_TESTS)
 
 # The generated specs alone, on cgroup v2 with systemd.
 soak-guest: export BERTH_SEED ?= $(shell date +%s)
@@ -86,6 +91,11 @@ lint:
 	$(CARGO) check --locked --workspace
 	$(ENGINES)/cargo-deny/bin/cargo-deny --locked check --hide-inclusion-graph bans licenses sources
 	shellcheck .ci/run integration/*.sh integration/*/*.sh
+
+# PACKAGE_FLAGS=--no-verify leaves out the build of each packaged crate.
+package:
+	@integration/setup.sh lint
+	integration/packaging/crates.sh $(PACKAGE_FLAGS)
 
 install: build
 	install -D -t $(DESTDIR)$(PREFIX)/bin target/release/containerd-shim-berth-v2 target/release/berth-hook target/release/berth

@@ -26,6 +26,10 @@ shim=${BERTH_SHIM:-$(built containerd-shim-berth-v2 build --release)}
 cp "$shim" "$(dirname "$shim")"/{berth,berth-hook} "$payload/shim"
 cp "$(built e2e test --no-run --workspace --test e2e)" "$payload/e2e"
 cp "$(built berth-probe build --workspace --bin berth-probe)" "$payload"
+mkdir "$payload/failpoints"
+strip -o "$payload/failpoints/containerd-shim-berth-v2" "${BERTH_FAILPOINT_SHIM:-$(
+    built containerd-shim-berth-v2 build --workspace --bin containerd-shim-berth-v2 --features berth/failpoints
+)}"
 cp -r config/examples "$payload/examples"
 for program in "$engines"/*; do
     case ${program##*/} in
@@ -41,6 +45,7 @@ cat >"$payload/run" <<'END'
 exec >/dev/ttyS1 2>&1
 stty -F /dev/ttyS1 -onlcr
 export BERTH_ENGINES=/payload/engines BERTH_SHIM=/payload/shim/containerd-shim-berth-v2
+export BERTH_FAILPOINT_SHIM=/payload/failpoints/containerd-shim-berth-v2
 export BERTH_EXAMPLES=/payload/examples BERTH_GUEST=1 BERTH_PATIENCE=180 RUST_BACKTRACE=0
 modprobe -a overlay fuse
 echo '127.0.0.1 localhost' >/etc/hosts

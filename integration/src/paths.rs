@@ -41,13 +41,26 @@ pub fn require_guest() -> Result<()> {
 /// up to date first.
 pub fn shim_binary() -> Result<PathBuf> {
     static BUILT: OnceLock<Result<PathBuf, String>> = OnceLock::new();
-    if let Some(path) = std::env::var_os("BERTH_SHIM") {
+    given_or_built("BERTH_SHIM", &BUILT, &["--release"])
+}
+
+/// A shim that has failpoints: `$BERTH_FAILPOINT_SHIM`, or else a debug build with that feature.
+pub fn failpoint_shim_binary() -> Result<PathBuf> {
+    static BUILT: OnceLock<Result<PathBuf, String>> = OnceLock::new();
+    let arguments = ["--workspace", "--bin", SHIM, "--features", "berth/failpoints"];
+    given_or_built("BERTH_FAILPOINT_SHIM", &BUILT, &arguments)
+}
+
+fn given_or_built(
+    variable: &str,
+    built: &OnceLock<Result<PathBuf, String>>,
+    arguments: &[&str],
+) -> Result<PathBuf> {
+    if let Some(path) = std::env::var_os(variable) {
         return Ok(std::path::absolute(path)?);
     }
-    BUILT
-        .get_or_init(|| build().map_err(|error| format!("{error:#}")))
-        .clone()
-        .map_err(|error| anyhow!(error))
+    let built = built.get_or_init(|| build(arguments).map_err(|error| format!("{error:#}")));
+    built.clone().map_err(|error| anyhow!(error))
 }
 
 /// `berth-probe`, which cargo builds beside the running program or one directory above it.
@@ -61,9 +74,9 @@ pub fn probe_binary() -> Option<PathBuf> {
         .find(|path| path.exists())
 }
 
-fn build() -> Result<PathBuf> {
+fn build(arguments: &[&str]) -> Result<PathBuf> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.args(["build", "--release", "--locked", "--message-format=json-render-diagnostics"]);
+    cargo.args(["build", "--locked", "--message-format=json-render-diagnostics"]).args(arguments);
     // cargo sets these variables for a running test. Passing them on would rebuild every crate that
     // depends on them.
     for (name, _) in std::env::vars_os() {
@@ -75,7 +88,7 @@ fn build() -> Result<PathBuf> {
     }
     let output =
         cargo.current_dir(workspace_dir()).stderr(std::process::Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "the release build failed");
+    ensure!(output.status.success(), "the build failed");
     let messages =
         serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
     let mut programs =

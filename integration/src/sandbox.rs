@@ -221,6 +221,12 @@ impl Sandbox {
         process.is_ok_and(|process| pidfd_send_signal(process, Signal::KILL).is_ok())
     }
 
+    /// Signals the sandbox's init from outside. From inside it would take no SIGSTOP.
+    pub fn signal_init(&self, signal: Signal) -> Result<()> {
+        let pid = rustix::process::Pid::from_raw(self.init_pid as i32).context("no init")?;
+        Ok(rustix::process::kill_process(pid, signal)?)
+    }
+
     /// Stops a daemon with the named signal, and waits until it has exited.
     pub fn stop(&self, mut daemon: Daemon, signal: &str) -> Result<()> {
         // It may have been killed already.

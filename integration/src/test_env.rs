@@ -28,6 +28,9 @@ const CONTAINERS_CGROUP: &str = ".*/(berth/[a-z]*|berth-[a-z]*.slice|default)/.*
 /// berth's settings file, in the sandbox.
 pub const SETTINGS: &str = "/run/berth.toml";
 
+/// The directory of the failpoints, in the sandbox.
+const FAILPOINTS: &str = "/run/failpoints";
+
 /// The configuration of a [`TestEnv`].
 #[derive(Debug, Clone, Copy)]
 pub struct Options<'a> {
@@ -47,6 +50,8 @@ pub struct Options<'a> {
     pub wrapper: &'a [&'a str],
     /// Whether containerd and its shims log at debug level.
     pub debug: bool,
+    /// Whether the shim has failpoints, which [`TestEnv::arm`] arms.
+    pub failpoints: bool,
 }
 
 impl Default for Options<'_> {
@@ -63,6 +68,7 @@ impl Default for Options<'_> {
             cri: false,
             wrapper: &[],
             debug: false,
+            failpoints: false,
         }
     }
 }
@@ -107,7 +113,9 @@ impl TestEnv {
     /// Starts one with the given options.
     pub fn with(options: Options<'_>) -> Result<Self> {
         let shim = paths::shim_binary()?;
-        let mut dirs = vec![shim.parent().context("the shim has no directory")?.to_owned()];
+        let with_failpoints = options.failpoints.then(paths::failpoint_shim_binary).transpose()?;
+        let shims = with_failpoints.iter().chain([&shim]);
+        let mut dirs = Vec::from_iter(shims.filter_map(|shim| Some(shim.parent()?.to_owned())));
         let delegate = match options.engine {
             "runc" => Some("runc-1.4"),
             "crun" => Some("crun"),
@@ -125,12 +133,15 @@ impl TestEnv {
             }
         }
         image::unpack(&sandbox)?;
+        std::fs::create_dir(sandbox.path(FAILPOINTS))?;
         sandbox.write("/run/containerd.toml", configuration(&options, &shim)?)?;
 
         let settings = format!("BERTH_CONFIG={SETTINGS}");
-        let launch =
-            [options.wrapper, &["env", &settings, "containerd", "-c", "/run/containerd.toml"]]
-                .concat();
+        let failpoints = format!("BERTH_FAILPOINTS={FAILPOINTS}");
+        let variables = [&*settings, &*failpoints];
+        let variables = &variables[..=usize::from(options.failpoints)];
+        let containerd = ["containerd", "-c", "/run/containerd.toml"];
+        let launch = [options.wrapper, &["env"], variables, &containerd].concat();
         let launch = launch.into_iter().map(str::to_owned).collect();
         let env = Self {
             sandbox,
@@ -223,6 +234,18 @@ impl TestEnv {
     pub fn shim_masks(&self) -> Result<Vec<String>> {
         let masks = self.shims().into_iter().map(|shim| self.mask(shim.pid));
         Ok(masks.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
+    }
+
+    /// Arms a failpoint with `kill`, `stop` or `error`, and forgets all earlier hits.
+    pub fn arm(&self, failpoint: &str, action: &str) -> Result<()> {
+        self.sh(&format!("rm -f {FAILPOINTS}/*; echo {action} >/run/action; mv /run/action {FAILPOINTS}/{failpoint}")).map(drop)
+    }
+
+    /// Waits until a process has reached an armed failpoint, and returns its pid.
+    pub fn await_hit(&self, failpoint: &str) -> Result<u32> {
+        let pid = |file: String| file.strip_prefix(failpoint)?.strip_prefix('.')?.parse().ok();
+        let hit = || self.list(FAILPOINTS).into_iter().find_map(pid);
+        eventually(|| hit().with_context(|| format!("{failpoint} was not reached")))
     }
 
     /// Waits until the log contains `text`.

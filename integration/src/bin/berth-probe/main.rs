@@ -3,6 +3,7 @@
 //! Without arguments, it makes some system calls and prints each result. Otherwise:
 //!
 //! - `group COMMAND...` runs a command in a new process group.
+//! - `hold FD FILE` makes a file, and then holds the lock of the pipe FD until it is killed.
 //! - `observe PATH...` prints how it is confined, and what it finds at each path.
 //! - `observe-and-stay PATH...` then prints `done`, and waits to be killed.
 //! - `hook FILE` appends the same, and the state that it is given, to a file.
@@ -12,8 +13,12 @@
 mod observe;
 
 use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+
+use rustix::pipe::SpliceFlags;
 
 use self::observe::{observe, observe_inside};
 
@@ -25,6 +30,7 @@ fn main() -> io::Result<()> {
         [verb, program, rest @ ..] if verb == "group" => {
             return Err(Command::new(program).args(rest).process_group(0).exec());
         }
+        [verb, fd, file] if verb == "hold" => hold(fd, file)?,
         [verb, paths @ ..] if verb == "observe" => {
             print!("{}{}", observe("", paths), observe_inside());
         }
@@ -42,6 +48,25 @@ fn main() -> io::Result<()> {
         _ => try_calls(),
     }
     Ok(())
+}
+
+/// A splice keeps a pipe locked while it waits for a socket: an idle one, or for stdin a full one.
+fn hold(fd: &str, file: &str) -> io::Result<()> {
+    let (mut socket, _peer) = UnixStream::pair()?;
+    let splice = |from: BorrowedFd<'_>, to: BorrowedFd<'_>| {
+        std::fs::write(file, "")?;
+        Ok(rustix::pipe::splice(from, None, to, None, 4096, SpliceFlags::empty()).map(drop)?)
+    };
+    match fd {
+        "0" => {
+            socket.set_nonblocking(true)?;
+            while socket.write(&[0; 4096]).is_ok() {}
+            socket.set_nonblocking(false)?;
+            splice(io::stdin().as_fd(), socket.as_fd())
+        }
+        "1" => splice(socket.as_fd(), io::stdout().as_fd()),
+        _ => splice(socket.as_fd(), io::stderr().as_fd()),
+    }
 }
 
 /// Makes a system call with one argument that is not a pointer, and zero for the others.

@@ -4,11 +4,13 @@ mod iterations;
 mod processes;
 mod specs;
 mod streams;
+mod waits;
 
 pub use self::iterations::*;
 pub use self::processes::*;
 pub use self::specs::*;
 pub use self::streams::*;
+pub use self::waits::*;
 
 #[track_caller]
 pub fn assert_contains(text: &str, part: &str) {
