@@ -4,6 +4,7 @@
 //! The arguments name the parts to run; without any, all run.
 
 mod allocator;
+mod burst;
 mod chart;
 mod cost;
 mod measure;
@@ -15,9 +16,10 @@ use anyhow::{Result, bail};
 
 type Part = (&'static str, fn() -> Result<String>);
 
-const PARTS: [Part; 7] = [
+const PARTS: [Part; 8] = [
     ("cost", cost::run),
     ("scale", scale::run),
+    ("burst", burst::run),
     ("choice", allocator::choice),
     ("crowd", allocator::crowd),
     ("fifo", output::fifo),

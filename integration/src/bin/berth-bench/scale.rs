@@ -65,9 +65,11 @@ fn pass() -> Result<Vec<[f64; 4]>> {
 }
 
 fn shims_nanoseconds(env: &TestEnv) -> Result<u64> {
-    let time = |pid: u32| {
-        let statistics = env.read(format!("/proc/{pid}/schedstat"))?;
+    let time = |pid: u32, thread: String| {
+        let statistics = env.read(format!("/proc/{pid}/task/{thread}/schedstat"))?;
         Ok(statistics.split(' ').next().unwrap_or_default().parse::<u64>()?)
     };
-    env.shim_processes().iter().map(|shim| time(shim.pid)).sum()
+    let threads =
+        |pid| env.list(format!("/proc/{pid}/task")).into_iter().map(move |it| time(pid, it));
+    env.shim_processes().iter().flat_map(|shim| threads(shim.pid)).sum()
 }
