@@ -31,6 +31,8 @@ pub use crate::settings::{Cgroups, Engine, LogFormat, LogTo, Logs, Source, WhenF
 use crate::text::Quoted;
 use crate::{request, settings};
 
+const TOO_NEW: &str = "this program uses an API that is older than the key";
+
 /// [`settings::Settings`] without its `[logs]` table.
 #[deprecated(note = "use berth_config::settings::Settings")]
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -43,14 +45,14 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// See [`settings::Settings::load`].
+    /// [`settings::Settings::load`] without `config.d`, which may have keys that this type lacks.
     pub fn load(source: &Source) -> Result<Self, SettingsError> {
-        settings::Settings::load(source)?.try_into()
+        settings::Settings::load_main(source)?.try_into()
     }
 
     /// Like [`load`](Self::load), and also returns the `[logs]` table.
     pub fn load_with_logs(source: &Source) -> Result<(Self, Logs), SettingsError> {
-        let current = settings::Settings::load(source)?;
+        let current = settings::Settings::load_main(source)?;
         let logs = current.logs.clone();
         Ok((current.try_into()?, logs))
     }
@@ -109,7 +111,16 @@ impl From<Cores> for settings::Cores {
     fn from(frozen: Cores) -> Self {
         let Cores { system, share_system, allow_host_isolation, max_per_container, max_reserved } =
             frozen;
-        Self { system, share_system, allow_host_isolation, max_per_container, max_reserved }
+        let Self { hold_for, wait, .. } = Self::default();
+        Self {
+            system,
+            share_system,
+            allow_host_isolation,
+            max_per_container,
+            max_reserved,
+            hold_for,
+            wait,
+        }
     }
 }
 
@@ -123,7 +134,14 @@ impl TryFrom<settings::Cores> for Cores {
             allow_host_isolation,
             max_per_container,
             max_reserved,
+            hold_for,
+            wait,
         } = current;
+        let default = settings::Cores::default();
+        if (hold_for, wait) != (default.hold_for, default.wait) {
+            let origin = "cores.hold_for and cores.wait".to_owned();
+            return Err(SettingsError::Invalid { origin, problem: TOO_NEW.to_owned() });
+        }
         Ok(Self { system, share_system, allow_host_isolation, max_per_container, max_reserved })
     }
 }
@@ -211,6 +229,8 @@ impl From<Request> for request::Request {
             smt: frozen.smt,
             numa: frozen.numa,
             isolation: frozen.isolation.into(),
+            hold: None,
+            cores_full: request::CoresFull::default(),
             cgroup_parent: frozen.cgroup_parent,
             exec_cpus: frozen.exec_cpus.into(),
             exec_oom: frozen.exec_oom,
@@ -230,12 +250,21 @@ impl TryFrom<request::Request> for Request {
             smt,
             numa,
             isolation,
+            hold,
+            cores_full,
             cgroup_parent,
             exec_cpus,
             exec_oom,
             log,
             log_full,
         } = current;
+        let too_new =
+            |key, value: &str| request::RequestError::bad_value(key, value, TOO_NEW.into());
+        if let Some(name) = hold {
+            return Err(too_new("berth.hold", &name).into());
+        } else if cores_full != request::CoresFull::default() {
+            return Err(too_new("berth.cores-full", &cores_full.to_string()).into());
+        }
         Ok(Self {
             reservation,
             reservation_is_targeted,

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -18,6 +19,15 @@ pub(crate) fn optional_absolute_path<'de, D: Deserializer<'de>>(
     input: D,
 ) -> Result<Option<PathBuf>, D::Error> {
     absolute_path(input).map(Some)
+}
+
+/// A time with its units, of at most a year.
+pub(crate) fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    const MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+    // `humantime` reads `M` as months, but whoever types it most likely means minutes.
+    let text = input.deserialize_any(StringOrInteger)?.trim().to_lowercase();
+    let time = humantime::parse_duration(&text).ok().filter(|time| *time <= MAX);
+    time.ok_or_else(|| D::Error::custom("give a time of up to 365d with its unit, such as \"30s\""))
 }
 
 /// Accepts a string, or an integer as if it had been quoted.

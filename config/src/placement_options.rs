@@ -1,5 +1,7 @@
 //! Options for choosing and isolating a reservation's CPUs.
 
+use serde::{Deserialize, Serialize};
+
 use crate::keyword::{impl_keywords, nearest, parse_keyword};
 
 /// Linux has at most this many NUMA nodes.
@@ -18,7 +20,8 @@ pub enum Smt {
 }
 
 /// `berth.numa`: which NUMA nodes a reservation's CPUs come from.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Numa {
     /// As few nodes as possible. Memory is not bound.
     #[default]
@@ -42,6 +45,19 @@ pub enum Isolation {
     Host,
 }
 
+/// `berth.cores-full`: what becomes of a container for which too few CPUs are free.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CoresFull {
+    /// Its create fails.
+    #[default]
+    Fail,
+    /// Its create waits for them, up to the setting `cores.wait`.
+    Wait,
+    /// It starts without a reservation.
+    Share,
+}
+
 impl std::fmt::Display for Numa {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
@@ -54,6 +70,7 @@ impl std::fmt::Display for Numa {
 }
 
 impl_keywords!(Smt { "pack" => Pack, "whole" => Whole, "off" => Off });
+impl_keywords!(CoresFull { "fail" => Fail, "wait" => Wait, "share" => Share });
 impl_keywords!(Isolation { "containers" => Containers, "host" => Host });
 
 impl Numa {

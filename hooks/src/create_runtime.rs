@@ -67,7 +67,7 @@ fn place(ledger: &mut Ledger<'_>, settings: &Settings, container: &Container<'_>
     if claim.is_reserved() {
         affinity::expect(state.pid, &claim.own_cpus())?;
     }
-    Ok(())
+    Ok(ledger.confirm_hold(&claim)?)
 }
 
 fn new_claim(
@@ -78,7 +78,7 @@ fn new_claim(
     let Container { state, spec, cgroups } = container;
     let cgroup = cgroups.cgroup();
     let container = ContainerRef::new(stage::namespace(spec), &state.id, &state.bundle);
-    let plan = Plan::new(settings, container, spec)?;
+    let plan = Plan::for_create(settings, container, spec)?;
     ensure!(
         plan.request.cgroup_parent.is_none()
             || plan.location.path.parent() == cgroup.path().parent(),
@@ -86,7 +86,7 @@ fn new_claim(
         cgroup.path()
     );
     ledger.check_unclaimed(cgroup.path())?;
-    let mut claim = ledger.decide(settings, container, &plan, cgroup)?;
+    let mut claim = ledger.decide_or_wait(settings, container, &plan, cgroup)?;
     claim.creator = ProcessId::of(state.pid)?;
     ledger.commit_claim(&claim, |cpus| {
         cgroup.enable_cpuset()?;

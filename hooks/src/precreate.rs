@@ -25,7 +25,7 @@ pub fn run(
     }
     let id = id_of(&spec)?;
     let container = ContainerRef::new(stage::namespace(&spec), &id, Path::new(""));
-    let plan = Plan::new(settings, container, &spec)?;
+    let plan = Plan::for_create(settings, container, &spec)?;
     let layout = Layout::detect()?;
     let cgroup = plan.cgroup_in(&layout);
 
@@ -38,7 +38,7 @@ pub fn run(
         ledger.release(cgroup.path(), &earlier.bundle)?;
     }
     ledger.check_unused(cgroup.path())?;
-    let mut claim = ledger.decide(settings, container, &plan, &cgroup)?;
+    let mut claim = ledger.decide_or_wait(settings, container, &plan, &cgroup)?;
     // The spec's own parent may not be ready for children, as under `podman --cgroups=split`.
     let creates_cgroup = !cgroup.is_scope() && plan.location.in_spec != spec.cgroups_path();
     claim.terms.lease = Some(Lease::starting_now(lease, creates_cgroup));

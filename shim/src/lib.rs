@@ -3,7 +3,7 @@
 //! The shim's binary plays three parts:
 //!
 //! - containerd runs it as a [`command`], which forks the server.
-//! - The server answers `rpc` calls on one thread, and keeps the state of each `task`.
+//! - The server answers `rpc` calls on its event loop, and keeps the state of each `task`.
 //! - Whatever could block, or would change the process, runs in a `worker`. `worker/create.rs` is
 //!   the whole of a create.
 

@@ -79,6 +79,8 @@ fn of_ledger(error: &berth_ledger::Error) -> Option<Code> {
         E::CgroupInUse(_) | E::NotRecorded(_) => Some(Code::FailedPrecondition),
         E::CorruptRecord { .. } => Some(Code::FailedPrecondition),
         E::Refused(refusal) => Some(of_refusal(&refusal.reason)),
+        E::WaitTimedOut { .. } => Some(Code::ResourceExhausted),
+        E::HoldInUse { .. } | E::NotResizable(_) => Some(Code::FailedPrecondition),
         E::Cgroup(error) => of_cgroups(error),
         _ => None,
     }
@@ -87,17 +89,9 @@ fn of_ledger(error: &berth_ledger::Error) -> Option<Code> {
 /// A request is invalid if this host would refuse it even with no other container.
 fn of_refusal(reason: &Reason) -> Code {
     match reason {
-        Reason::Unusable { .. }
-        | Reason::AboveContainerLimit { .. }
-        | Reason::AboveRequest { .. }
-        | Reason::AboveAdoption { .. }
-        | Reason::Siblings { .. }
-        | Reason::WrongNodes { .. }
-        | Reason::Uneven { .. }
-        | Reason::NoSuchNode { .. }
-        | Reason::NoMemory { .. } => Code::InvalidArgument,
+        _ if reason.is_shortage() => Code::ResourceExhausted,
         Reason::Immovable { .. } | Reason::MemoryIsBound { .. } => Code::FailedPrecondition,
-        _ => Code::ResourceExhausted,
+        _ => Code::InvalidArgument,
     }
 }
 

@@ -16,6 +16,7 @@ use crate::status::{Code, Status};
 /// |---|---|---|
 /// | `Lease` | a container's id | Keeps a pod's server alive until that container's `Create`. |
 /// | `Account` | a container's id | Returns its counters, as JSON. |
+/// | `Resize` | JSON: an id, and the keys of `berth resize` | Changes its reservation. |
 /// | `Ping` | none | Has the server look for abandoned containers, after a `delete` command. |
 pub const BERTH_SERVICE: &str = "berth.Shim";
 

@@ -3,11 +3,12 @@
 
 use super::error::RequestError;
 use super::exec::{ExecCpus, ExecOom};
+use super::hold::parse_hold;
 use super::reservation::{Reservation, parse_cores, parse_cpuset};
 use crate::cgroup_path::CgroupPath;
 use crate::keyword::nearest;
 use crate::logs::{LogTo, WhenFull};
-use crate::placement_options::{Isolation, Numa, Smt};
+use crate::placement_options::{CoresFull, Isolation, Numa, Smt};
 use crate::text::Quoted;
 
 const PREFIX: &str = "berth.";
@@ -19,6 +20,8 @@ pub const KEYS: &[&str] = &[
     "berth.smt",
     "berth.numa",
     "berth.isolation",
+    "berth.hold",
+    "berth.cores-full",
     "berth.cgroup-parent",
     "berth.exec-cpus",
     "berth.exec-oom",
@@ -40,6 +43,10 @@ pub struct Request {
     pub numa: Numa,
     /// `berth.isolation`.
     pub isolation: Isolation,
+    /// `berth.hold`.
+    pub hold: Option<String>,
+    /// `berth.cores-full`.
+    pub cores_full: CoresFull,
     /// `berth.cgroup-parent`.
     pub cgroup_parent: Option<CgroupPath>,
     /// `berth.exec-cpus`.
@@ -112,6 +119,8 @@ impl Request {
             ("berth.smt", self.smt != Smt::default()),
             ("berth.numa", self.numa != Numa::default()),
             ("berth.isolation", self.isolation != Isolation::default()),
+            ("berth.hold", self.hold.is_some()),
+            ("berth.cores-full", self.cores_full != CoresFull::default()),
         ];
         keys.into_iter().find(|&(_, is_given)| is_given).map(|(key, _)| key)
     }
@@ -133,6 +142,8 @@ impl Request {
             "berth.smt" => self.smt = text.parse().map_err(bad)?,
             "berth.numa" => self.numa = Numa::parse(text).map_err(bad)?,
             "berth.isolation" => self.isolation = text.parse().map_err(bad)?,
+            "berth.hold" => self.hold = Some(parse_hold(text).map_err(bad)?),
+            "berth.cores-full" => self.cores_full = text.parse().map_err(bad)?,
             "berth.log" => self.log = Some(text.parse().map_err(bad)?),
             "berth.log-full" => self.log_full = Some(text.parse().map_err(bad)?),
             name => {
@@ -207,6 +218,10 @@ mod tests {
             ("berth.cgroup-parent", "/a/../b", "must not contain .."),
             ("berth.exec-oom", "equl", "nearest valid value is equal"),
             ("berth.isolation", "hots", "nearest valid value is host"),
+            ("berth.hold", "", "give a name"),
+            ("berth.hold", "shop/cache", "give a name"),
+            ("berth.hold", "..", "give a name"),
+            ("berth.cores-full", "shared", "nearest valid value is share"),
             ("berth.log", "files", "nearest valid value is file"),
             ("berth.smt", "of", "nearest valid value is off"),
             ("berth.numa", "required", "nearest valid value is require"),

@@ -3,12 +3,15 @@
 mod annotations;
 mod error;
 mod exec;
+mod hold;
 mod nomad_meta;
 mod reservation;
+mod resize;
 
 pub use annotations::{KEYS, Request, Scope};
 pub use error::RequestError;
 pub use exec::{ExecCpus, ExecOom};
 pub use reservation::Reservation;
+pub use resize::Resize;
 
-pub use crate::placement_options::{Isolation, Numa, Smt};
+pub use crate::placement_options::{CoresFull, Isolation, Numa, Smt};

@@ -7,7 +7,8 @@ use crate::keyword::nearest;
 
 const VARIABLE_PREFIX: &str = "NOMAD_META_";
 /// Nomad chooses a task's CPUs itself, so these have no `meta` key.
-const UNSUPPORTED_KEYS: [&str; 4] = ["berth.cores", "berth.cpuset", "berth.smt", "berth.numa"];
+const UNSUPPORTED_KEYS: [&str; 6] =
+    ["berth.cores", "berth.cpuset", "berth.smt", "berth.numa", "berth.hold", "berth.cores-full"];
 
 impl Request {
     /// [`parse`](Self::parse) for a Nomad task, with the `NAME=VALUE` entries of its environment.
@@ -73,6 +74,8 @@ mod tests {
     fn an_error_names_the_key_as_the_job_wrote_it() {
         for (entry, message) in [
             ("NOMAD_META_berth_cores=2", "ask it with resources.cores"),
+            ("NOMAD_META_berth_hold=a", "ask it with resources.cores"),
+            ("NOMAD_META_berth_cores_full=wait", "ask it with resources.cores"),
             ("NOMAD_META_berth_exec_cpu=first", "the nearest valid meta key is berth_exec_cpus"),
             ("NOMAD_META_berth_log=files", r#""NOMAD_META_berth_log" = "files": the nearest"#),
         ] {

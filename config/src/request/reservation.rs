@@ -2,10 +2,13 @@
 
 use std::num::NonZeroU32;
 
+use serde::{Deserialize, Serialize};
+
 use crate::cpu_set::CpuSet;
 
 /// The CPUs that a container requests for its exclusive use.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Reservation {
     /// This many, chosen by berth.
     Count(NonZeroU32),

@@ -1,8 +1,11 @@
 //! The operator's settings for a host. Start at [`Settings::load`].
 
+mod document;
 mod error;
 mod load;
 mod source;
+#[cfg(test)]
+mod tests;
 mod values;
 
 pub use error::SettingsError;

@@ -1,12 +1,14 @@
 //! The settings and their defaults.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use crate::cgroup_path::CgroupPath;
 use crate::cpu_set::CpuSet;
+use crate::deserialize::duration;
 use crate::logs::Logs;
 
 /// Validated settings. [`Default`] gives the values that apply when there is no file.
@@ -53,6 +55,12 @@ pub struct Cores {
     pub max_per_container: Option<usize>,
     /// The most CPUs reserved at one time.
     pub max_reserved: Option<usize>,
+    /// How long `berth.hold` keeps CPUs after their last container has ended. Zero turns holds off.
+    #[serde(deserialize_with = "duration")]
+    pub hold_for: Duration,
+    /// How long a create waits under `berth.cores-full=wait`.
+    #[serde(deserialize_with = "duration")]
+    pub wait: Duration,
 }
 
 /// Where containers' cgroups go.
@@ -103,6 +111,8 @@ impl Default for Cores {
             allow_host_isolation: false,
             max_per_container: None,
             max_reserved: None,
+            hold_for: Duration::from_secs(600),
+            wait: Duration::from_secs(30),
         }
     }
 }

@@ -2,11 +2,15 @@
 
 use berth_cgroups::{Cgroup, ScopeStart};
 use berth_config::CpuSet;
+use berth_config::request::CoresFull;
 use berth_config::settings::Settings;
+use berth_sys::describe;
 
 use crate::claim::Claim;
 use crate::decision;
+use crate::demand::Demand;
 use crate::error::Error;
+use crate::events::record_refusal;
 use crate::ledger::Ledger;
 use crate::plan::{ContainerRef, Plan};
 use crate::spec::RawSpec;
@@ -20,8 +24,44 @@ impl Ledger<'_> {
         plan: &Plan,
         cgroup: &Cgroup,
     ) -> Result<Claim, Error> {
-        let claim = decision::decide(&self.claims, settings, container, plan, cgroup);
+        let claim = decision::decide(&self.claims, settings, container, plan, cgroup, None);
         self.remove_stale_pooled().and(claim)
+    }
+
+    /// [`decide`](Self::decide) for a container that is being created. Under `berth.cores-full=wait`
+    /// this waits for CPUs, without the lock. A refusal becomes an event.
+    pub fn decide_or_wait(
+        &mut self,
+        settings: &Settings,
+        container: ContainerRef<'_>,
+        plan: &Plan,
+        cgroup: &Cgroup,
+    ) -> Result<Claim, Error> {
+        let fits = |ledger: &Self| {
+            let demand = Demand::new(&ledger.claims, plan, cgroup)?;
+            decision::fits_empty_host(&ledger.claims, &settings.cores, &demand)
+        };
+        let decided = match self.decide(settings, container, plan, cgroup) {
+            Err(Error::Refused(refusal))
+                if plan.may_wait() && refusal.reason.is_shortage() && fits(self)? =>
+            {
+                log::info!("{} waits for CPUs: {refusal}", container.id);
+                self.wait_for_cpus(settings, container, plan, cgroup)
+            }
+            decided => decided,
+        };
+        let reason = match &decided {
+            Ok(claim) if plan.request.cores_full == CoresFull::Share && plan.unmet.is_none() => {
+                claim.terms.unmet.as_ref().map(|unmet| format!("{unmet}; it starts shared"))
+            }
+            Err(error) if error.is_refusal() => Some(describe(error)),
+            _ => None,
+        };
+        if let Some(reason) = reason {
+            let ContainerRef { namespace, id, .. } = container;
+            record_refusal(settings, namespace, id, plan.user_name.as_deref(), &reason);
+        }
+        decided
     }
 
     /// Chooses the container's CPUs, clears them if it reserves them, creates `cgroup` with that
@@ -38,9 +78,21 @@ impl Ledger<'_> {
         scope_start: Option<&ScopeStart>,
         spec: &mut RawSpec,
     ) -> Result<(Claim, CpuSet), Error> {
-        let claim = self.decide(settings, container, plan, cgroup)?;
-        let cpus = self.commit_claim(&claim, |cpus| cgroup.create(cpus, scope_start))?;
-        plan.inject(spec, &claim, &cpus)?;
+        let claim = self.decide_or_wait(settings, container, plan, cgroup)?;
+        let cpus = self.admit_claim(&claim, plan, cgroup, scope_start, spec)?;
         Ok((claim, cpus))
+    }
+
+    /// The rest of [`admit`](Self::admit), for a claim that has just been decided.
+    pub fn admit_claim(
+        &mut self,
+        claim: &Claim,
+        plan: &Plan,
+        cgroup: &Cgroup,
+        scope_start: Option<&ScopeStart>,
+        spec: &mut RawSpec,
+    ) -> Result<CpuSet, Error> {
+        let cpus = self.commit_claim(claim, |cpus| cgroup.create(cpus, scope_start))?;
+        plan.inject(spec, claim, &cpus).map(|()| cpus)
     }
 }

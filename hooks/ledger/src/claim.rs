@@ -4,12 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use berth_cgroups::{Cgroup, Driver, Layout};
+use berth_config::request::Resize;
 use berth_config::{CgroupPath, CpuSet};
 use berth_placement::{Class, PlacedContainer, Placement};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use crate::hold_name::{HoldName, HoldTerms};
 use crate::process_id::ProcessId;
+use crate::title::title;
 
 /// One container's record. Readers ignore fields that they do not know.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +39,12 @@ pub struct Claim {
     /// What only some claims have.
     #[serde(default, skip_serializing_if = "is_default")]
     pub terms: Terms,
+    /// The name by which users knew the container at its create.
+    #[serde(default, rename = "name", skip_serializing_if = "is_default")]
+    pub user_name: Option<String>,
+    /// Where the events of a reservation go: `logs.dir`, as it was at the create.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub log_dir: Option<PathBuf>,
 }
 
 /// The optional parts of a claim.
@@ -65,9 +74,31 @@ pub struct Terms {
     /// Set until a runtime has created the container.
     #[serde(skip_serializing_if = "is_default")]
     pub lease: Option<Lease>,
+    /// `berth.hold`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hold: Option<HoldTerms>,
+    /// Why it has no reservation, though it asked for one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unmet: Option<String>,
+    /// The keys that `berth resize` has given it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resized: Resize,
+    /// Set on the temporary claim that has a container's old and new CPUs while it moves.
+    #[serde(skip_serializing_if = "is_default")]
+    pub moving: Option<Moving>,
 }
 
-/// The time for which a claim waits for its container, in milliseconds since boot.
+/// Who moves which container.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Moving {
+    /// The container's claim before the move.
+    pub from: Box<Claim>,
+    /// The process that keeps the temporary claim alive.
+    pub by: ProcessId,
+}
+
+/// A time that runs out: for a claim to get its container, or of a hold or a wait. It is in milliseconds since boot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
     from: u64,
@@ -91,12 +122,55 @@ impl Claim {
         creator: ProcessId,
     ) -> Self {
         let (version, terms) = (Self::VERSION, Terms::default());
-        Self { version, namespace, id, bundle, cgroup, driver, placement, creator, terms }
+        Self {
+            version,
+            namespace,
+            id,
+            bundle,
+            cgroup,
+            driver,
+            placement,
+            creator,
+            terms,
+            user_name: None,
+            log_dir: None,
+        }
+    }
+
+    /// The name of its hold.
+    pub fn hold(&self) -> Option<&HoldName> {
+        self.terms.hold.as_ref().map(|hold| &hold.name)
+    }
+
+    /// Whether it is the temporary claim for a move of `other`.
+    pub(crate) fn moves(&self, other: &Self) -> bool {
+        self.terms.moving.as_ref().is_some_and(|moving| moving.from.cgroup == other.cgroup)
+    }
+
+    /// Whether both are reservations of different containers, with some CPU in common.
+    pub fn shares_cpus_with(&self, other: &Self) -> bool {
+        let is_same = self.cgroup == other.cgroup || self.moves(other) || other.moves(self);
+        let are_reserved = self.is_reserved() && other.is_reserved();
+        are_reserved && !is_same && self.placement.cpus.intersects(&other.placement.cpus)
+    }
+
+    /// Whether one kubelet, or one Nomad client, has chosen the CPUs of both.
+    pub fn has_same_allocator(&self, other: &Self) -> bool {
+        other.is_adopted_from(&self.namespace, self.terms.in_pod) && self.terms.adopted.is_some()
+    }
+
+    pub(crate) fn is_adopted_from(&self, namespace: &str, in_pod: bool) -> bool {
+        self.terms.adopted.is_some() && (&*self.namespace, self.terms.in_pod) == (namespace, in_pod)
     }
 
     /// Whether its CPUs are its own.
     pub fn is_reserved(&self) -> bool {
         self.placement.class == Class::Reserved
+    }
+
+    /// The CPUs that it has reserved, idle siblings included.
+    pub fn reserved_cpus(&self) -> CpuSet {
+        if self.is_reserved() { self.placement.cpus.clone() } else { CpuSet::default() }
     }
 
     /// The CPUs that a reserved container runs on.
@@ -111,7 +185,11 @@ impl Claim {
 
     /// What to call it in a message.
     pub fn name(&self) -> String {
-        format!("{}/{}", self.namespace, self.id).escape_debug().to_string()
+        let title = match &self.user_name {
+            Some(name) => title(&self.namespace, &self.id, Some(name)),
+            None => format!("{}/{}", self.namespace, self.id),
+        };
+        title.escape_debug().to_string()
     }
 
     /// The container as placement sees it.
@@ -131,6 +209,17 @@ impl Lease {
     pub(crate) fn is_running(self) -> bool {
         (self.from..self.until).contains(&now())
     }
+
+    /// How long it still runs.
+    pub(crate) fn remaining(self) -> Duration {
+        Duration::from_millis(if self.is_running() { self.until.saturating_sub(now()) } else { 0 })
+    }
+}
+
+/// A name for a new file that sorts after those made before it, whatever the wall clock does.
+pub(crate) fn sequential_file_name() -> String {
+    let time = clock_gettime(ClockId::Boottime);
+    format!("{:012}{:09}.{}.json", time.tv_sec, time.tv_nsec, std::process::id())
 }
 
 fn now() -> u64 {

@@ -8,6 +8,7 @@ use berth_placement::{Class, PlacedContainer, Placement};
 use crate::claim::Claim;
 use crate::corrupt_records;
 use crate::error::Error;
+use crate::holds::{self, Hold};
 use crate::host::Host;
 use crate::store::{CorruptRecord, Folder, Store};
 
@@ -86,6 +87,22 @@ impl<'a> Claims<'a> {
     /// The reservations, then the others.
     pub fn all(&self) -> Result<Vec<Claim>, Error> {
         Ok([&self.reserved[..], &self.pool()?.live].concat())
+    }
+
+    /// The claims of containers: all but the temporary ones of moves.
+    pub fn of_containers(&self) -> Result<Vec<Claim>, Error> {
+        Ok(self.all()?.into_iter().filter(|claim| claim.terms.moving.is_none()).collect())
+    }
+
+    /// The holds that no container uses.
+    pub fn idle_holds(&self) -> Result<Vec<Hold>, Error> {
+        let holds = holds::review(&self.store, &self.reserved, &[])?.into_iter();
+        Ok(holds.filter(|(_, state)| state.is_idle()).map(|(hold, _)| hold).collect())
+    }
+
+    /// The other reservations that have some of the CPUs of `claim`.
+    pub fn sharing_with(&self, claim: &Claim) -> Vec<&Claim> {
+        self.reserved.iter().filter(|other| other.shares_cpus_with(claim)).collect()
     }
 
     /// The reservations as placement sees them, unreadable ones included.

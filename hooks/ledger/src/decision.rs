@@ -1,120 +1,240 @@
-//! Turning a plan into a claim, given the live claims and the host's topology.
+//! Turning a plan into a claim, given the live claims, the holds, the waiters and the host's topology.
 
 use berth_cgroups::Cgroup;
-use berth_config::request::{Isolation, Request, Reservation};
-use berth_config::settings::Settings;
+use berth_config::plain;
+use berth_config::request::{CoresFull, Isolation};
+use berth_config::settings::{Cores, Settings};
 use berth_placement::{
-    Allocation, Constraints, CpuRequest, Locality, Placement, Reason, Refusal, Topology, allocate,
-    system_cpus,
+    Allocation, Constraints, CpuRequest, Held, Locality, PlacedContainer, Placement, Reason,
+    Topology, Waiter, allocate, kept_for_waiters, system_cpus,
 };
 
 use crate::claim::{Claim, Terms};
 use crate::claims::Claims;
+use crate::demand::Demand;
 use crate::error::Error;
+use crate::holds::Hold;
 use crate::plan::{ContainerRef, Plan};
-use crate::pool;
 use crate::process_id::ProcessId;
+use crate::{pool, waiters};
 
 /// The claim that a container would get now, with the caller as its creator. Changes nothing.
+/// `current` is the claim that it has, if it is being resized.
 pub fn decide(
     claims: &Claims<'_>,
     settings: &Settings,
     container: ContainerRef<'_>,
     plan: &Plan,
     cgroup: &Cgroup,
+    current: Option<&Claim>,
 ) -> Result<Claim, Error> {
-    let adopted = plan.pinned.clone().filter(|_| plan.is_adopted).map(Reservation::Exact);
-    let request = CpuRequest {
-        reservation: adopted.or_else(|| plan.request.reservation.clone()),
-        pinned: plan.pinned.clone(),
-        within: claims.cpus_below_parent(cgroup.path())?,
-    };
-    // An annotation for a whole pod leaves out the containers that request too few CPUs for it.
-    let is_optional = !plan.request.reservation_is_targeted && !plan.is_adopted;
-    let reserved =
-        request.reservation.as_ref().map(|_| reserve(claims, settings, plan, cgroup, &request));
-    let reserved = match reserved {
-        Some(Err(Error::Refused(Refusal {
-            reason: reason @ Reason::AboveRequest { .. }, ..
-        }))) if is_optional => {
-            log::info!("{} reserves no CPUs: {reason}", container.id);
-            None
+    let demand = Demand::new(claims, plan, cgroup)?;
+    let reserve = || {
+        if plan.request.isolation == Isolation::Host {
+            cgroup.check_partition_support()?;
         }
-        reserved => reserved.transpose()?,
+        Chooser::new(claims, &settings.cores)?.reserve(container, plan, &demand, current)
     };
+    let (mut reserved, mut unmet) = (None, plan.unmet.clone());
+    match demand.request.reservation.as_ref().map(|_| reserve()).transpose() {
+        Err(Error::Refused(refusal)) if may_go_without(plan, &refusal.reason) => {
+            log::warn!("{} starts without reserved CPUs: {refusal}", container.id);
+            unmet = Some(refusal.to_string());
+        }
+        result => reserved = result?,
+    }
     let (placement, terms) = match reserved {
         Some(reserved) => reserved,
-        None => (
-            share(claims, settings, CpuRequest { reservation: None, ..request })?,
-            Terms::default(),
-        ),
+        None => {
+            let request = CpuRequest { reservation: None, ..demand.request };
+            (
+                share(claims, &settings.cores, &request, current)?,
+                Terms { unmet, ..Terms::default() },
+            )
+        }
     };
-    Ok(Claim {
-        version: Claim::VERSION,
-        namespace: container.namespace.to_owned(),
-        id: container.id.to_owned(),
-        bundle: container.bundle.to_owned(),
-        cgroup: cgroup.path().clone(),
-        driver: cgroup.driver(),
+    let ContainerRef { namespace, id, bundle, .. } = container;
+    let mut claim = Claim::new(
+        namespace.to_owned(),
+        id.to_owned(),
+        bundle.to_owned(),
+        cgroup.path().clone(),
+        cgroup.driver(),
         placement,
-        creator: ProcessId::current()?,
-        terms,
-    })
+        ProcessId::current()?,
+    );
+    claim.log_dir = claim.is_reserved().then(|| settings.logs.dir.clone());
+    Ok(Claim { terms, user_name: plan.user_name.clone(), ..claim })
+}
+
+/// Whether `demand` would be met if the host had no other container.
+pub fn fits_empty_host(claims: &Claims<'_>, cores: &Cores, demand: &Demand) -> Result<bool, Error> {
+    Ok(Chooser::new(claims, cores)?.allocate(&[], &demand.request, &demand.constraints).is_ok())
+}
+
+fn may_go_without(plan: &Plan, reason: &Reason) -> bool {
+    // An annotation for a whole pod leaves out the containers that request too few CPUs for it.
+    let is_pods = !plan.request.reservation_is_targeted && !plan.is_adopted;
+    (is_pods && matches!(reason, Reason::AboveRequest { .. }))
+        || (plan.request.cores_full == CoresFull::Share && reason.is_shortage())
 }
 
 /// Places a pinned or shared container.
-fn share(
+pub fn share(
     claims: &Claims<'_>,
-    settings: &Settings,
-    request: CpuRequest,
+    cores: &Cores,
+    request: &CpuRequest,
+    current: Option<&Claim>,
 ) -> Result<Placement, Error> {
     let mut constraints = Constraints::default();
     // kubelet or Nomad may have left the pool empty, and then expects the container to start.
     constraints.may_fall_back = claims.reserved.iter().any(|claim| claim.terms.adopted.is_some());
+    constraints.held = idle_holds(claims, cores)?.iter().map(Hold::held).collect();
+    let mut others = claims.reservations();
+    others.retain(|other| current.is_none_or(|current| *other != current.placed()));
     let (topology, flat) = (Topology::read_outline()?, Locality::default());
-    let others = claims.reservations();
-    Ok(allocate(&topology, &flat, &settings.cores, &others, &request, &constraints)?.placement)
+    Ok(allocate(&topology, &flat, cores, &others, request, &constraints)?.placement)
 }
 
-fn reserve(
-    claims: &Claims<'_>,
-    settings: &Settings,
-    plan: &Plan,
-    cgroup: &Cgroup,
-    request: &CpuRequest,
-) -> Result<(Placement, Terms), Error> {
-    let Plan { request: Request { smt, numa, isolation, .. }, requested, is_adopted, .. } = *plan;
-    let partition = isolation == Isolation::Host;
-    if partition {
-        cgroup.check_partition_support()?;
-    }
-    let of_parent = if numa.binds_memory() { cgroup.mems_of_parent()? } else { None };
-    let mut constraints = Constraints::default();
-    constraints.smt = smt;
-    constraints.numa = numa;
-    constraints.mems = of_parent.into_iter().chain(plan.mems.clone()).reduce(|a, b| &a & &b);
-    constraints.requested = requested;
-    constraints.is_adopted = is_adopted;
+fn idle_holds(claims: &Claims<'_>, cores: &Cores) -> Result<Vec<Hold>, Error> {
+    if cores.hold_for.is_zero() { Ok(Vec::new()) } else { claims.idle_holds() }
+}
 
-    let topology = Topology::read()?;
-    let (locality, others) = (Locality::read(&topology.online)?, pool::placed_containers(claims)?);
-    let Allocation { placement, idle, node, .. } =
-        allocate(&topology, &locality, &settings.cores, &others, request, &constraints)?;
-    let unbalanced = &(&placement.cpus - &idle) & &topology.isolated;
-    if !unbalanced.is_empty() {
-        log::warn!(
-            "{} gets CPUs {unbalanced}, which isolcpus names: the kernel balances no load among them",
-            cgroup.path()
-        );
+/// What every choice of reserved CPUs depends on.
+struct Chooser<'a> {
+    claims: &'a Claims<'a>,
+    cores: &'a Cores,
+    topology: Topology,
+    locality: Locality,
+    holds: Vec<Hold>,
+}
+
+impl<'a> Chooser<'a> {
+    fn new(claims: &'a Claims<'a>, cores: &'a Cores) -> Result<Self, Error> {
+        let topology = Topology::read()?;
+        let (locality, holds) = (Locality::read(&topology.online)?, idle_holds(claims, cores)?);
+        Ok(Self { claims, cores, topology, locality, holds })
     }
-    let terms = Terms {
-        idle,
-        node,
-        partition,
-        adopted: is_adopted.then(|| system_cpus(&topology, &settings.cores)),
-        bound: plan.pinned.clone().unwrap_or_default(),
-        in_pod: requested.is_some(),
-        lease: None,
-    };
-    Ok((placement, terms))
+
+    fn reserve(
+        &self,
+        container: ContainerRef<'_>,
+        plan: &Plan,
+        demand: &Demand,
+        current: Option<&Claim>,
+    ) -> Result<(Placement, Terms), Error> {
+        let (in_pod, partition) =
+            (plan.requested.is_some(), plan.request.isolation == Isolation::Host);
+        let is_own =
+            |it: &Claim| current.is_some_and(|own| it.cgroup == own.cgroup || it.moves(own));
+        // kubelet and Nomad give a CPU to its next owner while the last one is still stopping.
+        let is_handed_over =
+            |it: &Claim| plan.is_adopted && it.is_adopted_from(container.namespace, in_pod);
+        let others = pool::placed_containers(self.claims, |it| !is_own(it) && !is_handed_over(it))?;
+
+        let mut constraints = self.constraints_of(demand);
+        let own_hold = self.holds.iter().find(|hold| Some(hold.name()) == demand.hold.as_ref());
+        let before = current.or(own_hold.map(|hold| &hold.last)).filter(|it| it.is_reserved());
+        constraints.keep = before.map(Claim::own_cpus).unwrap_or_default();
+        // Its own CPUs are no waiter's.
+        let own_cpus = before.and_then(|before| {
+            self.allocate_within(before, &others, &demand.request, &constraints)
+        });
+        let shared = if current.is_none() { self.share_hold(demand, partition)? } else { None };
+        let Allocation { placement, idle, node, .. } = match shared.or(own_cpus) {
+            Some(allocation) => allocation,
+            None => {
+                let can_wait = plan.request.cores_full == CoresFull::Wait;
+                constraints.held.extend(self.kept_for_waiters(can_wait)?);
+                self.allocate(&others, &demand.request, &constraints)?
+            }
+        };
+
+        let unbalanced = &(&placement.cpus - &idle) & &self.topology.isolated;
+        if !unbalanced.is_empty() {
+            log::warn!(
+                "{} gets CPUs {unbalanced}, which isolcpus names: the kernel balances no load among them",
+                container.id
+            );
+        }
+        let terms = Terms {
+            idle,
+            node,
+            partition,
+            adopted: plan.is_adopted.then(|| system_cpus(&self.topology, self.cores)),
+            bound: plan.pinned.clone().unwrap_or_default(),
+            in_pod,
+            hold: plan.hold.clone(),
+            ..Terms::default()
+        };
+        Ok((placement, terms))
+    }
+
+    /// The CPUs of the container that is running under the same hold, if they are what `demand` asks
+    /// for. Fails if two are running.
+    fn share_hold(&self, demand: &Demand, partition: bool) -> Result<Option<Allocation>, Error> {
+        let Some(name) = &demand.hold else { return Ok(None) };
+        let mut users = self.claims.reserved.iter().filter(|claim| claim.hold() == Some(name));
+        let Some(first) = users.next() else { return Ok(None) };
+        if let Some(second) = users.next() {
+            return Err(Error::HoldInUse {
+                name: plain(name),
+                users: [first.name(), second.name()],
+            });
+        }
+        let mut constraints = self.constraints_of(demand);
+        constraints.keep = first.own_cpus();
+        let others = pool::placed_containers(self.claims, |claim| claim.cgroup != first.cgroup)?;
+        Ok(self.allocate_within(first, &others, &demand.request, &constraints).filter(|it| {
+            let Terms { idle, node, .. } = &first.terms;
+            (&it.placement, &it.idle, &it.node) == (&first.placement, idle, node)
+                && partition == first.terms.partition
+        }))
+    }
+
+    fn kept_for_waiters(&self, can_wait: bool) -> Result<Vec<Held>, Error> {
+        let describe = |it: waiters::Waiter| {
+            let name = plain(format_args!("{}, which is waiting", it.title));
+            Waiter::new(name, it.demand.request.clone(), self.constraints_of(&it.demand))
+        };
+        let ahead = Vec::from_iter(waiters::ahead(&self.claims.store)?.into_iter().map(describe));
+        if ahead.is_empty() {
+            return Ok(Vec::new());
+        }
+        let all = pool::placed_containers(self.claims, |_| true)?;
+        Ok(kept_for_waiters(&self.topology, &self.locality, self.cores, &all, &ahead, can_wait))
+    }
+
+    /// Its own, and the holds of other names.
+    fn constraints_of(&self, demand: &Demand) -> Constraints {
+        let of_others = self.holds.iter().filter(|hold| Some(hold.name()) != demand.hold.as_ref());
+        let mut constraints = demand.constraints.clone();
+        constraints.held = of_others.map(Hold::held).collect();
+        constraints
+    }
+
+    /// The allocation, if it has only CPUs of `before`. Those count towards `cores.max_reserved`
+    /// already, which an adoption may have exceeded since.
+    fn allocate_within(
+        &self,
+        before: &Claim,
+        others: &[PlacedContainer],
+        request: &CpuRequest,
+        constraints: &Constraints,
+    ) -> Option<Allocation> {
+        let mut cores = self.cores.clone();
+        cores.max_reserved = None;
+        let allocation =
+            allocate(&self.topology, &self.locality, &cores, others, request, constraints);
+        allocation.ok().filter(|it| it.placement.cpus.is_subset(&before.placement.cpus))
+    }
+
+    fn allocate(
+        &self,
+        others: &[PlacedContainer],
+        request: &CpuRequest,
+        constraints: &Constraints,
+    ) -> Result<Allocation, Error> {
+        Ok(allocate(&self.topology, &self.locality, self.cores, others, request, constraints)?)
+    }
 }

@@ -57,6 +57,15 @@ impl Ledger<'_> {
         !self.deferred().is_ok_and(|listed| listed.is_empty())
     }
 
+    /// Whether a cpuset is still to be written, or a move to be finished.
+    pub fn has_unfinished_work(&self) -> bool {
+        self.has_deferred_cpusets() || self.has_moves()
+    }
+
+    pub(crate) fn is_deferred(&self, claim: &Claim) -> Result<bool, Error> {
+        Ok(self.deferred()?.contains(&claim.cgroup))
+    }
+
     /// Whether this process has put off any cpuset since it took the lock.
     pub fn has_deferred_any(&self) -> bool {
         self.has_deferred
@@ -64,7 +73,7 @@ impl Ledger<'_> {
 
     /// Writes the cpuset of `claim`, if that is deferred.
     pub(crate) fn write_deferred_of(&mut self, claim: &Claim) -> Result<(), Error> {
-        if !self.deferred()?.contains(&claim.cgroup) {
+        if !self.is_deferred(claim)? {
             return Ok(());
         }
         let writing = self.lock_writer(Self::TIMEOUT)?;
@@ -148,7 +157,7 @@ impl Ledger<'_> {
             listed.retain(|cgroup| claims.iter().any(|claim| claim.cgroup == *cgroup));
             self.save_deferred(listed);
         }
-        // A reservation that is moving gains its new CPUs only after the neighbours have left them.
+        // An owner gains its CPUs only after the neighbours have left them.
         claims.sort_by_key(Claim::is_reserved);
         let store = Store::unlocked(self.claims.store.state_dir());
         self.write_cpusets(writing, claims, timeout, |cgroup| store.claim(cgroup).ok()??.ok())

@@ -13,7 +13,7 @@ use berth_sys::{ProcStat, affinity, describe, files};
 use serde::Deserialize;
 
 use crate::claim::Claim;
-use crate::effects::claim_copy;
+use crate::copied_claim;
 use crate::error::Error;
 use crate::process_id::ProcessId;
 use crate::shims::Shim;
@@ -82,7 +82,7 @@ fn copied_claims(layout: &Layout, state_dir: &Path) -> BTreeMap<CgroupPath, Clai
     let at = |path: &CgroupPath| Cgroup::new(layout, path.clone(), Driver::Cgroupfs);
     let mut claims = BTreeMap::new();
     let searched = at(&CgroupPath::root()).search(|path| {
-        let claim = claim_copy::read(&at(path), state_dir);
+        let claim = copied_claim::read(&at(path), state_dir);
         // The children of a running container's cgroup are its own.
         let is_running = claim.is_some() && at(path).is_populated().unwrap_or(false);
         claims.extend(claim.map(|claim| (path.clone(), claim)));
@@ -121,7 +121,8 @@ fn read_record(bundle: &Path) -> Option<BundleRecord> {
     serde_json::from_slice(&files::read_bounded(&path, MAX_RECORD_BYTES).ok()?).ok()
 }
 
-fn init_of(bundle: &Path) -> Option<u32> {
+/// The pid that a shim has written to the bundle.
+pub fn init_of(bundle: &Path) -> Option<u32> {
     files::parse(&bundle.join("init.pid")).ok()
 }
 

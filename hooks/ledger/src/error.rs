@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use berth_config::request::RequestError;
 use berth_config::{CgroupPath, CpuListError};
@@ -41,9 +42,27 @@ pub enum Error {
     CorruptRecord { path: PathBuf, problem: String },
     #[error("annotation berth.isolation = \"host\" needs the setting cores.allow_host_isolation")]
     HostIsolationForbidden,
+    #[error("waited {} for CPUs", humantime::format_duration(*.waited))]
+    WaitTimedOut { waited: Duration, source: Refusal },
+    #[error("berth.hold={name} is in use by {} and {}; one name is for one replica", users[0], users[1])]
+    HoldInUse { name: String, users: [String; 2] },
+    #[error("cannot resize the container: {0}")]
+    NotResizable(&'static str),
 }
 
 impl Error {
+    /// Whether a well-formed request for CPUs has been refused.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(
+            self,
+            Self::Refused(_)
+                | Self::WaitTimedOut { .. }
+                | Self::HoldInUse { .. }
+                | Self::CorruptRecord { .. }
+                | Self::HostIsolationForbidden
+        )
+    }
+
     /// Whether a lock or systemd could not be had in time, so that a later attempt may succeed.
     pub fn is_unavailable(&self) -> bool {
         match self {

@@ -56,6 +56,9 @@ impl Host for Layout {
     /// A creator exits only after it has populated the cgroup. So the cgroup is read again after
     /// the creator is seen dead, in case it did both since the first reading.
     fn is_alive(&self, claim: &Claim) -> Result<bool, Error> {
+        if let Some(moving) = &claim.terms.moving {
+            return Ok(moving.by.is_alive()? != Some(false));
+        }
         let cgroup = claim.cgroup_in(self);
         if cgroup.is_populated()? {
             return Ok(true);

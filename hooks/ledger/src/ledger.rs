@@ -11,13 +11,14 @@ use std::path::Path;
 use berth_cgroups::Driver;
 use berth_config::{CgroupPath, CpuSet};
 use berth_placement::PlacedContainer;
-use berth_sys::files;
+use berth_sys::{DirWatch, describe, files};
 
 use crate::claim::{Claim, Terms};
 use crate::claims::Claims;
 use crate::effects::shim_affinity::{Affinity, ShimAffinity};
 use crate::effects::{Effect, Effects, OnFailure, Released};
 use crate::error::{Error, failpoint};
+use crate::events::{Event, Kind};
 use crate::process_id::ProcessId;
 use crate::shims::{self, Shim};
 use crate::store::Folder;
@@ -32,6 +33,8 @@ pub struct Ledger<'a> {
     pub(crate) unsaved: BTreeSet<CgroupPath>,
     /// Whether this process has deferred any.
     pub(crate) has_deferred: bool,
+    /// What it has waited for CPUs with. That is slow to close, so it is dropped after the lock.
+    pub(crate) watch: Option<DirWatch>,
 }
 
 // Reading.
@@ -50,7 +53,7 @@ impl Ledger<'_> {
     /// Every live claim. The stale ones are removed.
     pub fn live_claims(&mut self) -> Result<Vec<Claim>, Error> {
         self.load_pool()?;
-        self.claims.all()
+        self.claims.of_containers()
     }
 
     /// The containers that have reserved CPUs.
@@ -61,7 +64,7 @@ impl Ledger<'_> {
     /// Every live container, with the CPUs that it has now. Fails while any record is unreadable.
     pub fn placed_containers(&mut self) -> Result<Vec<PlacedContainer>, Error> {
         self.load_pool()?;
-        pool::placed_containers(&self.claims)
+        pool::placed_containers(&self.claims, |_| true)
     }
 
     /// Fails if another container has, or is about to have, processes in `cgroup` or above it.
@@ -99,9 +102,13 @@ impl Ledger<'_> {
         let mut cpus = pool::desired_cpus(&self.claims, claim)?;
         self.remove_record(&claim.cgroup)?;
         self.write_record(claim)?;
-        failpoint("ledger.evict")?;
         if claim.is_reserved() {
             self.claims.reserved.push(claim.clone());
+            self.update_holds(&[])?;
+            self.record_event(claim, self.reservation_event(claim));
+        }
+        failpoint("ledger.evict")?;
+        if claim.is_reserved() {
             self.evict_for(claim)?;
         }
         failpoint("ledger.prepare_cgroup")?;
@@ -113,6 +120,16 @@ impl Ledger<'_> {
         self.claim(&claim.cgroup, &claim.bundle)?;
         self.effects.isolation.apply(&self.claims, claim)?;
         Ok(cpus)
+    }
+
+    fn reservation_event(&self, claim: &Claim) -> Event {
+        let event = Event::of(Kind::Reserved, claim);
+        match self.claims.sharing_with(claim).first() {
+            Some(other) => {
+                event.because(&format!("beside {}, which is still running", other.name()))
+            }
+            None => event,
+        }
     }
 
     /// Returns the CPUs that the scope has afterwards. They differ from `cpus` if a reservation has
@@ -145,47 +162,16 @@ impl Ledger<'_> {
         self.effects.isolation.apply(&self.claims, claim)
     }
 
-    /// Moves a reservation to other CPUs. Meanwhile its record has both sets.
-    pub(crate) fn move_reservation(&mut self, old: &Claim, cpus: &CpuSet) -> Result<(), Error> {
-        // An earlier attempt may have been interrupted while the record had both.
-        if old.placement.cpus == *cpus {
-            return self.evict_for(old).and_then(|()| self.reconcile_cpuset(old));
+    /// Moves everything else off the reserved CPUs, or fails. The kernel gives an exclusive CPU to one
+    /// cgroup only, so a reservation that has some of them too loses its partition meanwhile.
+    pub(crate) fn evict_for(&mut self, claim: &Claim) -> Result<(), Error> {
+        let sharing = self.claims.sharing_with(claim);
+        if let Some(other) = sharing.iter().find(|it| it.terms.partition || claim.terms.partition) {
+            let (a, b) = (claim.name(), other.name());
+            log::warn!("{a} and {b} share CPUs, which the host can use until one of them ends");
         }
-        let (mut both, mut new) = (old.clone(), old.clone());
-        both.placement.cpus = &old.placement.cpus | cpus;
-        (new.placement.cpus, new.terms.bound) = (cpus.clone(), cpus.clone());
-
-        self.write_record(&both)?;
-        self.replace_reservation(&both);
-        let moved = self.evict_for(&both).and_then(|()| self.switch_cpus(old, &new));
-        let kept = if moved.is_ok() { &new } else { old };
-        if moved.is_err() {
-            self.relock()?;
-            self.switch_cpus(&both, old)?;
-        }
-        self.claim(&old.cgroup, &old.bundle)?;
-        // Taking the lock again has read the record, which has both sets.
-        self.replace_reservation(kept);
-        let cpus = &both.placement.cpus - &kept.placement.cpus;
-        self.return_to_pool(&[Released { cpus, ..old.into() }])?;
-        self.write_record(kept).and_then(|()| self.write_deferred_or_warn()).and(moved)
-    }
-
-    fn switch_cpus(&mut self, from: &Claim, to: &Claim) -> Result<(), Error> {
-        // The container may have ended, and its CPUs been reserved again, while the lock was not held.
-        self.claim(&to.cgroup, &to.bundle)?;
-        self.replace_reservation(to);
-        self.effects.isolation.undo(&self.claims, &[from.into()], OnFailure::Stop)?;
-        self.reconcile_cpuset(to)
-    }
-
-    fn replace_reservation(&mut self, claim: &Claim) {
-        self.claims.reserved.retain(|other| other.cgroup != claim.cgroup);
-        self.claims.reserved.push(claim.clone());
-    }
-
-    /// Moves everything else off the reserved CPUs, or fails.
-    fn evict_for(&mut self, claim: &Claim) -> Result<(), Error> {
+        let sharing = Vec::from_iter(sharing.into_iter().map(Released::from));
+        self.effects.isolation.undo(&self.claims, &sharing, OnFailure::Stop)?;
         self.write_deferred_after(|ledger| {
             ledger.load_pool()?;
             let applied = ledger.effects.evictions.apply(&ledger.claims, claim);
@@ -245,10 +231,10 @@ impl Ledger<'_> {
                 self.claims.pool.take();
             }
         }
-        // The neighbours come first: a reservation that was moving has more CPUs in its record than
-        // they have left.
+        // The neighbours come first, so that no owner gains a CPU that they have yet to leave.
         let mut result = self.return_to_pool(&[]).and_then(|()| self.write_deferred(Self::TIMEOUT));
-        for cgroup in Vec::from_iter(self.claims.reserved.iter().map(|it| it.cgroup.clone())) {
+        let owners = self.claims.reserved.iter().filter(|claim| claim.terms.moving.is_none());
+        for cgroup in Vec::from_iter(owners.map(|claim| claim.cgroup.clone())) {
             self.relock()?;
             if let Some(claim) = self.claims.reserved.iter().find(|it| it.cgroup == cgroup).cloned()
             {
@@ -263,8 +249,25 @@ impl Ledger<'_> {
         let released = Vec::from_iter(ended.iter().map(Released::from));
         self.effects.isolation.undo(&self.claims, &released, OnFailure::Warn)?;
         self.return_to_pool(&released)?;
+        self.effects.container.undo(&self.claims, &released, OnFailure::Warn)?;
+        let had_shared = |it: &&Claim| ended.iter().any(|claim| claim.shares_cpus_with(it));
+        self.claims.reserved.iter().filter(had_shared).for_each(|it| self.restore_isolation(it));
         failpoint("ledger.remove_record")?;
-        ended.iter().try_for_each(|claim| self.remove_stale_claim(claim))
+        let held = self.update_holds(ended)?;
+        for claim in ended {
+            if !held.contains(claim) {
+                self.record_event(claim, Event::of(Kind::Released, claim));
+            }
+            self.remove_record(&claim.cgroup)?;
+        }
+        Ok(())
+    }
+
+    /// Gives a reservation the partition that it has had to do without.
+    pub(crate) fn restore_isolation(&self, claim: &Claim) {
+        if let Err(error) = self.effects.isolation.apply(&self.claims, claim) {
+            log::warn!("{} has not regained its partition: {}", claim.name(), describe(&error));
+        }
     }
 
     /// Undoes what the kernel shows of a reservation whose record is unreadable, or has been removed

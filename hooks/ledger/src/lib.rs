@@ -4,42 +4,59 @@
 //! [`Claim`], clears those CPUs, creates its cgroup and writes both into its [`RawSpec`].
 //! [`Ledger::release`] undoes that. A [`Snapshot`] reads the claims without the lock.
 //!
-//! Whatever a claim changes on the host is an effect, in `effects`.
+//! Whatever a claim changes on the host is an effect, in `effects`. A [`Hold`] and a [`Waiter`]
+//! change nothing on the host, and only affect decisions. [`events`] keeps the history.
 
 mod admission;
 mod cgroup_parent;
 mod claim;
 mod claims;
+mod copied_claim;
 mod corrupt_records;
 #[cfg(test)]
 mod crash;
 mod decision;
 mod deferred;
+mod demand;
 mod discovery;
+pub mod docker;
 mod effects;
 mod error;
+pub mod events;
+mod hold_changes;
+mod hold_name;
+mod holds;
 mod host;
 mod ledger;
 mod locking;
+mod moving;
+pub mod names;
 mod plan;
 mod pool;
 mod process_id;
 mod rebuild;
 mod removal;
+mod resize;
 mod shims;
 mod snapshot;
 mod spec;
 mod store;
 #[cfg(test)]
 mod tests;
+mod title;
 mod update;
+mod waiters;
+mod waiting;
 
 pub use cgroup_parent::{CgroupLocation, ParentError};
-pub use claim::{Claim, Lease, Terms};
+pub use claim::{Claim, Lease, Moving, Terms};
 pub use error::Error;
+pub use hold_name::{HoldName, HoldTerms};
+pub use holds::Hold;
 pub use ledger::Ledger;
 pub use plan::{ContainerRef, Plan};
 pub use process_id::ProcessId;
 pub use snapshot::Snapshot;
 pub use spec::{RawSpec, export_cpus, parse_cpuset, quota_is_redundant};
 pub use store::{CorruptRecord, Folder, Store};
+pub use waiters::Waiter;

@@ -11,8 +11,8 @@ use crate::effects::Effects;
 use crate::error::Error;
 use crate::host::Host;
 use crate::ledger::Ledger;
-use crate::rebuild;
 use crate::store::Store;
+use crate::{rebuild, waiters};
 
 impl<'a> Ledger<'a> {
     /// How long one process may keep another waiting for the lock.
@@ -41,9 +41,14 @@ impl<'a> Ledger<'a> {
         effects: Effects<'a>,
     ) -> Result<Self, Error> {
         let claims = Claims::unread(store, host);
-        let mut ledger = Self { claims, effects, unsaved: BTreeSet::new(), has_deferred: false };
+        let mut ledger =
+            Self { claims, effects, unsaved: BTreeSet::new(), has_deferred: false, watch: None };
         ledger.read()?;
         ledger.adopt_deferred()?;
+        // An interrupted move may have been waiting for one of those cpusets.
+        if ledger.has_moves() && !ledger.has_deferred_cpusets() {
+            ledger.read().and_then(|()| ledger.adopt_deferred())?;
+        }
         Ok(ledger)
     }
 
@@ -64,14 +69,32 @@ impl<'a> Ledger<'a> {
         self.read().inspect_err(|_| self.claims.store.unlock())
     }
 
-    /// Reads the claims afresh, and releases the reservations that are stale.
+    /// Reads the claims afresh, and removes the reservations, holds and waiters that have ended.
     pub(crate) fn read(&mut self) -> Result<(), Error> {
         let Claims { store, host, .. } = &mut self.claims;
         let was_lost = rebuild::if_lost(store, *host, Self::TIMEOUT)?;
         let stale = self.claims.reread()?;
+        let stale = self.finish_moves(stale)?;
+        waiters::ahead(&self.claims.store)?;
         // The container of an unreadable or a lost record may have ended too.
         if was_lost || !stale.is_empty() || !self.claims.corrupt.is_empty() {
             self.release_reservations(&stale)?;
+        }
+        self.restore_lost_partitions()?;
+        self.update_holds(&[]).map(drop)
+    }
+
+    /// A shim of commit 4b80264 that removes a record leaves another reservation of the same CPUs
+    /// without its partition.
+    fn restore_lost_partitions(&self) -> Result<(), Error> {
+        let Claims { host, reserved, .. } = &self.claims;
+        for claim in reserved.iter().filter(|claim| claim.terms.partition && !self.has_moves()) {
+            if host.partition_cpus(&claim.cgroup)?.is_empty()
+                && host.is_populated(&claim.cgroup)?
+                && host.effective_cpus(&claim.cgroup)? == claim.own_cpus()
+            {
+                self.restore_isolation(claim);
+            }
         }
         Ok(())
     }

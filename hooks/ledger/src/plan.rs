@@ -4,13 +4,19 @@ use std::path::Path;
 
 use berth_cgroups::{Cgroup, Layout};
 use berth_config::CpuSet;
-use berth_config::request::{Isolation, Request, RequestError, Reservation, Scope};
+use berth_config::request::{
+    CoresFull, Isolation, Request, RequestError, Reservation, Resize, Scope,
+};
 use berth_config::settings::Settings;
-use berth_placement::{Reason, Refusal};
+use berth_placement::{Class, Reason, Refusal};
+use berth_sys::describe;
 
-use crate::cgroup_parent::{self, CgroupLocation, Inputs};
+use crate::cgroup_parent::{self, CgroupLocation, Inputs, Origin};
 use crate::claim::Claim;
 use crate::error::Error;
+use crate::events::record_refusal;
+use crate::hold_name::{HoldName, HoldTerms};
+use crate::names;
 use crate::spec::RawSpec;
 
 /// The container that is to be placed.
@@ -40,6 +46,11 @@ pub struct Plan {
     pub request: Request,
     /// Its cgroup.
     pub location: CgroupLocation,
+    /// The name by which users know it.
+    pub user_name: Option<String>,
+    pub(crate) hold: Option<HoldTerms>,
+    /// Why an annotation for its whole pod gives it no reservation.
+    pub(crate) unmet: Option<String>,
     /// The spec's `cpu.cpus` and `cpu.mems`.
     pub(crate) pinned: Option<CpuSet>,
     pub(crate) mems: Option<CpuSet>,
@@ -60,12 +71,14 @@ impl Plan {
         let scope = spec.scope();
         let mut request = spec.request()?;
         let requested = matches!(scope, Scope::InPod(_)).then(|| spec.requested_cpus());
+        let mut unmet = None;
         if let Some((reservation, requested)) = request.reservation.as_ref().zip(requested) {
             let wanted = reservation.count();
             if wanted > requested && request.reservation_is_targeted {
                 return Err(Refusal::from(Reason::AboveRequest { wanted, requested }).into());
             } else if wanted > requested {
                 log::info!("{id} requests {requested} CPUs, so it reserves none");
+                unmet = Some(Reason::AboveRequest { wanted, requested }.to_string());
                 request.reservation = None;
             }
         }
@@ -84,8 +97,11 @@ impl Plan {
             }
             (None, _) | (_, Scope::Pause) => {}
         }
-        if request.isolation == Isolation::Host && !settings.cores.allow_host_isolation {
-            return Err(Error::HostIsolationForbidden);
+        check_isolation_is_allowed(settings, &request)?;
+        let hold = hold_of(settings, namespace, spec, &request);
+        if request.hold.is_some() && reserves && (is_adopted || hold.is_none()) {
+            let why = if is_adopted { "its CPUs are adopted" } else { "cores.hold_for is 0" };
+            log::warn!("ignoring berth.hold of {id}: {why}");
         }
 
         let inputs = Inputs {
@@ -97,7 +113,79 @@ impl Plan {
             reserves,
         };
         let location = cgroup_parent::choose(&settings.cgroups, inputs)?;
-        Ok(Self { request, location, pinned, mems: spec.mems()?, requested, is_adopted })
+        Ok(Self {
+            request,
+            location,
+            user_name: names::of(spec, namespace, id),
+            hold: hold.filter(|_| !is_adopted),
+            unmet,
+            pinned,
+            mems: spec.mems()?,
+            requested,
+            is_adopted,
+        })
+    }
+
+    /// [`new`](Self::new) for a container that is being created. A refusal becomes an event.
+    pub fn for_create(
+        settings: &Settings,
+        container: ContainerRef<'_>,
+        spec: &RawSpec,
+    ) -> Result<Self, Error> {
+        let (plan, ContainerRef { namespace, id, .. }) =
+            (Self::new(settings, container, spec), container);
+        if let Some(error) = plan.as_ref().err().filter(|error| error.is_refusal()) {
+            let name = names::of(spec, namespace, id);
+            record_refusal(settings, namespace, id, name.as_deref(), &describe(error));
+        }
+        plan
+    }
+
+    /// The plan of a running container, with `keys` in place of its annotations. The cpuset and the
+    /// memory nodes in its `spec` are berth's own by now.
+    pub(crate) fn of_resize(
+        settings: &Settings,
+        claim: &Claim,
+        spec: &RawSpec,
+        mems: Option<CpuSet>,
+        keys: &Resize,
+    ) -> Result<Self, Error> {
+        match spec.origin() {
+            Origin::Pod => return Err(Error::NotResizable("Kubernetes accounts for a pod's CPUs")),
+            Origin::Nomad { .. } => return Err(Error::NotResizable("Nomad chooses a task's CPUs")),
+            Origin::Plain | Origin::Realtime => {}
+        }
+        let mut request = spec.request()?;
+        request.cores_full = CoresFull::Fail;
+        let request = keys.apply(request)?;
+        if let Some(key) =
+            request.key_that_needs_a_reservation().filter(|_| request.reservation.is_none())
+        {
+            return Err(RequestError::NoReservation(key).into());
+        }
+        check_isolation_is_allowed(settings, &request)?;
+        let pinned = match claim.placement.class {
+            Class::Pinned => &claim.placement.cpus,
+            Class::Reserved | Class::Shared => &claim.terms.bound,
+        };
+        let (path, in_spec) = (claim.cgroup.clone(), spec.cgroups_path().to_owned());
+        Ok(Self {
+            location: CgroupLocation { path, driver: claim.driver, in_spec },
+            user_name: names::of(spec, &claim.namespace, &claim.id),
+            hold: hold_of(settings, &claim.namespace, spec, &request),
+            unmet: None,
+            pinned: Some(pinned.clone()).filter(|cpus| !cpus.is_empty()),
+            mems,
+            requested: None,
+            is_adopted: false,
+            request,
+        })
+    }
+
+    /// Whether its create may wait for CPUs.
+    pub fn may_wait(&self) -> bool {
+        self.request.cores_full == CoresFull::Wait
+            && (self.is_adopted || self.request.reservation.is_some())
     }
 
     /// The container's cgroup on this host.
@@ -113,6 +201,30 @@ impl Plan {
         }
         claim.terms.node.map_or(Ok(()), |node| spec.bind_memory(node))
     }
+}
+
+fn check_isolation_is_allowed(settings: &Settings, request: &Request) -> Result<(), Error> {
+    match request.isolation == Isolation::Host && !settings.cores.allow_host_isolation {
+        true => Err(Error::HostIsolationForbidden),
+        false => Ok(()),
+    }
+}
+
+fn hold_of(
+    settings: &Settings,
+    namespace: &str,
+    spec: &RawSpec,
+    request: &Request,
+) -> Option<HoldTerms> {
+    let container = if let Scope::InPod(name) = spec.scope() { Some(name) } else { None };
+    let name = HoldName {
+        namespace: namespace.to_owned(),
+        name: request.hold.clone()?,
+        pod_namespace: container.and(spec.pod_namespace()).map(names::truncate),
+        container: container.map(names::truncate),
+    };
+    let length = settings.cores.hold_for;
+    (!length.is_zero()).then_some(HoldTerms { name, length })
 }
 
 /// Only one allocator decides for a container. If that is kubelet or Nomad, its choice has to

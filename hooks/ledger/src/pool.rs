@@ -46,7 +46,13 @@ impl<'a> SharedPool<'a> {
                 new.insert(self.claims.host.allowed_by_ancestors(&claim.cgroup, self.cpus.clone())?)
             }
         };
-        Ok(&claim.placement.cpus & allowed)
+        // A container does not leave the CPUs that are being cleared for itself.
+        let Some(moving) = self.claims.reserved.iter().find(|other| other.moves(claim)) else {
+            return Ok(&claim.placement.cpus & allowed);
+        };
+        let own = &moving.placement.cpus & &self.claims.host.online_cpus()?;
+        Ok(&claim.placement.cpus
+            & &(&*allowed | &self.claims.host.allowed_by_ancestors(&claim.cgroup, own)?))
     }
 }
 
@@ -58,16 +64,21 @@ pub fn desired_cpus(claims: &Claims<'_>, claim: &Claim) -> Result<CpuSet, Error>
     }
 }
 
-/// Every live container with the CPUs that it has now, for placing a reservation. Fails while any
-/// record is unreadable, since then nobody knows which CPUs are free or who would have to move.
-pub fn placed_containers(claims: &Claims<'_>) -> Result<Vec<PlacedContainer>, Error> {
+/// Each live container that `counts`, with the CPUs that it has now, for placing a reservation. Fails
+/// while any record is unreadable, since then nobody knows which CPUs are free or who has to move.
+pub fn placed_containers(
+    claims: &Claims<'_>,
+    counts: impl Fn(&Claim) -> bool,
+) -> Result<Vec<PlacedContainer>, Error> {
     let unreserved = claims.pool()?;
     let mut corrupt = claims.corrupt.iter().map(|(record, _)| record).chain(&unreserved.corrupt);
     if let Some(record) = corrupt.next() {
         return Err(record.clone().into());
     }
-    let (mut containers, mut pool) = (claims.reservations(), SharedPool::new(claims)?);
-    for claim in &unreserved.live {
+    let reserved = claims.reserved.iter().filter(|claim| counts(claim));
+    let mut containers = Vec::from_iter(reserved.map(Claim::placed));
+    let mut pool = SharedPool::new(claims)?;
+    for claim in unreserved.live.iter().filter(|claim| counts(claim)) {
         let (mut container, cpus) = (claim.placed(), pool.available_to(claim)?);
         container.placement.cpus =
             if cpus.is_empty() { fallback_cpus(claims, claim)? } else { cpus };

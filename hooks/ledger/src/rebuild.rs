@@ -9,6 +9,7 @@ use berth_sys::{describe, lock};
 
 use crate::discovery::Found;
 use crate::error::Error;
+use crate::holds::Hold;
 use crate::host::Host;
 use crate::shims;
 use crate::store::Store;
@@ -49,6 +50,7 @@ pub fn restore(store: &Store, host: &dyn Host, found: Vec<Found>) -> Result<bool
     for Found { claim, shim } in &missing {
         log::warn!("the ledger had lost its record of {}, which is restored", claim.name());
         shim.iter().try_for_each(|shim| shims::add(store, &claim.bundle, shim))?;
+        Hold::of(claim).iter().try_for_each(|hold| hold.write(store))?;
         store.write(claim)?;
     }
     Ok(!missing.is_empty())

@@ -10,8 +10,11 @@ use berth_config::settings::Settings;
 use crate::claim::Claim;
 use crate::claims::Claims;
 use crate::error::Error;
+use crate::events::Event;
+use crate::holds::{self, Hold, State};
 use crate::plan::{ContainerRef, Plan};
 use crate::store::{CorruptRecord, Store};
+use crate::waiters::{self, Waiter};
 use crate::{decision, pool, rebuild, shims};
 
 /// The ledger as it was at one moment. It takes no lock, so it can see a change halfway, and it
@@ -32,7 +35,28 @@ impl<'a> Snapshot<'a> {
 
     /// Every live claim.
     pub fn claims(&self) -> Result<Vec<Claim>, Error> {
-        self.claims.all()
+        self.claims.of_containers()
+    }
+
+    /// The holds that no container uses.
+    pub fn idle_holds(&self) -> Result<Vec<Hold>, Error> {
+        self.claims.idle_holds()
+    }
+
+    /// The events of the holds that have run out since the lock was last taken, and that belong in
+    /// the log in `log_dir`.
+    pub fn unrecorded_events(&self, log_dir: &Path) -> Result<Vec<Event>, Error> {
+        let mut holds = holds::review(&self.claims.store, &self.claims.reserved, &[])?;
+        holds.retain(|(hold, state)| {
+            *state == State::Expired && hold.last.log_dir.as_deref() == Some(log_dir)
+        });
+        holds.sort_by_key(|(hold, _)| hold.ends_at());
+        Ok(holds.iter().map(|(hold, _)| Event::expired(hold)).collect())
+    }
+
+    /// The creates that wait for CPUs, in their order.
+    pub fn waiters(&self) -> Result<Vec<Waiter>, Error> {
+        Ok(waiters::ahead(&self.claims.store)?)
     }
 
     /// The reservations whose containers have ended, and whose CPUs nobody has released yet.
@@ -70,7 +94,14 @@ impl<'a> Snapshot<'a> {
         container: ContainerRef<'_>,
         plan: &Plan,
     ) -> Result<Claim, Error> {
-        decision::decide(&self.claims, settings, container, plan, &plan.cgroup_in(self.layout))
+        decision::decide(
+            &self.claims,
+            settings,
+            container,
+            plan,
+            &plan.cgroup_in(self.layout),
+            None,
+        )
     }
 }
 

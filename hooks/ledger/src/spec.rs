@@ -72,8 +72,9 @@ impl RawSpec {
             .collect()
     }
 
-    pub(crate) fn scope(&self) -> Scope<'_> {
-        let annotation = |key: &str| self.0["annotations"][key].as_str();
+    /// Whether it is in a pod, and under which name.
+    pub fn scope(&self) -> Scope<'_> {
+        let annotation = |key| self.annotation(key);
         let containerds = annotation("io.kubernetes.cri.container-type")
             .map(|kind| (kind, annotation("io.kubernetes.cri.container-name").unwrap_or("")));
         // Podman sets CRI-O's type too, on containers that have no name in Kubernetes.
@@ -86,6 +87,23 @@ impl RawSpec {
             Some(("sandbox", _)) => Scope::Pause,
             Some((_, name)) => Scope::InPod(name),
         }
+    }
+
+    /// Its pod's name, from containerd or CRI-O.
+    pub fn pod_name(&self) -> Option<&str> {
+        self.annotation("io.kubernetes.cri.sandbox-name")
+            .or_else(|| self.annotation("io.kubernetes.pod.name"))
+    }
+
+    /// Its pod's namespace in Kubernetes.
+    pub fn pod_namespace(&self) -> Option<&str> {
+        self.annotation("io.kubernetes.cri.sandbox-namespace")
+            .or_else(|| self.annotation("io.kubernetes.pod.namespace"))
+    }
+
+    /// The value of an annotation.
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.0["annotations"][key].as_str()
     }
 
     pub(crate) fn origin(&self) -> Origin {
@@ -136,7 +154,7 @@ impl RawSpec {
     }
 
     /// `None` if the spec names no memory nodes.
-    pub(crate) fn mems(&self) -> Result<Option<CpuSet>, Error> {
+    pub fn mems(&self) -> Result<Option<CpuSet>, Error> {
         self.list("mems")
     }
 

@@ -17,6 +17,8 @@ use sha2::{Digest, Sha256};
 
 use crate::claim::Claim;
 
+/// No file of the ledger is larger.
+pub(crate) const MAX_FILE_BYTES: u64 = 1 << 20;
 const LOCK: &str = "lock";
 const WRITER_LOCK: &str = "deferred.lock";
 const SEARCH_LOCK: &str = "search.lock";
@@ -174,6 +176,15 @@ impl Store {
         Ok(())
     }
 
+    /// Removes the record that a container has in the other folder than that of `claim`.
+    pub(crate) fn remove_other(&self, claim: &Claim) -> Result<(), FileError> {
+        let other = if claim.is_reserved() { Folder::Pooled } else { Folder::Reserved };
+        files::remove_replaced(&self.path(other, &claim.cgroup))?;
+        #[cfg(test)]
+        crate::crash::point();
+        Ok(())
+    }
+
     /// Where the record of `cgroup` would be in `folder`.
     pub fn path(&self, folder: Folder, cgroup: &CgroupPath) -> PathBuf {
         self.folder(folder).join(file_name(cgroup.leaf(), cgroup.to_string().as_bytes()))
@@ -199,7 +210,7 @@ impl Store {
         Ok(names.iter().map(|name| dir.join(name)).collect())
     }
 
-    fn folder(&self, folder: Folder) -> PathBuf {
+    pub(crate) fn folder(&self, folder: Folder) -> PathBuf {
         self.dir.join(match folder {
             Folder::Reserved => "reserved",
             Folder::Pooled => "pooled",

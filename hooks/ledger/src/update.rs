@@ -13,6 +13,7 @@ use crate::claim::{Claim, Terms};
 use crate::error::Error;
 use crate::ledger::Ledger;
 use crate::spec::SHARES_PER_CPU;
+use crate::{decision, pool};
 
 impl Ledger<'_> {
     /// Gives a running container the cpuset of an update. An adopted reservation moves to it, and
@@ -34,11 +35,10 @@ impl Ledger<'_> {
         if adopted.is_none() || !is_exclusive || node.is_some() || !idle.is_empty() {
             return self.update_pinned(cgroup, bundle, to);
         } else if claim.own_cpus() == to {
-            return self.move_reservation(&claim, &to);
+            return self.evict_for(&claim).and_then(|()| self.reconcile_cpuset(&claim));
         }
 
-        let mut others = self.placed_containers()?;
-        others.retain(|other| *other != claim.placed());
+        let others = pool::placed_containers(&self.claims, |it| !claim.has_same_allocator(it))?;
         let request = CpuRequest {
             reservation: Some(Reservation::Exact(to.clone())),
             pinned: None,
@@ -48,7 +48,9 @@ impl Ledger<'_> {
         constraints.is_adopted = true;
         let (topology, flat) = (Topology::read()?, Locality::default());
         allocate(&topology, &flat, &Cores::default(), &others, &request, &constraints)?;
-        self.move_reservation(&claim, &to)
+        let mut moved = claim.clone();
+        (moved.placement.cpus, moved.terms.bound) = (to.clone(), to);
+        self.move_container(&claim, &moved)
     }
 
     /// [`update_cpuset`](Self::update_cpuset), except that it moves no reservation.
@@ -73,15 +75,8 @@ impl Ledger<'_> {
                 let within = self.claims.cpus_below_parent(cgroup)?;
                 let request = CpuRequest { reservation: None, pinned: Some(to), within };
                 // No setting applies to a pinned set.
-                let allocation = allocate(
-                    &Topology::read_outline()?,
-                    &Locality::default(),
-                    &Cores::default(),
-                    &self.reservations(),
-                    &request,
-                    &Constraints::default(),
-                )?;
-                self.update_claim(&Claim { placement: allocation.placement, ..claim })
+                let placement = decision::share(&self.claims, &Cores::default(), &request, None)?;
+                self.update_claim(&Claim { placement, ..claim })
             }
         }
     }

@@ -20,14 +20,15 @@ pub fn allocate(
     request: &CpuRequest,
     constraints: &Constraints,
 ) -> Result<Allocation, Refusal> {
-    let reserved = reserved_cpus(containers);
+    let held = if constraints.is_adopted { &[] } else { &constraints.held[..] };
+    let reserved = &reserved_cpus(containers) | &held.iter().map(|it| &it.cpus).sum();
     let system = system_cpus(topology, settings);
     let usable = &topology.online & &request.within;
     let allowed = request.pinned.as_ref().map_or_else(|| usable.clone(), |pinned| pinned & &usable);
     let reservable =
         if constraints.is_adopted { &usable - &reserved } else { &(&usable - &system) - &reserved };
     let free = &reservable & &allowed;
-    let refuse = |reason| Refusal::new(reason, &free, &system, containers, &topology.online);
+    let refuse = |reason| Refusal::new(reason, &free, &system, containers, held, &topology.online);
 
     if let Some(pinned) = &request.pinned
         && !pinned.is_subset(&usable)

@@ -5,13 +5,16 @@
 //! [`Allocation`] or a [`Refusal`].
 //!
 //! For a reservation, `reserve` checks the rules, `best_fit` picks the best of the free CPUs, and
-//! `search` repeats that until every neighbour keeps a CPU.
+//! `search` repeats that until every neighbour keeps a CPU. `keep` stays close to the CPUs that a
+//! container has already, and `queue` says which CPUs are kept for those that wait.
 
 mod allocate;
 mod best_fit;
 mod core_map;
+mod keep;
 mod locality;
 mod placement;
+mod queue;
 mod refusal;
 mod request;
 mod reserve;
@@ -23,6 +26,7 @@ mod topology;
 pub use allocate::{allocate, system_cpus};
 pub use locality::Locality;
 pub use placement::{Allocation, Class, PlacedContainer, Placement, reserved_cpus};
+pub use queue::{Waiter, kept_for_waiters};
 pub use refusal::{Reason, Refusal};
-pub use request::{Constraints, CpuRequest};
+pub use request::{Constraints, CpuRequest, Held};
 pub use topology::Topology;

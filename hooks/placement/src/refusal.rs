@@ -6,6 +6,7 @@ use berth_config::CpuSet;
 use berth_config::request::{Numa, Smt};
 
 use crate::placement::{Class, PlacedContainer};
+use crate::request::Held;
 
 const MAX_RESERVATIONS_SHOWN: usize = 16;
 
@@ -72,6 +73,7 @@ impl Refusal {
         free: &CpuSet,
         system: &CpuSet,
         containers: &[PlacedContainer],
+        held: &[Held],
         online: &CpuSet,
     ) -> Self {
         let mut context = format!(" (free: {}; system: {}", or_none(free), or_none(system));
@@ -88,11 +90,36 @@ impl Refusal {
                 context += &format!(", with {} offline", cpus - online);
             }
         }
-        match reservations.count() {
-            0 => context.push(')'),
-            more => context += &format!("; {more} more containers have reserved the rest)"),
+        if let more @ 1.. = reservations.count() {
+            context += &format!("; {more} more containers have reserved the rest");
         }
-        Self { reason, context }
+        for Held { name, cpus } in held.iter().take(MAX_RESERVATIONS_SHOWN) {
+            context += &match cpus.len() {
+                1 => format!("; CPU {cpus} is held for {name}"),
+                _ => format!("; CPUs {cpus} are held for {name}"),
+            };
+        }
+        if let more @ 1.. = held.len().saturating_sub(MAX_RESERVATIONS_SHOWN) {
+            context += &format!("; {more} more holds have the rest");
+        }
+        Self { reason, context: context + ")" }
+    }
+}
+
+impl Reason {
+    /// Whether too few CPUs are free, rather than the request being wrong.
+    pub fn is_shortage(&self) -> bool {
+        matches!(
+            self,
+            Self::TooFew { .. }
+                | Self::TooFewMatching { .. }
+                | Self::NotFree { .. }
+                | Self::SiblingsNotFree { .. }
+                | Self::TakesLastCpu { .. }
+                | Self::NothingLeft { .. }
+                | Self::AboveHostLimit { .. }
+                | Self::SearchLimitReached { .. }
+        )
     }
 }
 

@@ -2,9 +2,10 @@
 
 use berth_config::CpuSet;
 use berth_config::request::{Numa, Reservation, Smt};
+use serde::{Deserialize, Serialize};
 
 /// The CPUs that a container asks for.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuRequest {
     /// The CPUs that it wants to reserve, if any.
     pub reservation: Option<Reservation>,
@@ -15,7 +16,8 @@ pub struct CpuRequest {
 }
 
 /// The other inputs to placing a container.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Constraints {
     /// `berth.smt`.
@@ -31,4 +33,27 @@ pub struct Constraints {
     pub is_adopted: bool,
     /// Whether to place a shared container even if the whole pool is reserved.
     pub may_fall_back: bool,
+    /// CPUs that are kept for others. They count as reserved, except for an adopted reservation.
+    #[serde(skip)]
+    pub held: Vec<Held>,
+    /// The CPUs on which the container runs or has run. A reservation has as many of them as it can.
+    #[serde(skip)]
+    pub keep: CpuSet,
+}
+
+/// CPUs on which the pool runs, and that are kept for a container that is yet to come.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Held {
+    /// What follows "is held for" in a message.
+    pub name: String,
+    /// The CPUs, idle siblings included.
+    pub cpus: CpuSet,
+}
+
+impl Held {
+    /// `cpus`, held for `name`.
+    pub fn new(name: String, cpus: CpuSet) -> Self {
+        Self { name, cpus }
+    }
 }

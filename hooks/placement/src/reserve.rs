@@ -20,7 +20,7 @@ pub struct Reserver<'a> {
     pub settings: &'a Cores,
     pub containers: &'a [PlacedContainer],
     pub constraints: &'a Constraints,
-    /// The CPUs that other containers have reserved.
+    /// The CPUs that other containers have reserved, or that are held for them.
     pub reserved: &'a CpuSet,
     /// The CPUs on which the container may run.
     pub allowed: &'a CpuSet,
@@ -34,7 +34,7 @@ impl Reserver<'_> {
         self.check_limits(reservation.count())?;
         let (cpus, idle) = match reservation {
             Reservation::Exact(cpus) => self.check_exact(&core_map, cpus)?,
-            Reservation::Count(_) => self.choose(&core_map, reservation.count())?,
+            Reservation::Count(_) => self.choose_keeping(&core_map, reservation.count())?,
         };
         let node = core_map.cores_of(&cpus).next().map(|core| core.node);
         let node = node.filter(|_| self.constraints.numa.binds_memory());
@@ -42,7 +42,11 @@ impl Reserver<'_> {
     }
 
     /// Checks a list of CPUs. Returns those to reserve, and the idle siblings among them.
-    fn check_exact(&self, core_map: &CoreMap, cpus: &CpuSet) -> Result<(CpuSet, CpuSet), Reason> {
+    pub fn check_exact(
+        &self,
+        core_map: &CoreMap,
+        cpus: &CpuSet,
+    ) -> Result<(CpuSet, CpuSet), Reason> {
         let Constraints { smt, numa, .. } = *self.constraints;
         if !cpus.is_subset(self.allowed) {
             return Err(Reason::Unusable {
@@ -80,8 +84,13 @@ impl Reserver<'_> {
         }
     }
 
-    /// Chooses `count` CPUs. Returns those to reserve, and the idle siblings among them.
-    fn choose(&self, core_map: &CoreMap, count: usize) -> Result<(CpuSet, CpuSet), Reason> {
+    /// Chooses `count` CPUs among `within`. Returns those to reserve, and the idle siblings among them.
+    pub fn choose(
+        &self,
+        core_map: &CoreMap,
+        count: usize,
+        within: &CpuSet,
+    ) -> Result<(CpuSet, CpuSet), Reason> {
         let Constraints { smt, numa, .. } = *self.constraints;
         let eligible = match numa {
             Numa::Prefer | Numa::Spread => self.allowed.clone(),
@@ -98,7 +107,7 @@ impl Reserver<'_> {
         let eligible = &eligible & self.allowed;
         let eligible =
             if smt == Smt::Pack { eligible } else { threads(core_map.cores_of(&eligible)) };
-        let free = &eligible & self.reservable;
+        let free = &(&eligible & self.reservable) & within;
         let requirements = Requirements { count, smt, numa, max_reserved: self.max_reserved() };
         let neighbours = self.neighbours();
         // The scheduler balances no load across the CPUs of `isolcpus`, so they are a last resort

@@ -11,6 +11,7 @@ pub mod attributes;
 #[allow(unsafe_code)]
 pub mod bpf;
 mod channel;
+mod dir_watch;
 mod errno;
 pub mod failpoint;
 pub mod files;
@@ -28,5 +29,6 @@ pub mod program;
 
 pub use affinity::online_cpus;
 pub use channel::Channel;
+pub use dir_watch::DirWatch;
 pub use errno::{describe, describe_one};
 pub use proc_stat::{ProcStat, start_time};

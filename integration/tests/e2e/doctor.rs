@@ -3,33 +3,26 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use berth_integration::{BERTH, Options, TestEnv};
+use berth_integration::{BERTH, Io, Options, RUNC, TestEnv};
 
-use crate::{IDLE, assert_contains, await_exit, reserving, soak_iterations};
-
-/// The findings with a given status, each as `check: message`. Also asserts that every problem has
-/// a fix, and that the exit status matches.
-fn findings(env: &TestEnv, status: &str) -> Result<String> {
-    let result = env.berth("doctor --json")?;
-    let all: Vec<serde_json::Value> = serde_json::from_str(&result.stdout)?;
-    assert!(all.iter().all(|it| (it["status"] == "ok") == it["fix"].is_null()), "{all:#?}");
-    assert_eq!(result.status, u32::from(all.iter().any(|it| it["status"] == "fail")));
-    let text =
-        |finding: &serde_json::Value, key| finding[key].as_str().unwrap_or_default().to_owned();
-    let chosen = all.iter().filter(|it| it["status"] == status);
-    Ok(chosen.map(|it| format!("{}: {}\n", text(it, "check"), text(it, "message"))).collect())
-}
+use crate::{IDLE, assert_contains, await_exit, findings, reserving, soak_iterations};
 
 #[test]
-fn a_healthy_host_passes_and_other_processes_on_reserved_cpus_are_named() -> Result<()> {
+fn a_healthy_host_passes_and_only_those_that_run_on_a_reserved_cpu_are_named() -> Result<()> {
     let env = TestEnv::new()?;
     env.launch("web", &env.spec(IDLE)?)?;
     assert_eq!(findings(&env, "warn")? + &findings(&env, "fail")?, "");
     env.launch("db", &reserving(&env, IDLE)?)?;
-    env.sh("for pid in $(ls /proc | grep '^[0-9]'); do grep -qs berth /proc/$pid/cgroup || taskset -ap 1 $pid >&- 2>&- || true; done")?;
-    let unrelated = env.daemon("unrelated", &["taskset", "-c", "1", "sleep", "700"])?;
-    berth_integration::await_eq(|| env.status(unrelated.pid, "Name"), "sleep")?;
-    assert_contains(&findings(&env, "warn")?, &format!("sleep ({})", unrelated.pid));
+    let idle = env.daemon("idle", &["taskset", "-c", "1", "sleep", "700"])?;
+    berth_integration::await_eq(|| env.status(idle.pid, "Name"), "sleep")?;
+    assert_eq!(findings(&env, "warn")?, "");
+
+    let mut spec = env.spec("while :; do :; done")?;
+    spec["linux"]["resources"]["cpu"]["cpus"] = "1".into();
+    let busy = env.create_with(RUNC, "busy", &spec, Io::default())?.start()?;
+    let expected =
+        format!("foreigners: 1 other process ran on the reserved CPUs 1: sh ({busy}) for ");
+    assert_contains(&findings(&env, "warn")?, &expected);
     assert_eq!(findings(&env, "fail")?, "");
     Ok(())
 }

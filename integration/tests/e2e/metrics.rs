@@ -100,7 +100,7 @@ fn metrics_pass_promtool_name_their_owners_and_leave_out_what_was_not_measured()
     env.sh("promtool check metrics </run/tmp/served; berth metrics | promtool check metrics")?;
 
     let pod = format!(
-        r#"{{id="{}",namespace="k8s.io",pod="web",pod_namespace="test",container="app"}}"#,
+        r#"{{id="{}",namespace="k8s.io",name="test/web/app",pod="web",pod_namespace="test",container="app"}}"#,
         app.id
     );
     assert_contains(text, &format!("\nberth_execs_total{pod} 1\n"));

@@ -94,9 +94,16 @@ fn commands_tolerate_a_closed_pipe_escape_names_and_ask_for_root() -> Result<()>
     env.sh(
         "cp $(command -v berth) /run/berth-copy; chmod 755 /run/berth-copy; mkfifo /run/closed",
     )?;
-    for command in
-        ["ps", "ps --json", "cores 0", "plan cores=1", "stats --interval 0.1", "metrics", "doctor"]
-    {
+    for command in [
+        "ps",
+        "ps --json",
+        "cores 0",
+        "plan cores=1",
+        "stats --interval 0.1",
+        "metrics",
+        "doctor",
+        "events",
+    ] {
         let shown = env.berth(command)?.ok()?;
         assert!(
             !shown.contains(['\x1b', '\u{9b}', '\u{202e}']) && !shown.contains("\nforged"),
@@ -115,7 +122,7 @@ fn commands_tolerate_a_closed_pipe_escape_names_and_ask_for_root() -> Result<()>
 }
 
 #[test]
-fn on_a_terminal_stats_refreshes_in_place_and_colour_can_be_refused() -> Result<()> {
+fn on_a_terminal_stats_refreshes_in_place_until_q_and_colour_can_be_refused() -> Result<()> {
     let env = TestEnv::new()?;
     let task = env.launch("db", &reserving(&env, IDLE)?)?;
     let berth = format!("berth --config {SETTINGS}");
@@ -125,10 +132,36 @@ fn on_a_terminal_stats_refreshes_in_place_and_colour_can_be_refused() -> Result<
     };
     assert_eq!([coloured("")?, coloured("NO_COLOR=1")?], [true, false]);
 
-    let stats = format!("echo above; {berth} stats --interval 100ms");
-    env.run(&["tmux", "new-session", "-d", "-x", "70", "-y", "10", &stats])?.ok()?;
-    let screen = || env.sh("tmux capture-pane -p -S - | awk 'NF {print $1, $7}'");
-    await_eq(screen, "above \nID EXECS\ndb 0")?;
-    task.exec("true")?;
-    await_eq(screen, "above \nID EXECS\ndb 1")
+    // The shell outlives a Ctrl-C, and shows whether the terminal is as it was.
+    for (key, status) in [("q", 0), ("C-c", 130)] {
+        let stats = format!(
+            r#"trap : INT; was=$(stty -g); echo above; {berth} stats --interval 100ms
+            echo $? >/run/{key}; [ "$was" = "$(stty -g)" ] && touch /run/{key}.same; {IDLE}"#
+        );
+        env.run(&[
+            "tmux",
+            "new-session",
+            "-d",
+            "-s",
+            key,
+            "-x",
+            "70",
+            "-y",
+            "10",
+            "bash",
+            "-c",
+            &stats,
+        ])?
+        .ok()?;
+        let screen =
+            || env.sh(&format!("tmux capture-pane -t {key} -p -S - | awk 'NF {{print $1, $7}}'"));
+        let execs = u32::from(key != "q");
+        await_eq(screen, format!("above \nID EXECS\ndb {execs}"))?;
+        task.exec("true")?;
+        await_eq(screen, format!("above \nID EXECS\ndb {}", execs + 1))?;
+        env.run(&["tmux", "send-keys", "-t", key, key])?.ok()?;
+        await_eq(|| Ok(env.path(format!("/run/{key}.same")).exists()), true)?;
+        assert_eq!(env.read(format!("/run/{key}"))?, format!("{status}\n"));
+    }
+    Ok(())
 }

@@ -46,7 +46,8 @@ fn the_manual_and_the_example_have_exactly_the_settings() -> Result<()> {
     );
 
     let (mut table, mut shown) = (String::new(), BTreeSet::new());
-    for line in read_example("config.toml")?.lines().map(|line| line.trim_start_matches("# ")) {
+    let examples = read_example("config.toml")? + &read_example("config.d/50-cores.toml")?;
+    for line in examples.lines().map(|line| line.trim_start_matches("# ")) {
         if let Some(name) = line.strip_prefix('[') {
             table = name.replace(']', ".");
         } else if let Some((key, _)) = line.split_once(" = ") {

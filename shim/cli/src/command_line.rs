@@ -6,13 +6,14 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use berth_config::settings::{Settings, Source};
+use berth_ledger::events::{WRITER_ACTION, run_writer, start_writer};
 use berth_sys::describe;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::host::process::is_root;
 use crate::output::print;
 use crate::shim_client::ShimClient;
-use crate::{cores, doctor, logs, metrics, plan, ps, setup, stats};
+use crate::{cores, doctor, events, logs, metrics, plan, ps, release, resize, setup, stats};
 
 /// Shows and checks the containers that berth runs, and the CPUs that they reserve
 #[derive(Parser)]
@@ -35,6 +36,9 @@ enum Command {
     Ps(ps::Arguments),
     Cores(cores::Arguments),
     Plan(plan::Arguments),
+    Resize(resize::Arguments),
+    Release(release::Arguments),
+    Events(events::Arguments),
     Logs(logs::Arguments),
     Stats(stats::Arguments),
     Metrics(metrics::Arguments),
@@ -43,6 +47,11 @@ enum Command {
     /// Warns about configuration files that still refer to berth; run on package removal
     #[command(hide = true, after_help = "Example:\n  berth before-removal")]
     BeforeRemoval,
+    /// Appends the queued events to their log; berth runs this by itself
+    #[command(name = WRITER_ACTION, hide = true, after_help = "Example:\n  berth write-events /run/berth")]
+    WriteEvents {
+        state_dir: PathBuf,
+    },
     /// Prints a shell's completions for this program
     #[command(after_help = "Example:\n  berth completions bash >/etc/bash_completion.d/berth")]
     Completions {
@@ -64,7 +73,9 @@ pub fn main(client: &'static dyn ShimClient) -> ExitCode {
             .filter_map(|cause| cause.downcast_ref())
             .any(|it: &io::Error| it.kind() == kind)
     };
-    match run(Arguments::parse(), client) {
+    let result = run(Arguments::parse(), client);
+    start_writer();
+    match result {
         Ok(status) => return status,
         Err(error) if is_caused_by(&error, ErrorKind::BrokenPipe) => return ExitCode::SUCCESS,
         Err(error) if is_caused_by(&error, ErrorKind::PermissionDenied) && !is_root() => {
@@ -82,12 +93,16 @@ fn run(Arguments { config, command }: Arguments, client: &dyn ShimClient) -> Res
         Command::Ps(arguments) => ps::run(&settings()?, &arguments)?,
         Command::Cores(arguments) => cores::run(&settings()?, &arguments)?,
         Command::Plan(arguments) => return plan::run(&settings()?, &arguments),
-        Command::Logs(arguments) => logs::run(&settings()?.logs, &arguments)?,
+        Command::Resize(arguments) => resize::run(&settings()?, &arguments, client)?,
+        Command::Release(arguments) => release::run(&settings()?, &arguments)?,
+        Command::Events(arguments) => events::run(&settings()?, &arguments)?,
+        Command::Logs(arguments) => logs::run(&settings()?, &arguments)?,
         Command::Stats(arguments) => stats::run(&settings()?, &arguments, client)?,
         Command::Metrics(arguments) => metrics::run(&settings()?, &arguments, client)?,
         Command::Doctor(arguments) => return doctor::run(&source, &arguments, client),
         Command::Setup(arguments) => setup::run(&source, &arguments)?,
         Command::BeforeRemoval => setup::references::warn(),
+        Command::WriteEvents { state_dir } => run_writer(&state_dir)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "berth", &mut script);

@@ -7,7 +7,7 @@ use berth_io::StreamCounters;
 use serde::Deserialize;
 
 use crate::inventory::Container;
-use crate::shim_client::{ShimAddress, ShimClient};
+use crate::shim_client::ShimClient;
 
 /// A shim's response. The shim may be of an earlier release, so a new field needs a default.
 #[derive(Debug, Clone, Deserialize)]
@@ -34,11 +34,7 @@ pub fn fetch(
     containers: &[Container],
     client: &dyn ShimClient,
 ) -> io::Result<Vec<Option<Counters>>> {
-    let address = |container: &Container| {
-        let address = container.bundle.as_ref()?.read_address().ok()??;
-        Some(ShimAddress { address, id: container.claim.id.clone() })
-    };
-    let addresses = Vec::from_iter(containers.iter().map(address));
+    let addresses = Vec::from_iter(containers.iter().map(Container::shim_address));
     let mut responses =
         client.counters(&Vec::from_iter(addresses.iter().flatten().cloned()))?.into_iter();
     let mut next = || serde_json::from_slice(&responses.next()??).ok();

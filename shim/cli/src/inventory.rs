@@ -3,17 +3,18 @@
 use anyhow::Result;
 use berth_cgroups::{Cgroup, Layout};
 use berth_config::CpuSet;
-use berth_config::request::{Isolation, Numa, Request, Reservation, Smt};
+use berth_config::request::{CoresFull, Isolation, Numa, Request, Reservation, Smt};
 use berth_config::settings::Settings;
 use berth_engine::Bundle;
-use berth_ledger::{Claim, RawSpec, Snapshot};
+use berth_ledger::{Claim, RawSpec, Snapshot, names};
 use berth_placement::Class;
 use serde::Serialize;
 
-const SHORT_ID_LENGTH: usize = 12;
-/// The longest name that Kubernetes allows. Longer ones are truncated, since an image can set
-/// Nomad's environment variables to anything.
-const MAX_NAME_CHARS: usize = 253;
+use crate::shim_client::ShimAddress;
+use crate::unmet::{self, Pod};
+
+/// The only release that recorded no version.
+pub const FIRST_RELEASE: &str = "0.1.0";
 
 pub struct Container {
     pub claim: Claim,
@@ -23,6 +24,16 @@ pub struct Container {
     pub engine: String,
     /// Why it has its class.
     pub reason: String,
+    /// Why it has no reservation, though it asked for one.
+    pub unmet: Option<String>,
+    /// Whether it has `berth.cores-full=share`.
+    pub falls_back: bool,
+    /// Its pod's other annotations that name none of the pod's containers.
+    pub unused_keys: Vec<String>,
+    /// `None` if the hooks placed it.
+    pub shim_version: Option<String>,
+    /// Docker's name for a Nomad task.
+    pub docker_name: Option<String>,
     /// `None` for a claim whose container has not been created yet.
     pub bundle: Option<Bundle>,
 }
@@ -32,6 +43,8 @@ pub struct Container {
 pub struct Identity {
     pub id: String,
     pub namespace: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -65,33 +78,62 @@ pub fn take_snapshot<'a>(settings: &Settings, layout: &'a Layout) -> Result<Snap
 pub fn from_snapshot(snapshot: &Snapshot<'_>, layout: &Layout) -> Result<Vec<Container>> {
     let mut claims = snapshot.claims()?;
     claims.sort_by(|a, b| (&a.namespace, &a.id).cmp(&(&b.namespace, &b.id)));
-    Ok(claims.into_iter().map(|claim| Container::new(claim, layout)).collect())
+    let describe = |claim: Claim| {
+        let bundle = claim.bundle.is_absolute().then(|| Bundle::new(&claim.bundle));
+        let spec = bundle.as_ref().and_then(|bundle| bundle.read_spec().ok()).map(RawSpec::from);
+        let pod = spec.as_ref().and_then(Pod::of);
+        (Container::new(claim, layout, bundle, spec.as_ref()), pod)
+    };
+    let (mut containers, pods): (Vec<_>, Vec<_>) = claims.into_iter().map(describe).unzip();
+    for (container, pod) in containers.iter_mut().zip(&pods) {
+        let mut keys =
+            pod.as_ref().map(|it| unmet::keys_for_no_container(it, &pods)).unwrap_or_default();
+        if let Some(at) = keys.iter().position(|key| unmet::reserves(key))
+            && container.unmet.is_none()
+            && !container.claim.is_reserved()
+        {
+            container.unmet = Some(unmet::describe(&keys.remove(at)));
+        }
+        container.unused_keys = keys;
+    }
+    Ok(containers)
 }
 
 impl Container {
-    fn new(claim: Claim, layout: &Layout) -> Self {
-        let bundle = claim.bundle.is_absolute().then(|| Bundle::new(&claim.bundle));
-        let spec = bundle.as_ref().and_then(|bundle| bundle.read_spec().ok()).map(RawSpec::from);
-        let truncate = |name: &str| name.chars().take(MAX_NAME_CHARS).collect();
-        let annotation = |name: &str| {
-            let annotations = &spec.as_ref()?.value()["annotations"];
-            annotations[format!("io.kubernetes.cri.{name}")].as_str().map(truncate)
-        };
-        let variable = |name| spec.as_ref()?.env(name).map(truncate);
+    fn new(claim: Claim, layout: &Layout, bundle: Option<Bundle>, spec: Option<&RawSpec>) -> Self {
+        let Claim { namespace, id, .. } = &claim;
+        let annotation =
+            |name| spec?.annotation(&format!("io.kubernetes.cri.{name}")).map(names::truncate);
+        let variable = |name| spec?.env(name).map(names::truncate);
+        // Docker can rename a container, so the claim's name comes last.
+        let name = spec.and_then(|spec| names::of(spec, namespace, id)).or(claim.user_name.clone());
         let identity = Identity {
-            id: claim.id.clone(),
-            namespace: claim.namespace.clone(),
+            id: id.clone(),
+            namespace: namespace.clone(),
+            name,
             pod: annotation("sandbox-name"),
             pod_namespace: annotation("sandbox-namespace"),
             container: annotation("container-name"),
             nomad_job: variable("NOMAD_JOB_NAME"),
             task: variable("NOMAD_TASK_NAME"),
         };
+        let of_task = spec.filter(|_| identity.task.is_some());
         let record = bundle.as_ref().and_then(|bundle| bundle.read_record().ok()?);
-        let engine = record.map_or_else(|| "hook".to_owned(), |record| record.engine_name());
-        let reason = reason(&claim, spec.as_ref());
-        let cgroup = claim.cgroup_in(layout);
-        Self { claim, cgroup, identity, engine, reason, bundle }
+        let request = spec.and_then(|spec| spec.request().ok());
+        let unmet = unmet::of(&claim, request.as_ref());
+        Self {
+            cgroup: claim.cgroup_in(layout),
+            engine: record.as_ref().map_or_else(|| "hook".to_owned(), |it| it.engine_name()),
+            shim_version: record.map(|it| it.shim_version.unwrap_or_else(|| FIRST_RELEASE.into())),
+            docker_name: of_task.and_then(|spec| names::dockers(spec, namespace, id)),
+            reason: reason(&claim, request.as_ref(), unmet.is_some()),
+            claim,
+            identity,
+            unmet,
+            falls_back: request.is_some_and(|it| it.cores_full == CoresFull::Share),
+            unused_keys: Vec::new(),
+            bundle,
+        }
     }
 
     /// The effective CPUs of its cgroup; `None` until the cgroup exists.
@@ -116,31 +158,31 @@ impl Container {
         }
     }
 
-    /// The id, shortened as Docker and crictl do if it consists of 64 hex digits.
     pub fn short_id(&self) -> &str {
-        let id = &self.claim.id;
-        let is_random = id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
-        if is_random { &id[..SHORT_ID_LENGTH] } else { id }
-    }
-
-    /// `POD/CONTAINER` under Kubernetes, and `JOB/TASK` under Nomad.
-    pub fn name(&self) -> Option<String> {
-        let Identity { pod, container, nomad_job, task, .. } = &self.identity;
-        let in_pod =
-            pod.as_ref().map(|pod| format!("{pod}/{}", container.as_deref().unwrap_or("POD")));
-        in_pod.or_else(|| Some(format!("{}/{}", nomad_job.as_ref()?, task.as_ref()?)))
+        names::short_id(&self.claim.id)
     }
 
     /// How messages refer to the container.
     pub fn title(&self) -> String {
-        let name = self.name().map(|name| format!(" ({name})")).unwrap_or_default();
-        format!("{}/{}{name}", self.claim.namespace, self.short_id())
+        names::title(&self.claim.namespace, &self.claim.id, self.identity.name.as_deref())
+    }
+
+    /// Its shim's socket, if it has a shim.
+    pub fn shim_address(&self) -> Option<ShimAddress> {
+        let address = self.bundle.as_ref()?.read_address().ok()??;
+        Some(ShimAddress { address, id: self.claim.id.clone() })
     }
 }
 
-fn reason(claim: &Claim, spec: Option<&RawSpec>) -> String {
-    let annotations = spec.and_then(|spec| reservation_annotations(&spec.request().ok()?));
+fn reason(claim: &Claim, request: Option<&Request>, is_unmet: bool) -> String {
+    let annotations = request.and_then(reservation_annotations);
     match (claim.placement.class, &claim.terms) {
+        (_, terms) if !terms.resized.is_empty() => format!("berth resize {}", terms.resized),
+        (Class::Shared, _)
+            if is_unmet && request.is_some_and(|it| it.cores_full == CoresFull::Share) =>
+        {
+            "it could not reserve CPUs, and has berth.cores-full=share".to_owned()
+        }
         (Class::Shared, _) if annotations.is_some() => {
             "it requests too few CPUs for its pod's annotation".to_owned()
         }
@@ -156,7 +198,7 @@ fn reason(claim: &Claim, spec: Option<&RawSpec>) -> String {
 
 /// The annotations that describe a reservation, leaving out those at their defaults.
 fn reservation_annotations(
-    Request { reservation, smt, numa, isolation, .. }: &Request,
+    Request { reservation, smt, numa, isolation, hold, .. }: &Request,
 ) -> Option<String> {
     let mut keys = vec![match reservation.as_ref()? {
         Reservation::Count(count) => format!("berth.cores={count}"),
@@ -167,5 +209,6 @@ fn reservation_annotations(
     keys.extend(
         (*isolation != Isolation::default()).then(|| format!("berth.isolation={isolation}")),
     );
+    keys.extend(hold.as_ref().map(|name| format!("berth.hold={name}")));
     Some(keys.join(" "))
 }

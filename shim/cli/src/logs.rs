@@ -1,18 +1,18 @@
 //! `berth logs`.
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use berth_config::Quoted;
-use berth_config::settings::Logs;
+use berth_config::settings::Settings;
 use berth_io::logs::{Fragment, LogDir, LogReader, ReadOptions, Stream, format_time, list_dirs};
-use chrono::{DateTime, NaiveDate, NaiveTime};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
+use crate::arguments::parse_since;
 use crate::output::terminal::escape_output;
-use crate::selection;
+use crate::{inventory, selection};
 
 /// Polling is needed besides inotify: no event reports that the writer has released its lock, and
 /// the host may have run out of inotify instances.
@@ -29,7 +29,7 @@ const BUFFER_BYTES: usize = 64 << 10;
     after_help = "Examples:\n  berth logs db\n  berth logs -f --tail 20 3f9c\n  berth logs -t --since 10m -n k8s.io 3f9c"
 )]
 pub struct Arguments {
-    /// The container's id, or a prefix of it
+    /// The container's id, a prefix of it, or its name
     id: String,
     /// Its containerd namespace, needed only if several have the id
     #[arg(short, long)]
@@ -48,9 +48,9 @@ pub struct Arguments {
     timestamps: bool,
 }
 
-pub fn run(logs: &Logs, arguments: &Arguments) -> Result<()> {
+pub fn run(settings: &Settings, arguments: &Arguments) -> Result<()> {
     let Arguments { follow, tail, since, timestamps, .. } = *arguments;
-    let LogDir { path, .. } = find(logs, arguments)?;
+    let LogDir { path, .. } = find(settings, arguments)?;
     let context = || format!("read {path:?}");
     let start = ReadOptions::new(since, tail.filter(|&count| count < usize::MAX));
     let mut reader = LogReader::open(&path, start).with_context(context)?;
@@ -82,8 +82,8 @@ pub fn run(logs: &Logs, arguments: &Arguments) -> Result<()> {
     }
 }
 
-fn find(logs: &Logs, Arguments { id, namespace, .. }: &Arguments) -> Result<LogDir> {
-    let dir = &logs.dir;
+fn find(settings: &Settings, Arguments { id, namespace, .. }: &Arguments) -> Result<LogDir> {
+    let dir = &settings.logs.dir;
     let mut log_dirs = match list_dirs(dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
@@ -93,9 +93,24 @@ fn find(logs: &Logs, Arguments { id, namespace, .. }: &Arguments) -> Result<LogD
     };
     log_dirs.retain(|log_dir| namespace.as_ref().is_none_or(|name| *name == log_dir.namespace));
     let names = log_dirs.iter().map(|log_dir| (log_dir.namespace.as_str(), log_dir.id.as_str()));
-    let found = selection::find(names, id)?;
-    let is_match = |log_dir: &&LogDir| Some((&*log_dir.namespace, &*log_dir.id)) == found;
-    log_dirs.iter().find(is_match).cloned().with_context(|| {
+    // Only root can read the ledger, so others find names only with the files.
+    let mut running = inventory::list(settings).unwrap_or_default();
+    running.retain(|it| {
+        selection::is_called(it, id) && namespace.iter().all(|name| *name == it.claim.namespace)
+    });
+    let started_as = |it: &LogDir| it.user_name().filter(|(name, _)| selection::is_name(name, id));
+    let has_name = !running.is_empty() || log_dirs.iter().any(|it| started_as(it).is_some());
+    let mut found = selection::by_id(names, id, has_name)?;
+    if found.is_none() && !running.is_empty() {
+        let claim = &selection::one(&running, None, id)?.claim;
+        found = Some((&claim.namespace, &claim.id));
+    }
+    let log_dir = match found {
+        Some(found) => log_dirs.iter().find(|it| (&*it.namespace, &*it.id) == found),
+        // Of the containers that have had the name, the last.
+        None => log_dirs.iter().filter_map(|it| Some((started_as(it)?.1, it))).max().map(|it| it.1),
+    };
+    log_dir.cloned().with_context(|| {
         let id = Quoted::new(id);
         format!("{dir:?} has no logs of a container {id}; berth keeps them only with berth.log=file or both")
     })
@@ -145,46 +160,5 @@ fn parse_tail(text: &str) -> Result<usize, &'static str> {
     match text.trim() {
         all if all.eq_ignore_ascii_case("all") => Ok(usize::MAX),
         count => count.parse().map_err(|_| "give a number of lines, or all"),
-    }
-}
-
-fn parse_since(text: &str) -> Result<SystemTime, &'static str> {
-    let text = text.trim();
-    let exact = || DateTime::parse_from_rfc3339(text).ok().map(SystemTime::from);
-    let day = || Some(text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc().into());
-    let unix = || {
-        SystemTime::UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(text.parse().ok()?).ok()?)
-    };
-    // `humantime` reads `M` as months, but whoever types it most likely means minutes.
-    let age =
-        || SystemTime::now().checked_sub(humantime::parse_duration(&text.to_lowercase()).ok()?);
-    (exact().or_else(day).or_else(unix).or_else(age))
-        .ok_or("give a time with its zone, such as 2027-01-15T08:00:00Z, or an age such as 10m")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn fuzz_whitespace_around_a_time_is_ignored() {
-        berth_fuzz::fuzz(&["2027-01-15T01:00:00+01:00", "1799971200.5", "1h 10m"], |_, text| {
-            assert_eq!(parse_since(text).is_ok(), parse_since(&format!(" {text}\n")).is_ok());
-        });
-    }
-
-    #[test]
-    fn since_accepts_timestamps_dates_unix_seconds_and_ages() {
-        let midnight = Ok(SystemTime::UNIX_EPOCH + Duration::from_secs(1_799_971_200));
-        for text in
-            ["2027-01-15T00:00:00Z", "2027-01-15 01:00:00+01:00", "2027-01-15", " 1799971200"]
-        {
-            assert_eq!(parse_since(text), midnight, "{text}");
-        }
-        let age = parse_since("1H 30M").unwrap().elapsed().unwrap();
-        assert_eq!(age.as_secs() / 60, 90);
-        for text in ["", "soon", "2027-01-15T00:00:00", "1e400", "-1", "99999999999999999999d"] {
-            assert!(parse_since(text).is_err(), "{text}");
-        }
     }
 }

@@ -13,6 +13,7 @@ use berth_sys::describe;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::arguments::parse_annotation;
 use crate::inventory;
 use crate::output::text::{count, short_list};
 use crate::output::{print, print_json};
@@ -26,6 +27,9 @@ pub struct Arguments {
     /// Annotations; the prefix "berth." may be left out
     #[arg(value_name = "KEY=VALUE", value_parser = parse_annotation)]
     annotations: Vec<(String, String)>,
+    /// The containerd namespace, which matters for berth.hold. Docker's is moby
+    #[arg(short, long, default_value = "default")]
+    namespace: String,
     /// Print an object
     #[arg(long)]
     json: bool,
@@ -47,7 +51,7 @@ struct Outcome {
 pub fn run(settings: &Settings, arguments: &Arguments) -> Result<ExitCode> {
     let layout = Layout::detect()?;
     let snapshot = Snapshot::take(&settings.state_dir, &layout)?;
-    match (decide(settings, &snapshot, &layout, &arguments.annotations), arguments.json) {
+    match (decide(settings, &snapshot, &layout, arguments), arguments.json) {
         (Ok(outcome), true) => print_json(&outcome)?,
         (Ok(outcome), false) => print(render(outcome))?,
         (Err(error), true) if !matches!(error.downcast_ref(), Some(Error::File(_))) => {
@@ -63,11 +67,11 @@ fn decide(
     settings: &Settings,
     snapshot: &Snapshot<'_>,
     layout: &Layout,
-    annotations: &[(String, String)],
+    Arguments { annotations, namespace, .. }: &Arguments,
 ) -> Result<Outcome> {
     let mut spec = RawSpec::parse(b"{}")?;
     annotations.iter().try_for_each(|(key, value)| spec.annotate(key, value))?;
-    let container = ContainerRef::new("default", "plan", Path::new(""));
+    let container = ContainerRef::new(namespace, "plan", Path::new(""));
     let claim = snapshot.decide(settings, container, &Plan::new(settings, container, &spec)?)?;
     let mut moved = inventory::from_snapshot(snapshot, layout)?;
     moved.retain(|it| {
@@ -102,12 +106,4 @@ fn render(
         ));
     }
     lines.into_iter().map(|line| plain(line) + "\n").collect()
-}
-
-fn parse_annotation(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("give KEY=VALUE, such as berth.cores=2")?;
-    Ok((
-        format!("berth.{}", key.trim().strip_prefix("berth.").unwrap_or(key.trim())),
-        value.to_owned(),
-    ))
 }

@@ -11,31 +11,31 @@ use serde_json::Value;
 use crate::container_metrics::{self as metrics, Metric, MetricSource};
 use crate::counters;
 use crate::inventory::{self, Container};
-use crate::output::table::{self, or_absent};
+use crate::output::table::{self, Column, or_absent};
 use crate::output::text::format_size;
-use crate::output::{print, print_json, terminal};
+use crate::output::{keyboard, print, print_json, terminal};
 use crate::selection::Selection;
 use crate::shim_client::ShimClient;
 
-const HEADINGS: [&str; 12] = [
-    "ID",
-    "CPUS",
-    ">APP%",
-    ">EXEC%",
-    ">MEM",
-    ">LIMIT",
-    ">EXECS",
-    ">FAILED",
-    ">EXEC-MEM",
-    ">OUTPUT",
-    ">DROPPED",
-    "NAME",
+const COLUMNS: [Column; 12] = [
+    Column::left("ID").cut_to(24),
+    Column::left("CPUS").cut_to(8),
+    Column::right("APP%"),
+    Column::right("EXEC%"),
+    Column::right("MEM"),
+    Column::right("LIMIT").dropped(2),
+    Column::right("EXECS").dropped(3),
+    Column::right("FAILED").dropped(4),
+    Column::right("EXEC-MEM").dropped(0),
+    Column::right("OUTPUT").dropped(1),
+    Column::right("DROPPED").dropped(5),
+    Column::left("NAME").cut_to(20).hidden_if_empty(),
 ];
 
 /// Shows each container's resource usage, with that of its execs listed separately
 ///
 /// APP% and EXEC% are shares of one CPU. EXEC-MEM is the peak of any exec, and OUTPUT the total so
-/// far. A dash stands for what was not measured. On a terminal the table refreshes until Ctrl-C.
+/// far. A dash stands for what was not measured. On a terminal the table refreshes until you press q.
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  berth stats\n  berth stats --once -n k8s.io\n  berth stats --json 3f9c"
@@ -49,6 +49,9 @@ pub struct Arguments {
     /// Print one table, as when the output is not a terminal
     #[arg(long)]
     once: bool,
+    /// Print every column in full, however wide
+    #[arg(long)]
+    wide: bool,
     /// Print an array with each container's current metrics, named as in berth metrics
     #[arg(long)]
     json: bool,
@@ -87,14 +90,19 @@ pub fn run(settings: &Settings, arguments: &Arguments, client: &dyn ShimClient) 
             now.insert(key, sample);
             row(&source, cpu_usage)
         });
-        let lines = table::lines(HEADINGS, rows);
+        let width = if arguments.wide { usize::MAX } else { terminal::width() };
+        let lines = table::lines(COLUMNS, rows, width);
         if is_live {
             height = redraw(lines, height)?;
         } else if round > 0 {
             return print(lines.join("\n") + "\n");
         }
         before = now;
-        std::thread::sleep(arguments.interval);
+        if !is_live {
+            std::thread::sleep(arguments.interval);
+        } else if keyboard::is_quit_within(arguments.interval)? {
+            break;
+        }
     }
     Ok(())
 }
@@ -133,7 +141,7 @@ fn row(source: &MetricSource<'_>, cpu_usage: [Option<f64>; 2]) -> [String; 12] {
         or_absent(read(metrics::EXEC_PEAK).map(format_size)),
         or_absent(output.map(format_size)),
         or_absent(read(metrics::DROPPED).map(format_size)),
-        source.container.name().unwrap_or_default(),
+        or_absent(source.container.identity.name.as_ref()),
     ]
 }
 

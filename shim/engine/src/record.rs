@@ -77,6 +77,18 @@ pub struct Record {
     /// The runtime options `IoUid` and `IoGid`.
     #[serde(default)]
     pub io_owner: (u32, u32),
+    /// The version of the shim that created it. Version 0.1.0 wrote none.
+    #[serde(default)]
+    pub shim_version: Option<String>,
+    /// Set while its create may be waiting for CPUs. The cgroup is not its own until then.
+    #[serde(default)]
+    pub is_waiting: bool,
+    /// The memory nodes that the container manager last sent.
+    #[serde(default)]
+    pub mems: Option<CpuSet>,
+    /// The NUMA node to which its memory has been bound.
+    #[serde(default)]
+    pub node: Option<u32>,
 }
 
 /// A spec's `memory.limit` and `memory.swap`, where 0 is "not set".
@@ -130,6 +142,10 @@ impl Record {
             runtime_root: path(&options.root),
             criu_work_path: path(&options.criu_work_path),
             io_owner: (options.io_uid, options.io_gid),
+            shim_version: Some(env!("CARGO_PKG_VERSION").to_owned()),
+            is_waiting: false,
+            mems: None,
+            node: None,
         }
     }
 

@@ -54,7 +54,9 @@ fn delete_in_child(bundle: &Bundle) -> Result<()> {
             rustix::stdio::dup2_stdout(&null).and(rustix::stdio::dup2_stderr(&null))?;
             worker::delete(bundle)
         };
-        let _ = theirs.send(&work().map_err(|error| describe(error.as_ref())), &[]);
+        let result = work().map_err(|error| describe(error.as_ref()));
+        berth_ledger::events::start_writer();
+        let _ = theirs.send(&result, &[]);
         process::exit_now(0)
     }
     drop(theirs);

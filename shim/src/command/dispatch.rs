@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use berth_config::names::{RUNTIME_TYPE, SHIM_BINARY};
 use berth_config::settings::Settings;
+use berth_ledger::events;
 use berth_sys::describe;
 use containerd_shim_protos::protobuf::Message;
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
@@ -39,6 +40,10 @@ fn run() -> Result<()> {
         "delete" => print(&delete::delete(&flags)?.write_to_bytes()?),
         worker::ACTION => worker::serve(),
         worker::recover::ACTION => worker::recover::run(),
+        events::WRITER_ACTION => {
+            let state_dir = std::env::args_os().nth(2).context("no state directory")?;
+            Ok(events::run_writer(state_dir.as_ref())?)
+        }
         _ => bail!("containerd runs this program for the runtime {RUNTIME_TYPE}; by hand, try -v"),
     }
 }

@@ -62,6 +62,10 @@ impl Service {
                 let container = self.tasks.get(str::from_utf8(&request.payload)?)?;
                 Ok(serde_json::to_vec(&container.counters())?)
             }
+            (BERTH_SERVICE, "Resize") => {
+                let (id, keys): (String, _) = serde_json::from_slice(&request.payload)?;
+                Box::pin(self.tasks.get(&id)?.resize(keys)).await.map(|()| Vec::new())
+            }
             (TASK, "Create") => encode(Box::pin(self.create(decode(request)?, call)).await),
             (TASK, "Start") => encode(Box::pin(self.start(decode(request)?, call)).await),
             (TASK, "State") => encode(self.state(&decode(request)?)),

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_cgroups::{Cgroup, Layout};
+use berth_config::request::Resize;
+use berth_config::settings::Source;
 use berth_engine::{Bundle, Checkpoint};
 use berth_io::Endpoints;
 use berth_sys::failpoint::reach as failpoint;
@@ -53,6 +55,10 @@ pub struct Container {
     pub(super) execs: RefCell<BTreeMap<String, Rc<Process>>>,
     pub(super) exec_counters: RefCell<ExecCounters>,
     pub(super) created: Created,
+    /// Whether it has, or may have had, reserved CPUs.
+    pub(super) may_be_reserved: Cell<bool>,
+    /// Where its settings are, for a resize.
+    settings: Source,
     pub(super) oom: OomWatch,
     pub(super) shared: Rc<Shared>,
     /// Held while a worker changes the cgroup, so that no two workers use its freezer at once.
@@ -78,6 +84,7 @@ impl Container {
         let opening = init.endpoints.open([true; 2], shared.logger_context(&init.id, &bundle));
         let (opened, stdio) = cancellation.or(opening).await?;
 
+        let settings = job.options.settings.clone();
         let job = Job::Create(Box::new(job));
         failpoint("server.create.launch")?;
         let mut launched = shared
@@ -100,6 +107,8 @@ impl Container {
             init,
             execs: RefCell::default(),
             exec_counters: RefCell::default(),
+            may_be_reserved: Cell::new(created.is_reserved),
+            settings,
             created,
             shared,
             cgroup_lock: Mutex::default(),
@@ -178,8 +187,29 @@ impl Container {
         let _guard = self.cgroup_lock.lock().await;
         match self.init.phase() {
             phase if phase.has_exited() => Err(phase.refusal("update").into()),
-            _ => self.run_freezing(Job::Update(resources)).await,
+            _ => self.change_cpus(Job::Update(resources)).await,
         }
+    }
+
+    pub async fn resize(&self, keys: Resize) -> Result<()> {
+        let _guard = self.cgroup_lock.lock().await;
+        if self.init.phase().has_exited() {
+            return Err(self.init.phase().refusal("resize").into());
+        }
+        self.may_be_reserved.set(true);
+        self.change_cpus(Job::Resize(self.settings.clone(), keys)).await
+    }
+
+    /// For a job that may move a reservation, and so leave that half done if it fails.
+    async fn change_cpus(&self, job: Job) -> Result<()> {
+        let result = self.run_freezing(job).await;
+        if result.is_err()
+            && self.may_be_reserved.get()
+            && let Err(error) = self.run_freezing(Job::FollowClaim).await
+        {
+            log::warn!("{}: {error:#}", self.id());
+        }
+        result
     }
 
     pub async fn checkpoint(&self, checkpoint: Checkpoint) -> Result<()> {

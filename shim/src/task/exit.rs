@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berth_io::blocking;
+use berth_ledger::docker::is_dockers;
 use berth_sys::describe;
 use berth_sys::failpoint::reach as failpoint;
 use berth_sys::process::SIGKILL;
@@ -15,7 +16,6 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::container::{Container, EVENT_TIMEOUT};
 use super::phase::{Event, Phase};
 use super::process::Process;
-use crate::docker::is_dockers;
 use crate::exit::Exit;
 use crate::worker::Job;
 
@@ -81,7 +81,7 @@ impl Container {
         // It counts as a job while it waits for the lock, so that no delete comes before it.
         let running = self.jobs.begin();
         let _guard = self.cgroup_lock.lock().await;
-        if (self.created.is_reserved || self.cgroup.is_populated().unwrap_or(true))
+        if (self.may_be_reserved.get() || self.cgroup.is_populated().unwrap_or(true))
             && self.bundle_state().is_own()
             && let Err(error) = self.shared.workers.run(&self.bundle, Job::Release, running).await
         {

@@ -4,9 +4,9 @@ use std::rc::Rc;
 
 use berth_engine::Bundle;
 use berth_io::{Client, LoggerContext};
+use berth_ledger::docker::is_dockers;
 
 use super::events::Events;
-use crate::docker::is_dockers;
 use crate::reaper::Reaper;
 use crate::worker::Workers;
 

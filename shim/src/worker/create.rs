@@ -11,7 +11,7 @@ use berth_config::settings::Settings;
 use berth_engine::snapshot::{self, Mount};
 use berth_engine::{Bundle, Container, CreatedProcess, Engine, Record, StdioFds, spec};
 use berth_io::logs::LogConfig;
-use berth_ledger::{ContainerRef, Ledger, Plan, RawSpec};
+use berth_ledger::{Claim, ContainerRef, Ledger, Plan, RawSpec};
 use berth_sys::failpoint::reach as failpoint;
 use oci_spec::runtime::{LinuxResources, Spec};
 
@@ -30,7 +30,7 @@ pub fn create(
     failpoint("create.check_request")?;
     let mut checked = check_request(bundle, request, &mut stdio)?;
     let engine = &mut *berth_engine::of(&checked.record);
-    place(&mut checked, engine, shim_affinity)?;
+    let has_hold = place(&mut checked, engine, shim_affinity)?.hold().is_some();
     failpoint("create.write_spec")?;
     let (mut container, devices, logs) = write_spec(checked, engine)?;
     failpoint("create.mount_rootfs")?;
@@ -42,6 +42,9 @@ pub fn create(
     failpoint("create.finish_cgroup")?;
     finish_cgroup(&container, engine, &devices)?;
     container.bundle.write_pid(init.pid)?;
+    if has_hold {
+        confirm_hold(&container)?;
+    }
     failpoint("create.answer")?;
     Ok((response(&container, engine, logs, request), init))
 }
@@ -74,8 +77,9 @@ fn check_request(bundle: Bundle, request: &Create, stdio: &mut StdioFds) -> Resu
     let spec = &checked.spec;
     check_terminal(spec, request)?;
 
-    let plan = Plan::new(&settings, ContainerRef::new(namespace, id, bundle.dir()), &json)?;
+    let plan = Plan::for_create(&settings, ContainerRef::new(namespace, id, bundle.dir()), &json)?;
     let logs = LogConfig::new(settings.logs.clone(), &plan.request, spec, namespace, id)?;
+    let logs = logs.with_user_name(plan.user_name.clone());
     prepare_pipes(stdio, spec, &logs, request)?;
 
     let cgroup = plan.cgroup_in(&Layout::detect()?);
@@ -87,6 +91,8 @@ fn check_request(bundle: Bundle, request: &Create, stdio: &mut StdioFds) -> Resu
     let mut record =
         Record::new(namespace, id, &cgroup, &settings, &options.runc, &plan.request, spec);
     record.runtime = runtime;
+    record.mems = json.mems()?;
+    record.is_waiting = plan.may_wait();
     record.mounts_rootfs = !request.rootfs.is_empty();
     record.pipes =
         stdio.each_ref().map(|pipe| Some(rustix::fs::fstat(pipe.as_ref()?).ok()?.st_ino));
@@ -120,8 +126,8 @@ fn prepare_pipes(
 }
 
 /// Under the ledger's lock: writes `berth.json`, records the claim, moves the neighbours and the
-/// shims, and creates the cgroup with its cpuset.
-fn place(checked: &mut Checked, engine: &mut dyn Engine, shim_affinity: &CpuSet) -> Result<()> {
+/// shims, and creates the cgroup with its cpuset. A wait for CPUs is without the lock.
+fn place(checked: &mut Checked, engine: &mut dyn Engine, shim_affinity: &CpuSet) -> Result<Claim> {
     let Checked { bundle, settings, json, resources, plan, record, cgroup, devices, .. } = checked;
     let scope_start = engine.prepare_scope(cgroup, resources.as_ref(), devices)?;
 
@@ -134,21 +140,28 @@ fn place(checked: &mut Checked, engine: &mut dyn Engine, shim_affinity: &CpuSet)
     failpoint("create.admit")?;
     ledger.register_shim(bundle.dir(), std::os::unix::process::parent_id(), shim_affinity)?;
     let container = ContainerRef::new(&record.namespace, &record.id, bundle.dir());
-    let admitted = ledger.admit(settings, container, plan, cgroup, scope_start.as_ref(), json);
+    let claim = ledger.decide_or_wait(settings, container, plan, cgroup)?;
+    if record.is_waiting {
+        cgroup.check_thawed()?;
+        record.is_waiting = false;
+        bundle.write_record(record)?;
+    }
+    let admitted = ledger.admit_claim(&claim, plan, cgroup, scope_start.as_ref(), json);
     // A call that has timed out may yet take CPUs from a neighbour.
     if admitted.is_err() && ledger.has_deferred_any() && ledger.has_deferred_cpusets() {
         recover::start(&settings.state_dir);
     }
-    let (claim, cpus) = admitted?;
+    let cpus = admitted?;
     drop(ledger);
 
     log::debug!("{} is {:?} on CPUs {cpus} in {}", record.id, claim.placement.class, record.cgroup);
     if claim.is_reserved() {
         record.reserved = Some(cpus);
         record.has_partition = claim.terms.partition;
+        record.node = claim.terms.node;
         bundle.write_record(record)?;
     }
-    Ok(())
+    Ok(claim)
 }
 
 /// Replaces `config.json` with the injected spec, which hooks and OCI runtimes read.
@@ -203,6 +216,12 @@ fn finish_cgroup(
         Ok(ledger.reconcile_cpuset(&claim)?)
     };
     Ok(engine.finish_cgroup(container, devices, &reconcile_cpuset)?)
+}
+
+fn confirm_hold(Container { bundle, record, cgroup, .. }: &Container) -> Result<()> {
+    let mut ledger = Ledger::lock(&record.state_dir, cgroup.layout())?;
+    let claim = ledger.claim(&record.cgroup, bundle.dir())?;
+    Ok(ledger.confirm_hold(&claim)?)
 }
 
 /// What the server needs to know.

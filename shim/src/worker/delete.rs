@@ -49,6 +49,11 @@ pub fn delete(bundle: &Bundle) -> Result<()> {
 /// Removes the cgroup, its processes and its claim. Returns whether it was still this container's.
 fn remove_cgroup(bundle: &Bundle, record: &Record) -> Result<bool> {
     let cgroup = record.cgroup_in(&Layout::detect()?);
+    if record.is_waiting {
+        // Taking the lock takes the create off the list of waiters.
+        Ledger::lock(&record.state_dir, cgroup.layout())?.unregister_shim(bundle.dir())?;
+        return Ok(false);
+    }
     failpoint("delete.kill")?;
     let ledger = kill(bundle, record, &cgroup)?;
     with_ledger(ledger, record, &cgroup, Ledger::TIMEOUT, |ledger| {

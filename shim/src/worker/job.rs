@@ -1,6 +1,8 @@
 //! The messages between the server and a worker. Both are of the same build.
 
 use berth_cgroups::Driver;
+use berth_config::request::Resize;
+use berth_config::settings::Source;
 use berth_config::{CgroupPath, CpuSet};
 use berth_engine::snapshot::Mount;
 use berth_engine::{Bundle, Checkpoint};
@@ -44,6 +46,10 @@ pub enum Job {
     Thaw,
     /// Apply the JSON of OCI resources.
     Update(String),
+    /// Change the reservation, under the settings that the container was created with.
+    Resize(Source, Resize),
+    /// Finish or undo a resize that has failed.
+    FollowClaim,
     /// Kill what init left behind, and release the CPUs.
     Release,
     /// Undo all that `Create` did, however far it got.

@@ -12,6 +12,7 @@ mod exec;
 mod job;
 mod jobs;
 pub mod recover;
+mod resize;
 mod seal;
 mod serve;
 mod update;

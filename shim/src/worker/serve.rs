@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 use berth_engine::{Container, CreatedProcess, StdioFds};
+use berth_ledger::events;
 use berth_sys::failpoint::reach as failpoint;
 use berth_sys::poll::peek;
 use berth_sys::{Channel, logger, process};
@@ -12,7 +13,7 @@ use rustix::event::PollFlags;
 use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use super::job::{Job, Request, Response};
-use super::{create, delete, exec, update};
+use super::{create, delete, exec, resize, update};
 use crate::status::Status;
 
 /// So that an answer fits in the socket, and the server never waits for a part of one.
@@ -43,7 +44,13 @@ pub fn serve() -> Result<()> {
         Rlimit { current: request.open_files, ..getrlimit(Resource::Nofile) },
     )?;
 
-    match run(request, fds) {
+    let result = run(request, fds);
+    // Once it has the answer, the server may exit, and this process with it. After a create it will
+    // not, so there the answer comes first.
+    if !matches!(result, Ok((_, Some(_)))) {
+        events::start_writer();
+    }
+    match result {
         Ok((response, None)) => channel.send(&Ok::<_, Status>(response), &[])?,
         Ok((response, Some(CreatedProcess { pid, start_socket, terminal, .. }))) => {
             let fds: Vec<_> = start_socket.iter().chain(&terminal).map(AsFd::as_fd).collect();
@@ -62,6 +69,7 @@ pub fn serve() -> Result<()> {
             channel.send(&Err::<Response, _>(status), &[])?
         }
     }
+    events::start_writer();
     Ok(())
 }
 
@@ -92,6 +100,8 @@ fn run(request: Request, fds: Vec<OwnedFd>) -> Result<(Response, Option<CreatedP
         Job::Freeze => Container::load(bundle)?.cgroup.freeze()?,
         Job::Thaw => Container::load(bundle)?.cgroup.thaw()?,
         Job::Update(resources) => update::update(Container::load(bundle)?, &resources)?,
+        Job::Resize(source, keys) => resize::resize(Container::load(bundle)?, &source, &keys)?,
+        Job::FollowClaim => resize::follow_claim(Container::load(bundle)?, false)?,
         Job::Release => delete::release(&bundle)?,
         Job::Delete => delete::delete(&bundle)?,
     }

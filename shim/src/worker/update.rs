@@ -29,9 +29,9 @@ pub fn update(mut container: Container, json: &str) -> Result<()> {
     let (mut quota, mut old_claim) = (container.record.quota, None);
     if let Some(cpu) = resources.cpu_mut() {
         old_claim = update_placement(&mut container, cpu)?;
+        quota = cpu.quota().filter(|&quota| quota != 0).or(quota);
         if let Some(own) = &container.record.reserved {
             // A quota that was removed as redundant applies again once it is less than the CPUs deliver.
-            quota = cpu.quota().filter(|&quota| quota != 0).or(quota);
             let period = period.or_else(|| container.cgroup.cpu_period());
             cpu.set_quota(if quota_is_redundant(quota, period, own) { Some(-1) } else { quota });
         }
@@ -40,6 +40,7 @@ pub fn update(mut container: Container, json: &str) -> Result<()> {
             cpu.set_period(period);
         }
     }
+    let mems = resources.cpu().as_ref().and_then(|cpu| cpu.mems().as_ref()?.parse().ok());
     let best_effort = take_best_effort(&mut resources);
     let update_limits = || {
         failpoint("update.limits")?;
@@ -59,7 +60,9 @@ pub fn update(mut container: Container, json: &str) -> Result<()> {
     let Container { bundle, mut record, .. } = container;
     if (quota, period) != (record.quota, last_period)
         || memory.is_some_and(|memory| memory != last_memory)
+        || (mems.is_some() && mems != record.mems)
     {
+        record.mems = mems.or(record.mems);
         (record.quota, record.period, record.memory) = (quota, period, memory.or(record.memory));
         bundle.write_record(&record)?;
     }
@@ -67,7 +70,7 @@ pub fn update(mut container: Container, json: &str) -> Result<()> {
 }
 
 /// The CFS period that `resources` set. `unified` is written last.
-fn period_of(resources: &LinuxResources) -> Option<u64> {
+pub fn period_of(resources: &LinuxResources) -> Option<u64> {
     let unified =
         || resources.unified().as_ref()?.get("cpu.max")?.split_whitespace().nth(1)?.parse().ok();
     unified().or_else(|| resources.cpu().as_ref()?.period()).filter(|&period| period > 0)
@@ -141,7 +144,7 @@ fn update_cpuset(
     let Container { bundle, record, .. } = container;
     failpoint("update.cpuset")?;
     let updated = ledger.update_cpuset(&record.cgroup, bundle.dir(), cpus, shares);
-    if ledger.has_deferred_any() && ledger.has_deferred_cpusets() {
+    if (ledger.has_deferred_any() || updated.is_err()) && ledger.has_unfinished_work() {
         recover::start(&record.state_dir);
     }
     updated?;

@@ -81,6 +81,15 @@ impl Cgroup {
         Ok(())
     }
 
+    /// Empties the cpuset of a cgroup whose container has ended. The kernel refuses a partition that
+    /// would leave a sibling without a CPU, even one that has no processes.
+    pub fn vacate(&self) -> Result<(), Error> {
+        if self.version() == Version::V2 && !self.is_populated()? {
+            unless_gone(files::write(&self.cpuset_dir().join("cpuset.cpus"), "\n"))?;
+        }
+        Ok(())
+    }
+
     /// The CPUs that its partitions have, going by the kernel alone.
     pub fn partition_cpus(&self) -> Result<CpuSet, FileError> {
         match self.version() {

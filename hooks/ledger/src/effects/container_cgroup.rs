@@ -20,6 +20,7 @@ pub struct ContainerCgroup<'a>(pub Rc<CpusetWriter<'a>>);
 #[derive(Debug)]
 pub enum CgroupState {
     Cpuset { cgroup: CgroupPath, driver: Driver, cpus: CpuSet },
+    Vacated { cgroup: CgroupPath },
     Absent { cgroup: CgroupPath, driver: Driver },
 }
 
@@ -33,16 +34,23 @@ impl Effect for ContainerCgroup<'_> {
 
     /// If the `precreate` hook made a cgroup and the container never came, nobody else removes it.
     fn restored(&self, _: &Claims<'_>, released: &[Released]) -> Result<Vec<CgroupState>, Error> {
-        let unused = released.iter().filter(|it| it.terms.lease.is_some_and(|it| it.has_cgroup));
-        let removal =
-            |it: &Released| CgroupState::Absent { cgroup: it.cgroup.clone(), driver: it.driver };
-        Ok(unused.map(removal).collect())
+        let state =
+            |Released { cgroup, driver, is_reserved, terms, .. }: &Released| match terms.lease {
+                Some(lease) if lease.has_cgroup => {
+                    Some(CgroupState::Absent { cgroup: cgroup.clone(), driver: *driver })
+                }
+                _ => is_reserved.then(|| CgroupState::Vacated { cgroup: cgroup.clone() }),
+            };
+        Ok(released.iter().filter_map(state).collect())
     }
 
     fn apply(&self, change: &CgroupState) -> Result<(), Error> {
         match change {
             CgroupState::Cpuset { cgroup, driver, cpus } => {
                 self.0.write_or_defer(cgroup, *driver, cpus, &CpuSet::default())
+            }
+            CgroupState::Vacated { cgroup } => {
+                Ok(Cgroup::new(self.0.layout, cgroup.clone(), Driver::Cgroupfs).vacate()?)
             }
             CgroupState::Absent { cgroup, driver } => {
                 Ok(Cgroup::new(self.0.layout, cgroup.clone(), *driver).remove()?)
@@ -55,6 +63,7 @@ impl fmt::Display for CgroupState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cpuset { cgroup, cpus, .. } => write!(f, "move cgroup {cgroup} to CPUs {cpus}"),
+            Self::Vacated { cgroup } => write!(f, "empty the cpuset of cgroup {cgroup}"),
             Self::Absent { cgroup, .. } => write!(f, "remove cgroup {cgroup}"),
         }
     }

@@ -37,6 +37,7 @@ pub trait Effect {
 pub struct Released {
     pub cgroup: CgroupPath,
     pub driver: Driver,
+    pub is_reserved: bool,
     pub cpus: CpuSet,
     pub terms: Terms,
 }
@@ -44,14 +45,14 @@ pub struct Released {
 impl Released {
     /// For a container that has no readable record.
     pub fn unrecorded(cgroup: &CgroupPath, cpus: CpuSet, terms: Terms) -> Self {
-        Self { cgroup: cgroup.clone(), driver: Driver::Cgroupfs, cpus, terms }
+        Self { cgroup: cgroup.clone(), driver: Driver::Cgroupfs, is_reserved: true, cpus, terms }
     }
 }
 
 impl From<&Claim> for Released {
     fn from(claim: &Claim) -> Self {
         let Claim { cgroup, driver, placement, terms, .. } = claim.clone();
-        Self { cgroup, driver, cpus: placement.cpus, terms }
+        Self { cgroup, driver, is_reserved: claim.is_reserved(), cpus: placement.cpus, terms }
     }
 }
 

@@ -21,9 +21,13 @@ pub enum PartitionState {
 impl Effect for Partition<'_> {
     type Change = PartitionState;
 
-    /// A scope that an OCI runtime has yet to start gets its partition when it is reconciled.
+    /// A scope that an OCI runtime has yet to start gets its partition when it is reconciled. A
+    /// reservation that shares its CPUs gets it when the other one is released.
     fn desired(&self, claims: &Claims<'_>, claim: &Claim) -> Result<Vec<PartitionState>, Error> {
-        if !claim.terms.partition || !claims.host.exists(&claim.cgroup) {
+        if !claim.terms.partition
+            || !claims.host.exists(&claim.cgroup)
+            || !claims.sharing_with(claim).is_empty()
+        {
             return Ok(Vec::new());
         }
         Ok(vec![PartitionState::Present {

@@ -3,7 +3,7 @@
 use berth_config::CpuSet;
 use proptest::prelude::*;
 
-use super::scenario::Action::{self, Delete, Exit, Move, Repair, Reserve, Share};
+use super::scenario::Action::{self, Delete, Exit, Join, Move, Repair, Reserve, Share};
 use super::scenario::Scenario;
 
 const IDS: [&str; 6] = ["web", "pinned", "db", "cache", "ended", "new"];
@@ -28,26 +28,20 @@ fn busy_host() -> Scenario {
     scenario
 }
 
-fn operations() -> [Action; 8] {
+fn operations() -> [Action; 11] {
     [
         Share("new", None),
         Reserve { id: "new", cpus: cpus("4-5"), partition: true },
         Reserve { id: "ended", cpus: cpus("6-7"), partition: false },
         Move("db", cpus("2,5")),
         Move("cache", cpus("6")),
+        Move("web", cpus("4")),
+        Move("db", cpus("")),
+        Join("new", "db"),
         Delete("db"),
         Delete("web"),
         Repair,
     ]
-}
-
-/// Finishes an action that was interrupted. A create or a delete needs only the next holder of the
-/// lock. An update has failed, so its container manager sends it again.
-fn recover(scenario: &Scenario, action: &Action) {
-    match action {
-        Move(..) => drop(scenario.run(action, None)),
-        _ => drop(scenario.lock()),
-    }
 }
 
 #[test]
@@ -61,7 +55,7 @@ fn a_crash_after_any_step_shares_no_cpu_and_the_next_operation_finishes_the_work
             scenario.host.has_systemd.set(has_systemd);
             let has_crashed = scenario.run(&action, Some(step));
             scenario.assert_exclusive();
-            recover(&scenario, &action);
+            drop(scenario.lock());
             scenario.assert_reconciled();
             scenario.assert_deleting_restores_the_host(&IDS);
             has_crashed
@@ -72,8 +66,32 @@ fn a_crash_after_any_step_shares_no_cpu_and_the_next_operation_finishes_the_work
 }
 
 #[test]
+fn a_move_that_crashes_leaves_the_old_cpus_or_the_new() {
+    for (id, to) in [("db", "2,5"), ("db", "1"), ("db", ""), ("web", "4")] {
+        let mut outcomes = Vec::new();
+        for step in 0.. {
+            let scenario = busy_host();
+            let reserved = || {
+                let claims = scenario.lock().live_claims().unwrap();
+                claims.iter().find(|claim| claim.id == id).unwrap().reserved_cpus()
+            };
+            outcomes.extend((step == 0).then(reserved));
+            let has_crashed = scenario.run(&Move(id, cpus(to)), Some(step));
+            outcomes.push(reserved());
+            if !has_crashed {
+                break;
+            }
+        }
+        outcomes.dedup();
+        assert_eq!(outcomes[1..], [cpus(to)], "{id} to {to}");
+    }
+}
+
+#[test]
 fn a_change_that_the_host_refuses_shares_no_cpu() {
-    let evicting = operations().into_iter().filter(|it| matches!(it, Reserve { .. } | Move(..)));
+    let evicting = operations().into_iter().filter(|it| {
+        matches!(it, Reserve { .. }) || matches!(it, Move(_, cpus) if !cpus.is_empty())
+    });
     for action in evicting {
         let mut failures = 0;
         for change in 0.. {
@@ -160,6 +178,8 @@ fn any_action() -> impl Strategy<Value = Action> {
         2 => (id(), pinned).prop_map(|(id, pinned)| Share(id, pinned)),
         3 => (id(), some_cpus(), any::<bool>()).prop_map(|(id, cpus, partition)| Reserve { id, cpus, partition }),
         2 => (id(), some_cpus()).prop_map(|(id, cpus)| Move(id, cpus)),
+        1 => id().prop_map(|id| Move(id, cpus(""))),
+        1 => (id(), id()).prop_map(|(id, first)| Join(id, first)),
         1 => id().prop_map(Exit),
         2 => id().prop_map(Delete),
         1 => Just(Repair),
@@ -174,10 +194,7 @@ fn crashes_in_a_row_and_during_recovery_share_no_cpu_and_lose_none() {
         let scenario = Scenario::new();
         scenario.host.has_systemd.set(has_systemd);
         for (action, crash_after) in &actions {
-            if scenario.run(action, *crash_after) && matches!(action, Move(..)) {
-                scenario.assert_exclusive();
-                recover(&scenario, action);
-            }
+            scenario.run(action, *crash_after);
             scenario.assert_exclusive();
         }
         drop(scenario.lock());

@@ -11,9 +11,10 @@ use berth_config::{CgroupPath, CpuSet};
 
 use crate::claim::Claim;
 use crate::claims::Claims;
+use crate::copied_claim::CopiedClaim;
 use crate::crash;
 use crate::discovery::Found;
-use crate::effects::claim_copy::{ClaimCopy, CopiedClaim};
+use crate::effects::claim_copy::ClaimCopy;
 use crate::effects::container_cgroup::{CgroupState, ContainerCgroup};
 use crate::effects::neighbour_cpusets::{Cpuset, NeighbourCpusets};
 use crate::effects::partition::{Partition, PartitionState};
@@ -40,7 +41,7 @@ pub struct FakeHost {
     pub cgroups: RefCell<BTreeMap<String, FakeCgroup>>,
     /// The CPUs that the one shim has been moved off.
     pub shim_avoids: RefCell<CpuSet>,
-    /// The container whose create is running, and so keeps its claim alive.
+    /// The container whose create or move is running, and so keeps its claim alive.
     pub creating: RefCell<Option<String>>,
     /// How many changes succeed before one fails.
     pub fails_after: Cell<Option<usize>>,
@@ -111,6 +112,7 @@ impl FakeHost {
     fn set_cgroup(&self, change: &CgroupState) {
         match change {
             CgroupState::Cpuset { cgroup, cpus, .. } => self.set_cpus(cgroup, cpus),
+            CgroupState::Vacated { .. } => {}
             CgroupState::Absent { cgroup, .. } => {
                 drop(self.cgroups.borrow_mut().remove(cgroup.leaf()))
             }

@@ -2,4 +2,5 @@
 
 mod crashes;
 mod fake;
+mod holds;
 mod scenario;

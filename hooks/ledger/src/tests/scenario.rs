@@ -25,6 +25,9 @@ pub enum Action {
         cpus: CpuSet,
         partition: bool,
     },
+    /// Reserves the CPUs of the second, as under a hold or in a hand-over.
+    Join(&'static str, &'static str),
+    /// Gives a running container these reserved CPUs, or with none makes it shared.
     Move(&'static str, CpuSet),
     /// Its processes exit, and nobody deletes it.
     Exit(&'static str),
@@ -84,19 +87,22 @@ impl Scenario {
             Action::Share(id, None) => self.create(id, Class::Shared, online(), false),
             Action::Share(id, Some(cpus)) => self.create(id, Class::Pinned, cpus.clone(), false),
             Action::Reserve { id, cpus, partition } => {
-                self.create(id, Class::Reserved, cpus.clone(), *partition)
-            }
-            Action::Move(id, cpus) => {
-                let mut ledger = self.lock();
-                let (own, others): (Vec<_>, Vec<_>) =
-                    ledger.claims.reserved.iter().cloned().partition(|it| it.id == *id);
-                match own.first() {
-                    Some(own) if others.iter().all(|it| !it.placement.cpus.intersects(cpus)) => {
-                        ledger.move_reservation(own, cpus)
-                    }
-                    _ => Ok(()),
+                let ledger = self.lock();
+                let is_taken = cpus.intersects(&ledger.claims.reserved_cpus());
+                drop(ledger);
+                if is_taken {
+                    Ok(())
+                } else {
+                    self.create(id, Class::Reserved, cpus.clone(), *partition)
                 }
             }
+            Action::Join(id, first) => {
+                let first = self.lock().find(&cgroup(first))?.filter(Claim::is_reserved);
+                first.map_or(Ok(()), |it| {
+                    self.create(id, Class::Reserved, it.placement.cpus, it.terms.partition)
+                })
+            }
+            Action::Move(id, cpus) => self.resize(id, cpus),
             Action::Exit(id) => {
                 self.host.change(&cgroup(id), |it| it.is_populated = false);
                 Ok(())
@@ -111,10 +117,34 @@ impl Scenario {
         }
     }
 
+    fn resize(&self, id: &str, cpus: &CpuSet) -> Result<(), Error> {
+        let mut ledger = self.lock();
+        let (own, others): (Vec<_>, Vec<_>) =
+            ledger.live_claims()?.into_iter().partition(|it| it.id == id);
+        let is_in_the_way = |other: &Claim| {
+            other.reserved_cpus().intersects(cpus)
+                || own.iter().any(|it| it.shares_cpus_with(other))
+        };
+        let Some(old) = own.first().filter(|_| !others.iter().any(is_in_the_way)) else {
+            return Ok(());
+        };
+        let mut new = old.clone();
+        new.placement = match cpus.is_empty() {
+            true => Placement { class: Class::Shared, cpus: online() },
+            false => Placement { class: Class::Reserved, cpus: cpus.clone() },
+        };
+        new.terms.partition &= new.is_reserved();
+        self.host.creating.replace(Some(id.to_owned()));
+        if old.is_reserved() || new.is_reserved() {
+            ledger.move_container(old, &new)
+        } else {
+            Ok(())
+        }
+    }
+
     fn create(&self, id: &str, class: Class, cpus: CpuSet, partition: bool) -> Result<(), Error> {
         let mut ledger = self.lock();
-        let is_taken = class == Class::Reserved && cpus.intersects(&ledger.claims.reserved_cpus());
-        if is_taken || ledger.check_unused(&cgroup(id)).is_err() {
+        if ledger.check_unused(&cgroup(id)).is_err() {
             return Ok(());
         }
         self.host.creating.replace(Some(id.to_owned()));
@@ -151,7 +181,7 @@ impl Scenario {
         let cgroups =
             self.host.cgroups.borrow().clone().into_iter().filter(|(_, it)| it.is_populated);
         let with_record = |(id, cgroup)| {
-            let claim = records.iter().find(|claim| claim.id == id);
+            let claim = records.iter().find(|claim| claim.cgroup.leaf() == id);
             (claim.unwrap_or_else(|| panic!("{id} runs without a record")).clone(), cgroup)
         };
         cgroups.map(with_record).collect()
@@ -160,9 +190,15 @@ impl Scenario {
     /// What holds at every step: nothing else can run on a running reservation's CPUs.
     pub fn assert_exclusive(&self) {
         let running = self.running();
+        let records = self.records();
         for (owner, own) in running.iter().filter(|(claim, _)| claim.is_reserved()) {
+            let moving = records.iter().find(|claim| claim.moves(owner));
+            // A container that is gaining a reservation is still on the pool's CPUs.
+            if moving.is_some() && own.cpus.contains(0) {
+                continue;
+            }
             assert!(
-                own.cpus.is_subset(&owner.placement.cpus),
+                own.cpus.is_subset(&moving.unwrap_or(owner).placement.cpus),
                 "{} is off its record's CPUs",
                 owner.id
             );
@@ -172,6 +208,15 @@ impl Scenario {
                 owner.id
             );
             for (other, cgroup) in running.iter().filter(|(other, _)| other.id != owner.id) {
+                if other.placement == owner.placement {
+                    assert!(
+                        own.partition.is_empty(),
+                        "{} is on {}'s partition",
+                        other.id,
+                        owner.id
+                    );
+                    continue;
+                }
                 assert!(
                     !cgroup.cpus.intersects(&own.cpus),
                     "{} is on {}'s CPUs",
@@ -188,6 +233,8 @@ impl Scenario {
         let owners = running.iter().map(|(claim, _)| claim).filter(|claim| claim.is_reserved());
         let reserved: CpuSet = owners.clone().map(|claim| &claim.placement.cpus).sum();
         assert_eq!(self.records().iter().filter(|it| it.is_reserved()).count(), owners.count());
+        let records = self.records();
+        assert!(records.iter().all(|a| records.iter().filter(|b| a.id == b.id).count() == 1));
         assert_eq!(*self.host.shim_avoids.borrow(), reserved);
         for (claim, cgroup) in &running {
             assert_eq!(cgroup.cpus, claim.placement.current(&reserved), "the CPUs of {}", claim.id);
@@ -195,7 +242,10 @@ impl Scenario {
         for (id, cgroup) in self.host.cgroups.borrow().iter() {
             let isolated =
                 running.iter().find(|(claim, _)| claim.id == *id && claim.terms.partition);
-            let expected = isolated.map(|(claim, _)| claim.own_cpus()).unwrap_or_default();
+            let is_alone =
+                |it: &&(Claim, _)| !records.iter().any(|other| other.shares_cpus_with(&it.0));
+            let expected =
+                isolated.filter(is_alone).map(|(claim, _)| claim.own_cpus()).unwrap_or_default();
             assert_eq!(cgroup.partition, expected, "the partition of {id}");
         }
     }

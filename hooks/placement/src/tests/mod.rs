@@ -1,3 +1,4 @@
 mod examples;
 mod generators;
+mod over_time;
 mod properties;

@@ -13,7 +13,7 @@ use super::generators::{Host, Step, count_request, host, subset, with_steps};
 use crate::*;
 
 impl Host {
-    fn allocate(
+    pub fn allocate(
         &self,
         containers: &[PlacedContainer],
         request: &CpuRequest,
@@ -34,7 +34,7 @@ impl Host {
     }
 
     /// The CPUs to reserve in order to run on `cpus`, if the rules allow it.
-    fn allows(
+    pub fn allows(
         &self,
         containers: &[PlacedContainer],
         constraints: &Constraints,
@@ -94,14 +94,14 @@ impl Host {
 }
 
 /// Every subset of `cpus` that has `count` members.
-fn subsets(cpus: &CpuSet, count: usize) -> impl Iterator<Item = CpuSet> {
+pub fn subsets(cpus: &CpuSet, count: usize) -> impl Iterator<Item = CpuSet> {
     let masks = (0_u32..1 << cpus.len()).filter(move |mask| mask.count_ones() as usize == count);
     masks.map(|mask| {
         cpus.iter().zip(0..).filter(|(_, bit)| mask >> bit & 1 == 1).map(|(cpu, _)| cpu).collect()
     })
 }
 
-fn increment(counter: &Cell<u32>) {
+pub fn increment(counter: &Cell<u32>) {
     counter.set(counter.get() + 1);
 }
 

@@ -4,7 +4,7 @@ use berth_config::CpuSet;
 use berth_placement::{Locality, Topology};
 
 use crate::output::terminal::Palette;
-use crate::output::text::count;
+use crate::output::text::{count, wrap};
 
 const CORES_PER_ROW: usize = 8;
 const COLOURS: [u8; 6] = [32, 36, 35, 33, 34, 31];
@@ -17,6 +17,8 @@ pub struct CpuMap {
     /// The containers with reservations, sorted by their first CPU, followed by any corrupt
     /// records.
     pub holders: Vec<Holder>,
+    /// The idle holds, each with its name and its end.
+    pub holds: Vec<(String, CpuSet)>,
     /// The number of containers without a reservation.
     pub pool_containers: usize,
 }
@@ -28,14 +30,32 @@ pub struct Holder {
     pub idle: CpuSet,
 }
 
-/// What a CPU is used for. The numbers are indices into [`CpuMap::holders`].
+/// What a CPU is used for. The numbers are indices into [`CpuMap::holders`] and
+/// [`CpuMap::holds`].
 #[derive(Clone, Copy, PartialEq)]
 pub enum CpuUse {
     Reserved(usize),
     Idle(usize),
+    Held(usize),
     System,
     Isolated,
     Free,
+}
+
+impl CpuUse {
+    /// The words for it in JSON and in metrics.
+    pub const NAMES: [&str; 6] = ["free", "reserved", "held", "idle", "system", "isolated"];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Free => "free",
+            Self::Reserved(_) => "reserved",
+            Self::Held(_) => "held",
+            Self::Idle(_) => "idle",
+            Self::System => "system",
+            Self::Isolated => "isolated",
+        }
+    }
 }
 
 impl CpuMap {
@@ -44,7 +64,8 @@ impl CpuMap {
             |set: fn(&Holder) -> &CpuSet| self.holders.iter().position(|it| set(it).contains(cpu));
         let reserved =
             holder(|it| &it.cpus).map(CpuUse::Reserved).or(holder(|it| &it.idle).map(CpuUse::Idle));
-        reserved.unwrap_or(
+        let held = || self.holds.iter().position(|(_, cpus)| cpus.contains(cpu)).map(CpuUse::Held);
+        reserved.or_else(held).unwrap_or(
             match (self.system.contains(cpu), self.topology.isolated.contains(cpu)) {
                 (true, _) => CpuUse::System,
                 (false, true) => CpuUse::Isolated,
@@ -65,7 +86,7 @@ impl CpuMap {
         self.topology.cores.iter().find(|core| core.contains(cpu)).cloned().unwrap_or_default()
     }
 
-    pub fn draw(&self, palette: Palette) -> String {
+    pub fn draw(&self, palette: Palette, width: usize) -> String {
         let location =
             |core: &&CpuSet| core.iter().next().map(|it| (self.node_of(it), self.cache_of(it)));
         let mut cores = Vec::from_iter(&self.topology.cores);
@@ -90,19 +111,23 @@ impl CpuMap {
                 }
             }
         }
-        text + "\n" + &self.legend(palette)
+        text + "\n" + &self.legend(palette, width)
     }
 
-    fn legend(&self, palette: Palette) -> String {
+    fn legend(&self, palette: Palette, width: usize) -> String {
         let mut text = String::new();
         let mut line = |kind, cpus: &CpuSet, what: &str| {
             if !cpus.is_empty() {
-                text += &format!("{}  {what}: {}\n", paint(palette, kind, ""), list_or_count(cpus));
+                let line = format!("{}  {what}: {}", paint(palette, kind, ""), list_or_count(cpus));
+                text += &wrap(&line, 3, width);
             }
         };
         for (at, Holder { title, reason, cpus, idle }) in self.holders.iter().enumerate() {
             line(CpuUse::Reserved(at), cpus, &format!("{title} [{reason}]"));
             line(CpuUse::Idle(at), idle, "its idle siblings");
+        }
+        for (at, (title, cpus)) in self.holds.iter().enumerate() {
+            line(CpuUse::Held(at), cpus, &format!("in the pool, and held for {title}"));
         }
         let all =
             |kind| self.topology.online.iter().filter(|&cpu| self.use_of(cpu) == kind).collect();
@@ -127,6 +152,7 @@ fn paint(palette: Palette, kind: CpuUse, before: &str) -> String {
     match kind {
         CpuUse::Reserved(at) => letter(b'A', at),
         CpuUse::Idle(at) => letter(b'a', at),
+        CpuUse::Held(_) => format!("{before}="),
         CpuUse::System => format!("{before}+"),
         CpuUse::Isolated => format!("{before}~"),
         CpuUse::Free => format!("{before}."),
@@ -165,6 +191,7 @@ mod tests {
             system: CpuSet::from_iter([0, cores]),
             shares_system: true,
             holders: holders.iter().map(holder).collect(),
+            holds: Vec::new(),
             pool_containers: 3,
         }
     }
@@ -175,15 +202,16 @@ mod tests {
         let mut drawn = cpu_map(8, 4, 4, &[("1", "9"), ("4-5,12-13", "")]);
         drawn.holders[0].reason += " berth.smt=off";
         (drawn.holders[1].title, drawn.holders[1].reason) =
-            ("k8s.io/3f9c1e0b77aa (cache/redis)".into(), "kubelet chose them".into());
-        let drawn = drawn.draw(Palette::NONE);
+            ("k8s.io/3f9c1e0b77aa (shop/cache/redis)".into(), "kubelet chose them".into());
+        let drawn = drawn.draw(Palette::NONE, 80);
         assert_eq!(drawn, include_str!("../../testdata/cpu-map.txt"));
     }
 
     #[test]
     fn a_large_host_fits_the_width_and_shows_each_cpu_once() {
         for (cores, per_cache) in [(1, 1), (256, 8), (256, 64), (1024, 16)] {
-            let drawn = cpu_map(cores, per_cache, cores.min(64), &[("1", "")]).draw(Palette::NONE);
+            let drawn =
+                cpu_map(cores, per_cache, cores.min(64), &[("1", "")]).draw(Palette::NONE, 80);
             assert!(drawn.lines().all(|line| line.len() <= 80), "{drawn}");
             let grid = drawn.lines().filter(|line| line.starts_with(' ')).map(|line| &line[12..]);
             let mut cpus =

@@ -6,13 +6,15 @@ use anyhow::{Result, ensure};
 use berth_cgroups::Layout;
 use berth_config::settings::Settings;
 use berth_config::{CpuSet, plain};
-use berth_placement::{Class, Locality, Topology, system_cpus};
+use berth_ledger::{Snapshot, Waiter};
+use berth_placement::{Locality, Topology, system_cpus};
 use serde_json::{Value, json};
 
-use self::cpu_map::{CpuMap, CpuUse, Holder};
+use self::cpu_map::Holder;
+pub use self::cpu_map::{CpuMap, CpuUse};
 use crate::inventory::{self, Container};
-use crate::output::terminal::Palette;
-use crate::output::text::count;
+use crate::output::terminal::{self, Palette};
+use crate::output::text::{count, wrap};
 use crate::output::{print, print_json};
 
 /// Draws the host's CPUs and their reservations, or explains which containers can use some CPUs
@@ -32,10 +34,35 @@ pub fn run(settings: &Settings, Arguments { cpus, json }: &Arguments) -> Result<
     let layout = Layout::detect()?;
     let snapshot = inventory::take_snapshot(settings, &layout)?;
     let containers = inventory::from_snapshot(&snapshot, &layout)?;
-    let topology = Topology::read()?;
-    let owners = containers.iter().filter(|it| it.claim.placement.class == Class::Reserved);
-    let mut owners = Vec::from_iter(owners);
-    owners.sort_by_key(|owner| owner.claim.placement.cpus.iter().next());
+    let (map, owners) = (read_map(settings, &snapshot, &containers)?, owners(&containers));
+    let online = &map.topology.online;
+    let requested = cpus.as_ref().unwrap_or(online);
+    ensure!(requested.is_subset(online), "CPU {} is not online; {online} are", requested - online);
+    // The effective cpusets, which can differ from what the ledger calls for.
+    let allowed = Vec::from_iter(containers.iter().map(|it| (it, it.cpus().unwrap_or_default())));
+    let containers_on =
+        |cpu| allowed.iter().filter(move |(_, cpus)| cpus.contains(cpu)).map(|(it, _)| *it);
+    let wrapped = |line: String| wrap(&plain(line), 4, terminal::width());
+    if *json {
+        let entry = |cpu| entry(&map, cpu, &owners, containers_on(cpu));
+        print_json(&Vec::from_iter(requested.iter().map(entry)))
+    } else if cpus.is_some() {
+        let explain = |cpu| explain(&map, cpu, &Vec::from_iter(containers_on(cpu)));
+        print(String::from_iter(requested.iter().flat_map(explain).map(wrapped)))
+    } else {
+        let summary =
+            String::from_iter(summary(settings, &map, &snapshot)?.into_iter().map(wrapped));
+        print(map.draw(Palette::detect(), terminal::width()) + "\n" + &summary)
+    }
+}
+
+/// The use of each of the host's CPUs.
+pub fn read_map(
+    settings: &Settings,
+    snapshot: &Snapshot<'_>,
+    containers: &[Container],
+) -> Result<CpuMap> {
+    let (topology, owners) = (Topology::read()?, owners(containers));
     let holder = |owner: &&Container| Holder {
         title: plain(owner.title()),
         reason: plain(&owner.reason),
@@ -49,31 +76,42 @@ pub fn run(settings: &Settings, Arguments { cpus, json }: &Arguments) -> Result<
         cpus,
         idle: CpuSet::default(),
     });
-    let map = CpuMap {
+    let holds =
+        if settings.cores.hold_for.is_zero() { Vec::new() } else { snapshot.idle_holds()? };
+    Ok(CpuMap {
         locality: Locality::read(&topology.online)?,
         system: system_cpus(&topology, &settings.cores),
         shares_system: settings.cores.share_system,
         holders: owners.iter().map(holder).chain(unreadable).collect(),
         pool_containers: containers.len() - owners.len(),
+        holds: holds.iter().map(|it| (it.title(), it.cpus().clone())).collect(),
         topology,
+    })
+}
+
+/// The containers that have a reservation, by their first CPU.
+fn owners(containers: &[Container]) -> Vec<&Container> {
+    let mut owners = Vec::from_iter(containers.iter().filter(|it| it.claim.is_reserved()));
+    owners.sort_by_key(|owner| owner.claim.placement.cpus.iter().next());
+    owners
+}
+
+/// How many more CPUs can be reserved.
+pub fn count_reservable(settings: &Settings, map: &CpuMap) -> usize {
+    let uses = Vec::from_iter(map.topology.online.iter().map(|cpu| map.use_of(cpu)));
+    let free = uses.iter().filter(|it| matches!(it, CpuUse::Free | CpuUse::Isolated)).count();
+    let taken = uses.iter().filter(|&&it| it != CpuUse::System).count() - free;
+    settings.cores.max_reserved.map_or(free, |max| free.min(max.saturating_sub(taken)))
+}
+
+/// How many CPUs are left, and who waits for some.
+fn summary(settings: &Settings, map: &CpuMap, snapshot: &Snapshot<'_>) -> Result<Vec<String>> {
+    let (left, all) = (count_reservable(settings, map), count(map.topology.online.len(), "CPU"));
+    let free = format!("{left} of {all} can still be reserved.");
+    let waits = |it: &Waiter| {
+        format!("{} is waiting for CPUs, for {} s more.", it.title, it.remaining().as_secs())
     };
-    let online = &map.topology.online;
-    let requested = cpus.as_ref().unwrap_or(online);
-    ensure!(requested.is_subset(online), "CPU {} is not online; {online} are", requested - online);
-    // The effective cpusets, which can differ from what the ledger calls for.
-    let allowed = Vec::from_iter(containers.iter().map(|it| (it, it.cpus().unwrap_or_default())));
-    let containers_on =
-        |cpu| allowed.iter().filter(move |(_, cpus)| cpus.contains(cpu)).map(|(it, _)| *it);
-    if *json {
-        let entry = |cpu| entry(&map, cpu, &owners, containers_on(cpu));
-        print_json(&Vec::from_iter(requested.iter().map(entry)))
-    } else if cpus.is_some() {
-        print(String::from_iter(
-            requested.iter().map(|cpu| explain(&map, cpu, &Vec::from_iter(containers_on(cpu)))),
-        ))
-    } else {
-        print(map.draw(Palette::detect()))
-    }
+    Ok([free].into_iter().chain(snapshot.waiters()?.iter().map(waits)).collect())
 }
 
 fn entry<'a>(
@@ -82,26 +120,24 @@ fn entry<'a>(
     owners: &[&Container],
     containers: impl Iterator<Item = &'a Container>,
 ) -> Value {
-    let (kind, holder) = match map.use_of(cpu) {
-        CpuUse::Reserved(at) => ("reserved", owners.get(at)),
-        CpuUse::Idle(at) => ("idle", owners.get(at)),
-        CpuUse::System => ("system", None),
-        CpuUse::Isolated => ("isolated", None),
-        CpuUse::Free => ("free", None),
+    let (holder, hold) = match map.use_of(cpu) {
+        CpuUse::Reserved(at) | CpuUse::Idle(at) => (owners.get(at), None),
+        CpuUse::Held(at) => (None, Some(format!("held for {}", map.holds[at].0))),
+        CpuUse::System | CpuUse::Isolated | CpuUse::Free => (None, None),
     };
     json!({
         "cpu": cpu,
         "node": map.node_of(cpu),
         "cache": map.cache_of(cpu),
         "core": map.core_of(cpu),
-        "use": kind,
+        "use": map.use_of(cpu).name(),
         "holder": holder.map(|holder| &holder.identity),
-        "reason": holder.map(|holder| &holder.reason),
+        "reason": holder.map(|holder| holder.reason.clone()).or(hold),
         "containers": Vec::from_iter(containers.map(|it| &it.identity)),
     })
 }
 
-fn explain(map: &CpuMap, cpu: u32, containers: &[&Container]) -> String {
+fn explain(map: &CpuMap, cpu: u32, containers: &[&Container]) -> Vec<String> {
     let siblings = &map.core_of(cpu) - &CpuSet::from_iter([cpu]);
     let siblings = if siblings.is_empty() { String::new() } else { format!(", beside {siblings}") };
     let (node, cache) = (map.node_of(cpu), map.cache_of(cpu));
@@ -111,15 +147,16 @@ fn explain(map: &CpuMap, cpu: u32, containers: &[&Container]) -> String {
             let Holder { title, reason, .. } = &map.holders[at];
             format!("is kept idle by {title}: {reason}")
         }
+        CpuUse::Held(at) => format!("is in the pool, and held for {}", map.holds[at].0),
         CpuUse::System => "is a system CPU, by cores.system".to_owned(),
         CpuUse::Isolated => "is free, and outside the pool by isolcpus".to_owned(),
         CpuUse::Free => "is free, in the shared pool".to_owned(),
     };
-    let mut text = format!("CPU {cpu} (node {node}, cache {cache}{siblings}) {state}.\n");
     let end = if containers.is_empty() { '.' } else { ':' };
-    text += &format!("  {} can run on it{end}\n", count(containers.len(), "container"));
-    for it in containers {
-        text += &(plain(format_args!("  - {}, {}: {}", it.title(), it.class(), it.reason)) + "\n");
-    }
-    text
+    let head = [
+        format!("CPU {cpu} (node {node}, cache {cache}{siblings}) {state}."),
+        format!("  {} can run on it{end}", count(containers.len(), "container")),
+    ];
+    let item = |it: &&Container| format!("  - {}, {}: {}", it.title(), it.class(), it.reason);
+    head.into_iter().chain(containers.iter().map(item)).collect()
 }

@@ -4,28 +4,33 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use berth_cgroups::Layout;
 use berth_config::CpuSet;
 use berth_config::settings::Settings;
-use berth_ledger::{Claim, Snapshot, Store};
+use berth_ledger::{Snapshot, Store, events};
 use berth_placement::Class;
 use berth_sys::lock;
 
-use super::finding::{Check, Finding};
+use super::finding::{Check, Finding, key_of};
+use super::{other_processes, requests};
 use crate::counters;
-use crate::host::process::{self, Process};
+use crate::host::process;
 use crate::inventory::{self, Container};
 use crate::output::text::{count, short_list};
 use crate::shim_client::ShimClient;
 
 const REPAIR: &str = "run berth doctor --repair";
+/// An event that has been queued for this long is overdue.
+const EVENT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn check(
     settings: &Settings,
     layout: &Layout,
     client: &dyn ShimClient,
+    cri_sockets: &[PathBuf],
 ) -> Result<Vec<Finding>> {
     let snapshot = Snapshot::take(&settings.state_dir, layout)?;
     let containers = inventory::from_snapshot(&snapshot, layout)?;
@@ -34,7 +39,7 @@ pub fn check(
     let shims = BTreeSet::from_iter(containers.iter().filter_map(|it| snapshot.shim_of(&it.claim)));
     // Listed before the cgroups are read, so that a process that a container forks in between is
     // not reported as an outside one.
-    let mut other_processes = Vec::from_iter(process::list());
+    let mut others = Vec::from_iter(process::list());
     let mut berth_pids = shims.clone();
 
     let mut findings = check_locks(settings);
@@ -64,14 +69,11 @@ pub fn check(
     );
     findings.extend(misplaced);
     findings.extend(check_shims_respond(&snapshot, &containers, client)?);
-    other_processes.retain(|process| !berth_pids.contains(&process.pid));
-    findings.extend(check_other_processes(&owners, &other_processes));
+    others.retain(|process| !berth_pids.contains(&process.pid));
+    findings.extend(requests::check(&containers, &others, cri_sockets));
+    findings.extend(check_events(settings)?);
+    findings.extend(other_processes::check(&owners, &others));
     Ok(findings)
-}
-
-/// Tells a container from an earlier one with the same name.
-fn key(claim: &Claim) -> String {
-    format!("{} {:?}", claim.cgroup, claim.creator)
 }
 
 fn check_locks(settings: &Settings) -> Vec<Finding> {
@@ -104,20 +106,15 @@ fn check_ledger(
             stale.name(),
             stale.placement.cpus
         );
-        findings.push(check.fail(message, REPAIR).with_keys([key(stale)]));
+        findings.push(check.fail(message, REPAIR).with_keys([key_of(stale)]));
     }
     for lost in snapshot.unrecorded()? {
         let message = format!("{} is running, but the ledger has lost its record", lost.name());
         findings.push(check.fail(message, REPAIR));
     }
     for (at, a) in owners.iter().enumerate() {
-        for b in owners[..at]
-            .iter()
-            .filter(|b| a.claim.placement.cpus.intersects(&b.claim.placement.cpus))
-        {
-            let message = format!("{} and {} have reserved the same CPU", a.title(), b.title());
-            findings.push(check.fail(message, "restart one of them"));
-        }
+        let sharing = owners[..at].iter().filter(|b| a.claim.shares_cpus_with(&b.claim));
+        findings.extend(sharing.map(|b| check_sharing(a, b)));
     }
     findings.push(check.ok(format!(
         "{}, {} reserved",
@@ -125,6 +122,34 @@ fn check_ledger(
         owners.len()
     )));
     Ok(findings)
+}
+
+/// Two reservations have the same CPU for a while in a hand-over, or under one hold.
+fn check_sharing(a: &Container, b: &Container) -> Finding {
+    let (check, both) = (Check("ledger"), format!("{} and {}", a.title(), b.title()));
+    let cpus = &a.claim.placement.cpus & &b.claim.placement.cpus;
+    let has_partition = a.claim.terms.partition || b.claim.terms.partition;
+    let gap = if has_partition { ", which are open to the host meanwhile" } else { "" };
+    match a.claim.hold().filter(|&hold| Some(hold) == b.claim.hold()) {
+        Some(hold) => check.warn(
+            format!("{both} have the hold {hold}, and share CPUs {cpus}{gap}"),
+            "stop one of them, or give each replica its own berth.hold",
+        ),
+        None if a.claim.has_same_allocator(&b.claim) => check.warn(
+            format!("{both} were both given CPUs {cpus} by their container manager{gap}"),
+            "if the older one does not end by itself, stop it",
+        ),
+        None => check.fail(format!("{both} have reserved the same CPU"), "restart one of them"),
+    }
+}
+
+fn check_events(Settings { state_dir, logs, .. }: &Settings) -> Result<Option<Finding>> {
+    let oldest =
+        events::queued(state_dir, &logs.dir)?.first().and_then(|it| it.at()?.elapsed().ok());
+    let message =
+        format!("events have yet to be written to {:?}, and a reboot would lose them", logs.dir);
+    let fix = format!("make that directory writable, or free its disk, and {REPAIR}");
+    Ok((oldest > Some(EVENT_TIMEOUT)).then(|| Check("events").warn(message, fix)))
 }
 
 /// A thread may narrow its own affinity, so only a wider one is an error.
@@ -139,7 +164,7 @@ fn check_placement(container: &Container, desired: &CpuSet, pids: &[u32]) -> Opt
             container.claim.cgroup
         );
         let message = format!("{title} has CPUs {cpus} instead of {desired}");
-        let key = format!("{} {cpus} {desired}", key(&container.claim));
+        let key = format!("{} {cpus} {desired}", key_of(&container.claim));
         return Some(Check("placement").fail(message, fix).with_keys([key]));
     }
     let escaped = pids.iter().copied().chain(container.pid().filter(|_| !pids.is_empty()));
@@ -151,7 +176,7 @@ fn check_placement(container: &Container, desired: &CpuSet, pids: &[u32]) -> Opt
             format!("{title} has threads that can leave CPUs {desired}, in process {pids}");
         Check("placement")
             .fail(message, "restart it, and find what took them out of its cgroup")
-            .with_keys([key(&container.claim)])
+            .with_keys([key_of(&container.claim)])
     })
 }
 
@@ -172,33 +197,4 @@ fn check_shims_respond(
         let fix = "if the shim is stopped or stuck, restart the container";
         Check("shims").warn(message, fix).with_keys(silent)
     }))
-}
-
-/// Reports processes outside berth's containers and shims that can run on reserved CPUs.
-fn check_other_processes(owners: &[&Container], other_processes: &[Process]) -> Vec<Finding> {
-    let masks =
-        Vec::from_iter(other_processes.iter().map(|it| (it, process::allowed_cpus(it.pid))));
-    let check_reservations = |is_partition: bool| {
-        let owners = owners.iter().filter(|owner| owner.claim.terms.partition == is_partition);
-        let keys = owners.clone().map(|owner| key(&owner.claim));
-        let cpus: CpuSet = owners.map(|owner| &owner.claim.placement.cpus).sum();
-        let mut found = Vec::from_iter(masks.iter().filter(|(_, mask)| mask.intersects(&cpus)));
-        // Processes that last ran on those CPUs come first.
-        found.sort_by_cached_key(|(process, _)| !process.last_cpus().intersects(&cpus));
-        let names = short_list(found.iter().map(|(it, _)| format!("{} ({})", it.name, it.pid)));
-        let message = format!(
-            "{} can run on the reserved CPUs {cpus}: {names}",
-            count(found.len(), "other process")
-        );
-        // Programs match on this name in the JSON output.
-        let check = Check("foreigners");
-        (!cpus.is_empty()).then(|| match (found.is_empty(), is_partition) {
-            (true, _) => check.ok(format!("no other process can run on CPUs {cpus}")),
-            (false, true) => check.fail(message, REPAIR).with_keys(keys),
-            (false, false) => check
-                .warn(message, "if they matter, use berth.isolation=host or systemd's CPUAffinity")
-                .with_keys(keys),
-        })
-    };
-    [true, false].into_iter().filter_map(check_reservations).collect()
 }

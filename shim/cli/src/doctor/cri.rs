@@ -1,4 +1,4 @@
-//! Queries a running containerd for the handlers that its CRI plugin has loaded.
+//! Queries a running containerd for the handlers that its CRI plugin has loaded, and for its pods.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -14,7 +14,9 @@ use crate::setup::containerd::Handler;
 const TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_BYTES: usize = 16 << 20;
 /// A gRPC frame, uncompressed and of two bytes: a `StatusRequest` with `verbose` set.
-const REQUEST: &[u8] = b"\0\0\0\0\x02\x08\x01";
+const STATUS_REQUEST: &[u8] = b"\0\0\0\0\x02\x08\x01";
+/// The same of four bytes: a `ListPodSandboxRequest` for the pods that are ready.
+const PODS_REQUEST: &[u8] = b"\0\0\0\0\x04\x0a\x02\x12\x00";
 const FRAME_HEADER_BYTES: usize = 5;
 /// gRPC's status for a service that the server does not have.
 const UNIMPLEMENTED: &str = "12";
@@ -31,13 +33,50 @@ struct StatusResponse {
     info: HashMap<String, String>,
 }
 
+#[derive(Message)]
+struct PodsResponse {
+    #[prost(message, repeated, tag = "1")]
+    pods: Vec<Pod>,
+}
+
+/// A `PodSandbox`.
+#[derive(Message)]
+pub struct Pod {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(message, optional, tag = "2")]
+    metadata: Option<PodMetadata>,
+    #[prost(map = "string, string", tag = "6")]
+    pub annotations: HashMap<String, String>,
+}
+
+#[derive(Message)]
+struct PodMetadata {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(string, tag = "3")]
+    namespace: String,
+}
+
+impl Pod {
+    pub fn name(&self) -> String {
+        self.metadata
+            .as_ref()
+            .map_or_else(|| self.id.clone(), |it| format!("{}/{}", it.namespace, it.name))
+    }
+}
+
+/// The pods that are ready, under any handler.
+pub fn pods(socket: &Path) -> Result<Vec<Pod>> {
+    let response: Option<PodsResponse> = call(socket, "ListPodSandbox", PODS_REQUEST)?;
+    Ok(response.map(|it| it.pods).unwrap_or_default())
+}
+
 /// `None` if that containerd does not serve CRI.
 pub fn query(socket: &Path) -> Result<Option<CriConfig>> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let response = runtime.block_on(async { tokio::time::timeout(TIMEOUT, status(socket)).await });
-    let response =
-        response.ok().with_context(|| format!("no answer in {} s", TIMEOUT.as_secs()))?;
-    let Some(StatusResponse { info }) = response? else { return Ok(None) };
+    let Some(StatusResponse { info }) = call(socket, "Status", STATUS_REQUEST)? else {
+        return Ok(None);
+    };
     let config: Value = serde_json::from_str(info.get("config").context("it gave no config")?)?;
     let describe = |(name, it): (&String, &Value)| Handler {
         name: name.clone(),
@@ -55,16 +94,32 @@ pub fn query(socket: &Path) -> Result<Option<CriConfig>> {
     }))
 }
 
-async fn status(socket: &Path) -> Result<Option<StatusResponse>> {
+fn call<M: Message + Default>(
+    socket: &Path,
+    method: &str,
+    frame: &'static [u8],
+) -> Result<Option<M>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let response = runtime
+        .block_on(async { tokio::time::timeout(TIMEOUT, exchange(socket, method, frame)).await });
+    response.ok().with_context(|| format!("no answer in {} s", TIMEOUT.as_secs()))?
+}
+
+async fn exchange<M: Message + Default>(
+    socket: &Path,
+    method: &str,
+    frame: &'static [u8],
+) -> Result<Option<M>> {
     let stream = tokio::net::UnixStream::connect(socket).await?;
     let (client, connection) = h2::client::handshake(stream).await?;
     tokio::spawn(connection);
-    let request = http::Request::post("http://localhost/runtime.v1.RuntimeService/Status")
-        .header("content-type", "application/grpc")
-        .header("te", "trailers");
+    let request =
+        http::Request::post(format!("http://localhost/runtime.v1.RuntimeService/{method}"))
+            .header("content-type", "application/grpc")
+            .header("te", "trailers");
     let (response, mut sender) = client.ready().await?.send_request(request.body(())?, false)?;
     // A server without the service may have answered and closed the stream already.
-    let _ = sender.send_data(Bytes::from_static(REQUEST), true);
+    let _ = sender.send_data(Bytes::from_static(frame), true);
 
     let (head, mut body) = response.await?.into_parts();
     // An immediate error has its status in the headers and no body ("Trailers-Only" in gRPC).
@@ -81,5 +136,5 @@ async fn status(socket: &Path) -> Result<Option<StatusResponse>> {
         ensure!(frame.len() <= MAX_BYTES, "its answer is larger than {MAX_BYTES} bytes");
     }
     let message = frame.get(FRAME_HEADER_BYTES..).context("its answer is empty")?;
-    Ok(Some(StatusResponse::decode(message)?))
+    Ok(Some(M::decode(message)?))
 }

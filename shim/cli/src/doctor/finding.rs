@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use berth_ledger::Claim;
 use serde::Serialize;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -28,6 +29,11 @@ impl Finding {
     pub fn with_keys(self, keys: impl IntoIterator<Item = impl Display>) -> Self {
         Self { keys: keys.into_iter().map(|key| key.to_string()).collect(), ..self }
     }
+}
+
+/// The key that tells a container from an earlier one with the same name.
+pub fn key_of(claim: &Claim) -> String {
+    format!("{} {:?}", claim.cgroup, claim.creator)
 }
 
 /// The name of a check, with constructors for its findings. The name is part of the JSON output.

@@ -1,6 +1,6 @@
 //! Checks berth's CRI handlers in a running containerd and in its configuration files.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use berth_config::names::RUNTIME_TYPE;
 use berth_sys::describe;
@@ -16,8 +16,9 @@ const CHECK: Check = Check("kubernetes");
 const SOCKET: &str = "/run/containerd/containerd.sock";
 const UNLOADED_FIX: &str = "look for the cause in containerd's log, and restart it";
 
-/// A host without Kubernetes has no handler, and needs none.
-pub fn check(daemon: &Daemon, expects_pods: bool) -> Vec<Finding> {
+/// A host without Kubernetes has no handler, and needs none. If the daemon serves CRI, its socket is
+/// added to `cri_sockets`.
+pub fn check(daemon: &Daemon, expects_pods: bool, cri_sockets: &mut Vec<PathBuf>) -> Vec<Finding> {
     let file = containerd::file_of(daemon);
     let running = Installed::at(format!("/proc/{}/exe", daemon.process.pid).into()).ok();
     let (view, problem) = read(&file, running.as_ref());
@@ -36,6 +37,7 @@ pub fn check(daemon: &Daemon, expects_pods: bool) -> Vec<Finding> {
     // If the loaded configuration and the files disagree, only problems are reported, from both.
     let disagreement = match cri::query(&socket) {
         Ok(Some(loaded)) => {
+            cri_sockets.push(socket);
             findings.extend(check_all(&loaded));
             if expects_pods || is_configured || berth_handlers(&loaded).next().is_some() {
                 findings.push(check_default(&loaded));

@@ -15,21 +15,22 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 const CONTAINERD: Check = Check("containerd");
 
-pub fn check() -> Vec<Finding> {
+/// Also returns the sockets of the containerds that serve CRI.
+pub fn check() -> (Vec<Finding>, Vec<PathBuf>) {
     let dockerds = Daemon::all("dockerd");
     // On a Docker host without kubelet, nothing uses containerd's CRI.
     let expects_pods = dockerds.is_empty() || !Daemon::all("kubelet").is_empty();
-    let mut findings = Vec::new();
+    let (mut findings, mut cri_sockets) = (Vec::new(), Vec::new());
     for daemon in Daemon::all("containerd") {
         findings.push(check_shim(&daemon));
-        findings.extend(handlers::check(&daemon, expects_pods));
+        findings.extend(handlers::check(&daemon, expects_pods, &mut cri_sockets));
     }
     if findings.is_empty() {
         let fix = "start it, unless this host has only berth's hooks";
         findings.push(CONTAINERD.warn("containerd is not running", fix));
     }
     findings.extend(dockerds.iter().flat_map(docker::check));
-    findings
+    (findings, cri_sockets)
 }
 
 /// containerd searches its own `PATH`, and then its executable's directory (`resolveRuntimePath`).

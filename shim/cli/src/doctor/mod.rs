@@ -8,19 +8,24 @@ mod finding;
 mod handlers;
 mod host;
 mod managers;
+mod other_processes;
+mod requests;
+mod upgrade;
 
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use berth_cgroups::Layout;
 use berth_config::plain;
 use berth_config::settings::{Settings, Source};
-use berth_ledger::Ledger;
+use berth_ledger::{Ledger, events};
 use berth_sys::describe;
 
 use self::finding::{Check, Finding, Status};
 use crate::host::process::is_root;
-use crate::output::terminal::Palette;
+use crate::output::terminal::{self, Palette};
+use crate::output::text::wrap;
 use crate::output::{print, print_json};
 use crate::shim_client::ShimClient;
 
@@ -52,7 +57,8 @@ pub fn run(source: &Source, arguments: &Arguments, client: &dyn ShimClient) -> R
 fn run_checks(source: &Source, repair: bool, client: &dyn ShimClient) -> Vec<Finding> {
     let (layout, loaded) = (Layout::detect(), Settings::load(source));
     let mut findings = vec![host::kernel(), host::cgroups(layout.as_ref())];
-    findings.extend(managers::check());
+    let (of_managers, cri_sockets) = managers::check();
+    findings.extend(of_managers);
     let settings = match loaded {
         Ok(loaded) => loaded,
         Err(error) => {
@@ -63,6 +69,7 @@ fn run_checks(source: &Source, repair: bool, client: &dyn ShimClient) -> Vec<Fin
     };
     let Ok(layout) = layout else { return findings };
     findings.extend(host::settings(&settings, &layout));
+    findings.extend(upgrade::check(source, &settings));
 
     let failed = |error: anyhow::Error, fix| Check("ledger").fail(describe(error.as_ref()), fix);
     if repair
@@ -71,8 +78,11 @@ fn run_checks(source: &Source, repair: bool, client: &dyn ShimClient) -> Vec<Fin
     {
         findings.push(failed(error.into(), "remove that cause, and repair again"));
     }
+    if repair {
+        events::start_writer_for(&settings.state_dir);
+    }
     let audit = || {
-        let audited = audit::check(&settings, &layout, client);
+        let audited = audit::check(&settings, &layout, client, &cri_sockets);
         let fix = "make state_dir a directory that root can read";
         audited.unwrap_or_else(|error| vec![failed(error, fix)])
     };
@@ -85,14 +95,17 @@ fn run_checks(source: &Source, repair: bool, client: &dyn ShimClient) -> Vec<Fin
 
 fn render(findings: &[Finding]) -> String {
     let palette = Palette::detect();
+    // Elsewhere a finding stays on one line, for grep.
+    let width = if std::io::stdout().is_terminal() { terminal::width() } else { usize::MAX };
     let line = |Finding { check, status, message, fix, .. }: &Finding| {
         let status = match status {
             Status::Ok => palette.paint(Palette::GREEN, "ok  "),
             Status::Warn => palette.paint(Palette::YELLOW, "warn"),
             Status::Fail => palette.paint(Palette::RED, "FAIL"),
         };
-        let fix = fix.as_ref().map(|fix| format!("{:18}fix: {}\n", "", plain(fix)));
-        format!("{status}  {check:10}  {}\n{}", plain(message), fix.unwrap_or_default())
+        let fix = fix.as_ref().map(|fix| wrap(&format!("{:18}fix: {}", "", plain(fix)), 23, width));
+        wrap(&format!("{status}  {check:10}  {}", plain(message)), 18, width)
+            + &fix.unwrap_or_default()
     };
     findings.iter().map(line).collect()
 }

@@ -45,17 +45,14 @@ impl Daemon {
     /// The last value of a flag, or else `default`, resolved against the daemon's working
     /// directory.
     pub fn path(&self, names: &[&str], default: &str) -> PathBuf {
-        self.link("cwd").join(self.flags(names).last().unwrap_or(&default))
+        self.process.link("cwd").join(self.flags(names).last().unwrap_or(&default))
     }
 
     /// The executable that a restart would run. After an upgrade, it differs from the running one.
     pub fn program(&self) -> Option<PathBuf> {
-        let program = PathBuf::from(self.link("exe").to_str()?.trim_end_matches(" (deleted)"));
+        let program =
+            PathBuf::from(self.process.link("exe").to_str()?.trim_end_matches(" (deleted)"));
         Some(program).filter(|it| is_program(it))
-    }
-
-    fn link(&self, name: &str) -> PathBuf {
-        std::fs::read_link(format!("/proc/{}/{name}", self.process.pid)).unwrap_or_default()
     }
 }
 

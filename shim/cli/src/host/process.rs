@@ -1,5 +1,8 @@
 //! Reads processes and threads from `/proc`. Any of them can exit between two reads.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use berth_config::CpuSet;
 use berth_sys::{ProcStat, affinity};
 
@@ -41,31 +44,46 @@ impl Process {
         Some(parent.map(|parent| parent.name().to_owned()).unwrap_or_default())
     }
 
-    /// The CPUs on which its threads last ran.
-    pub fn last_cpus(&self) -> CpuSet {
-        let cpu = |tid| {
-            Some(ProcStat::read(format_args!("{}/task/{tid}", self.pid)).ok()??.number(39)? as u32)
+    /// For each of its threads, the clock ticks that it has run for, and the CPU that it last ran on.
+    /// The time of the children that it has waited for counts as its first thread's.
+    pub fn thread_times(&self) -> BTreeMap<u32, (u64, u32)> {
+        let read = |tid| {
+            let stat = ProcStat::read(format_args!("{}/task/{tid}", self.pid)).ok()??;
+            // The fields utime, stime, cutime, cstime and processor of proc_pid_stat(5).
+            let fields = if tid == self.pid { 14..=17 } else { 14..=15 };
+            let ticks = fields.map(|field| stat.number(field)).sum::<Option<u64>>()?;
+            Some((tid, (ticks, stat.number(39)? as u32)))
         };
-        numeric_entries(format!("/proc/{}/task", self.pid)).filter_map(cpu).collect()
+        numeric_entries(format!("/proc/{}/task", self.pid)).filter_map(read).collect()
+    }
+
+    /// The target of its link `exe` or `cwd`. Empty if it has exited.
+    pub fn link(&self, name: &str) -> PathBuf {
+        std::fs::read_link(format!("/proc/{}/{name}", self.pid)).unwrap_or_default()
     }
 
     /// Whether its executable has the process's name, and it has our user ids and our pid, mount
     /// and user namespaces. A set-user-ID program is never trusted, since anyone can start one
     /// under any name.
     pub fn is_trusted(&self) -> bool {
-        let program = std::fs::read_link(format!("/proc/{}/exe", self.pid)).unwrap_or_default();
+        let program = self.link("exe");
         let program = program.file_name().unwrap_or_default().to_string_lossy();
         let auxv = std::fs::read(format!("/proc/{}/auxv", self.pid)).unwrap_or_default();
         let not_secure_exec = [AT_SECURE, 0].map(usize::to_ne_bytes).concat();
         let is_genuine = program.trim_end_matches(" (deleted)") == self.name
             && auxv.chunks(not_secure_exec.len()).any(|entry| entry == not_secure_exec);
+        is_genuine && self.is_on_host()
+    }
+
+    /// Whether it has our user ids, and our pid, mount and user namespaces.
+    pub fn is_on_host(&self) -> bool {
         let namespaces_and_uids = |pid| {
             let namespace = |kind| std::fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();
             let status = read(pid, "status").unwrap_or_default();
             let ids = status.lines().find(|line| line.starts_with("Uid:")).map(str::to_owned);
             (["pid", "mnt", "user"].map(namespace), ids)
         };
-        is_genuine && namespaces_and_uids(self.pid) == namespaces_and_uids(std::process::id())
+        namespaces_and_uids(self.pid) == namespaces_and_uids(std::process::id())
     }
 
     pub fn env_var(&self, name: &str) -> Option<String> {

@@ -1,20 +1,24 @@
 //! `berth metrics`.
 
+mod format;
+mod node;
 mod server;
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::Result;
-use berth_config::is_unprintable;
+use berth_cgroups::Layout;
 use berth_config::settings::Settings;
 use serde_json::json;
 
+use self::format::{family, labels};
+pub use self::node::node_metric_descriptions;
 use crate::container_metrics::{self, MetricSource};
 use crate::output::print;
 use crate::shim_client::ShimClient;
 use crate::{counters, inventory};
 
-/// Prints the containers' metrics in Prometheus's text format, or serves them
+/// Prints the metrics of the containers and the host in Prometheus's text format, or serves them
 ///
 /// A value that was not measured has no sample.
 #[derive(clap::Args)]
@@ -35,7 +39,9 @@ pub fn run(settings: &Settings, arguments: &Arguments, client: &dyn ShimClient) 
 }
 
 fn exposition(settings: &Settings, client: &dyn ShimClient) -> Result<String> {
-    let containers = inventory::list(settings)?;
+    let layout = Layout::detect()?;
+    let snapshot = inventory::take_snapshot(settings, &layout)?;
+    let containers = inventory::from_snapshot(&snapshot, &layout)?;
     let counters = counters::fetch(&containers, client)?;
     let identity_labels =
         containers.iter().map(|it| Ok(labels(&serde_json::to_value(&it.identity)?)));
@@ -53,28 +59,7 @@ fn exposition(settings: &Settings, client: &dyn ShimClient) -> Result<String> {
         });
         text += &family(metric.name, metric.help, samples);
     }
-    Ok(text)
-}
-
-fn family(name: &str, help: &str, samples: impl Iterator<Item = (String, f64)>) -> String {
-    let samples = String::from_iter(
-        samples.map(|(labels, value)| format!("berth_{name}{{{labels}}} {value}\n")),
-    );
-    if samples.is_empty() {
-        return samples;
-    }
-    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-    format!("# HELP berth_{name} {help}\n# TYPE berth_{name} {kind}\n{samples}")
-}
-
-/// Formats the string members of an object as labels. Control characters that the format cannot
-/// escape are replaced, since the text may go to a terminal.
-fn labels(object: &serde_json::Value) -> String {
-    let label = |(name, value): (&String, &serde_json::Value)| {
-        let value = value.as_str()?.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        Some(format!("{name}=\"{}\"", value.replace(is_unprintable, "\u{fffd}")))
-    };
-    Vec::from_iter(object.as_object().into_iter().flatten().filter_map(label)).join(",")
+    Ok(text + &node::exposition(settings, &snapshot, &containers, &identity_labels)?)
 }
 
 fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {

@@ -1,5 +1,6 @@
 //! Formatting and printing.
 
+pub mod keyboard;
 mod stdout;
 pub mod table;
 pub mod terminal;

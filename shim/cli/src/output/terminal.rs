@@ -20,6 +20,12 @@ pub fn supports_cursor_movement() -> bool {
     std::io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
 }
 
+/// The columns of the terminal on standard output, or else 80.
+pub fn width() -> usize {
+    let window = rustix::termios::tcgetwinsize(std::io::stdout()).ok();
+    window.map(|it| usize::from(it.ws_col)).filter(|&columns| columns > 0).unwrap_or(80)
+}
+
 /// Colours for standard output. No information is conveyed by colour alone.
 #[derive(Clone, Copy)]
 pub struct Palette(bool);

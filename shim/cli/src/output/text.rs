@@ -1,5 +1,7 @@
 //! Formats sizes, counts and lists for people to read.
 
+use textwrap::{Options, WordSplitter};
+
 /// Formats bytes in binary units, with one decimal for values below 100.
 pub fn format_size(bytes: f64) -> String {
     let power = (bytes.max(1.0).log2() / 10.0).min(6.0) as usize;
@@ -20,6 +22,13 @@ pub fn short_list(names: impl IntoIterator<Item = String>) -> String {
     let more = names.len().checked_sub(SHOWN).filter(|&more| more > 0);
     names.truncate(SHOWN);
     names.join(", ") + &more.map(|more| format!(" and {more} more")).unwrap_or_default()
+}
+
+/// `text` in lines of at most `width` columns, each with its line end. All but the first are indented.
+pub fn wrap(text: &str, indent: usize, width: usize) -> String {
+    let indent = " ".repeat(indent.min(width / 2));
+    let options = Options::new(width).subsequent_indent(&indent);
+    textwrap::fill(text, options.word_splitter(WordSplitter::NoHyphenation)) + "\n"
 }
 
 #[cfg(test)]

@@ -5,8 +5,8 @@ use berth_config::settings::{LogTo, Logs};
 use oci_spec::runtime::Spec;
 use serde::{Deserialize, Serialize};
 
-use super::nomad;
 use super::writer::LogWriter;
+use super::{directory, nomad};
 use crate::error::Result;
 
 /// Where one container's output goes.
@@ -16,6 +16,7 @@ pub struct LogConfig {
     pub(crate) logs: Logs,
     namespace: String,
     id: String,
+    user_name: Option<String>,
     nomad: Option<nomad::Task>,
 }
 
@@ -33,7 +34,18 @@ impl LogConfig {
         logs.when_full = request.log_full.unwrap_or(logs.when_full);
         let nomad = logs.nomad_alloc_dir.as_ref().map(|root| nomad::Task::find(root, spec));
         let nomad = nomad.transpose()?.flatten();
-        Ok(Self { logs, namespace: namespace.to_owned(), id: id.to_owned(), nomad })
+        Ok(Self {
+            logs,
+            namespace: namespace.to_owned(),
+            id: id.to_owned(),
+            user_name: None,
+            nomad,
+        })
+    }
+
+    /// Stores the name by which users know the container with its files.
+    pub fn with_user_name(self, user_name: Option<String>) -> Self {
+        Self { user_name, ..self }
     }
 
     /// Whether log files are written, so that the output is needed even if the container manager
@@ -46,6 +58,9 @@ impl LogConfig {
     pub(crate) fn open_writers(&self) -> Result<Vec<LogWriter>> {
         let own = (self.logs.to != LogTo::Engine)
             .then(|| LogWriter::own(&self.logs, &self.namespace, &self.id));
+        if let (Some(Ok(writer)), Some(name)) = (&own, &self.user_name) {
+            directory::write_user_name(&writer.path(), name);
+        }
         let nomad = self.nomad.clone().map(|task| LogWriter::nomad(&self.logs, task));
         own.into_iter().chain(nomad).collect()
     }

@@ -22,8 +22,8 @@ use crate::error::Error;
 
 /// The least size that a directory counts as, so that `logs.keep` also bounds their number.
 const MIN_DIR_BYTES: u64 = 1 << 20;
-/// An empty file that marks a directory as berth's. Another program's directory could also hold a
-/// name such as `20270115.log`.
+/// The file that marks a directory as berth's. Another program's directory could also hold a name
+/// such as `20270115.log`. It has the name by which users know the container, or is empty.
 const MARKER_FILE: &str = ".berth";
 /// Attempts to take the lock, 10 ms apart. Readers and pruning hold it only briefly.
 const LOCK_ATTEMPTS: u32 = 200;
@@ -38,6 +38,20 @@ pub struct LogDir {
     pub id: String,
     /// `DIR/NAMESPACE/ID`.
     pub path: PathBuf,
+}
+
+impl LogDir {
+    /// The name by which users knew its container, and when that last started.
+    pub fn user_name(&self) -> Option<(String, SystemTime)> {
+        let marker = self.path.join(MARKER_FILE);
+        let name = fs::read_to_string(&marker).ok().filter(|name| !name.is_empty())?;
+        Some((name, marker.metadata().ok()?.modified().ok()?))
+    }
+}
+
+/// On a full disk this fails, and the directory is then found only by its container's id.
+pub fn write_user_name(path: &Path, name: &str) {
+    let _ = fs::write(path.join(MARKER_FILE), name);
 }
 
 pub fn path(dir: &Path, namespace: &str, id: &str) -> Result<PathBuf, Error> {
