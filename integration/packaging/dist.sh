@@ -32,6 +32,8 @@ for completions in bash:bash-completion/completions/berth zsh:zsh/vendor-complet
     "$programs/berth" completions "${completions%%:*}" >"$work/completions"
     install -D -m 644 "$work/completions" "$tree/share/${completions#*:}"
 done
+# Nothing enables it.
+install -D -m 644 -t "$tree/lib/systemd/system" config/examples/monitoring/berth-metrics.service
 mkdir -p "$doc"
 cp -r --parents --no-preserve=mode README.md LICENSE docs config/examples "$doc"
 {
@@ -44,7 +46,7 @@ cp -r --parents --no-preserve=mode README.md LICENSE docs config/examples "$doc"
 
 tarball=berth-$version-linux-$architecture.tar.gz
 # Without entries for the directories, unpacking leaves those of the prefix as they are.
-(cd "$tree" && find bin share -type f | sort |
+(cd "$tree" && find bin lib share -type f | sort |
     tar --owner=0 --group=0 --mtime="@$SOURCE_DATE_EPOCH" -czf "$out/$tarball" -T -)
 
 mkdir "$root/DEBIAN"
@@ -63,6 +65,7 @@ Description: containerd shim that starts containers on CPUs of their own
  the OCI hooks and the operator's tool.
 END
 install -m 755 integration/packaging/prerm.sh "$root/DEBIAN/prerm"
+install -m 755 integration/packaging/postinst.sh "$root/DEBIAN/postinst"
 package=berth_${version}_$architecture.deb
 dpkg-deb --root-owner-group -Zgzip --build "$root" "$out/$package" >/dev/null
 (cd "$out" && sha256sum "$tarball" "$package" | tee SHA256SUMS)

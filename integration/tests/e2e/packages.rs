@@ -44,7 +44,8 @@ fn either_package_runs_containers_and_an_upgrade_disturbs_none() -> Result<()> {
             env.sh(&format!("chroot {prefix}/bin /{program}"))?;
         }
         env.sh(&format!(
-            "cd {prefix}/share; test -s man/man1/berth-ps.1.gz; . bash-completion/completions/berth"
+            "cd {prefix}/share; test -s man/man1/berth-ps.1.gz; . bash-completion/completions/berth
+            test -s ../lib/systemd/system/berth-metrics.service; test -s doc/berth/config/examples/monitoring/dashboard.json"
         ))?;
         let web = env.launch("web", &env.spec(&on_signals("echo after", ""))?)?;
         let db = env.launch("db", &reserving(&env, IDLE)?)?;
