@@ -30,7 +30,7 @@ test:
 
 DELEGATE_TESTS = --skip berth_hook::
 # The guest has only cgroup v2, so these also run on the host, with a systemd in their sandbox.
-SYSTEMD_TESTS := a_reload_of_systemd device_rules_under_systemd a_frozen_systemd
+SYSTEMD_TESTS := a_reload_of_systemd device_rules_under_systemd a_frozen_systemd the_metrics_unit
 test-delegate test-delegate-core:
 	@integration/setup.sh test
 	BERTH_TEST_ENGINE=runc $(CARGO) test --locked --workspace --test e2e -- $(DELEGATE_TESTS)
@@ -39,10 +39,10 @@ test-delegate test-delegate-core:
 
 # The tests in which the native and the delegated engine differ most.
 test-delegate-core: DELEGATE_TESTS = --skip berth_hook:: adoption:: bad_input:: execs:: hooks:: limits:: \
-	pool:: protocol:: statistics:: terminal:: spec_reading:: seccomp:: runtime_options:: docker_parity::
+	pool:: resize:: protocol:: statistics:: terminal:: spec_reading:: seccomp:: runtime_options:: docker_parity::
 
 # The first needs a boot of its own, and the others need programs that the guest lacks.
-GUEST_SKIPS := --skip isolcpus --skip kubernetes:: --skip packages:: --skip promtool --skip on_a_terminal
+GUEST_SKIPS := --skip isolcpus --skip kubernetes:: --skip packages:: --skip promtool --skip the_metrics_unit --skip compose:: --skip on_a_terminal
 test-guest:
 	@integration/setup.sh guest
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_SKIPS)' 'BERTH_TEST_DRIVER=systemd $(GUEST_SKIPS)'
@@ -55,7 +55,7 @@ GUEST_SYSTEMD := generated::updates generated::everything a_snapshot_in_a_file
 test-guest-core:
 	@integration/setup.sh guest
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE) whole_cores_fill partitions_hold' \
-		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_statistic a_killed_worker $(GUEST_SYSTEMD)'
+		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_statistic a_killed_worker a_partition_is_dissolved a_resize_moves $(GUEST_SYSTEMD)'
 
 # Long runs of the property tests, the fuzzers and the fault injection tests, with a new seed unless
 # BERTH_SEED gives one.
@@ -65,7 +65,7 @@ soak soak-delegate: export BERTH_SOAK := 1
 soak soak-delegate: export BERTH_SEED ?= $(shell date +%s)
 soak:
 	@integration/setup.sh soak
-	$(CARGO) test --locked --workspace --lib
+	$(CARGO) test --locked --workspace --lib --profile soak
 	integration/fuzz/run.sh
 	$(CARGO) test --locked --workspace --test e2e -- --nocapture --test-threads=1 $(SOAK_TESTS)
 

@@ -4,7 +4,7 @@
 # Nothing is installed on the system: packages come through a private apt state.
 #
 # usage: fetch-engines.sh DIR NAME...
-#   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28
+#   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 compose
 #   runc-1.1 runc-1.4 crun youki podman nomad kubernetes cni promtool busybox guest cargo-deny
 set -euo pipefail
 shopt -s inherit_errexit
@@ -130,6 +130,7 @@ for program in "$@"; do
     containerd-2.1) unpack forky "$program" containerd ;;
     docker-26) unpack trixie "$program" docker.io docker-cli tini ;;
     docker-28) unpack forky "$program" docker.io docker-cli tini-static ;;
+    compose) unpack trixie "$program" docker-compose ;;
     busybox) unpack bookworm "$program" busybox-static ;;
     runc-1.1) unpack bookworm "$program" runc ;;
     runc-1.4) conda "$program" 'runc=1.4' ;;

@@ -33,7 +33,7 @@ strip -o "$payload/failpoints/containerd-shim-berth-v2" "${BERTH_FAILPOINT_SHIM:
 cp -r config/examples "$payload/examples"
 for program in "$engines"/*; do
     case ${program##*/} in
-    conda | guest | keys-* | kubernetes | cni | promtool | cargo-deny | youki) ;;
+    conda | guest | keys-* | kubernetes | cni | promtool | compose | cargo-deny | youki) ;;
     # conda-forge builds it without the support that cgroup v2 and systemd need.
     crun) mkdir -p "$payload/engines/crun/bin" && ln -s /usr/bin/crun "$payload/engines/crun/bin" ;;
     *) cp -al "$program/." "$payload/engines/${program##*/}" ;;

@@ -48,7 +48,7 @@ build) build ;;
 demo) for_sandboxes containerd-1.6 runc-1.1 busybox ;;
 test)
     apt_install openssl procps strace systemd tmux
-    for_sandboxes "${tested[@]}" kubernetes cni promtool
+    for_sandboxes "${tested[@]}" kubernetes cni promtool compose
     ;;
 soak)
     # libFuzzer is written in C++.

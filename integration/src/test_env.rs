@@ -161,6 +161,11 @@ impl TestEnv {
         self.write(SETTINGS, format!("engine = '{}'\n[cores]\nsystem = '0'\n{toml}", self.engine))
     }
 
+    /// Overrides keys of the `[cores]` table, in `config.d`.
+    pub fn override_cores(&self, toml: &str) -> Result<()> {
+        self.write("/run/config.d/test.toml", format!("[cores]\n{toml}"))
+    }
+
     /// Starts containerd, and waits until it answers.
     pub fn start_containerd(&self) -> Result<()> {
         let launch: Vec<_> = self.launch.iter().map(String::as_str).collect();
@@ -298,7 +303,9 @@ impl TestEnv {
         resources.extend(mounts.lines().filter(|line| line.contains(BUNDLES)).map(str::to_owned));
         let sockets = self.list("/run/containerd/s").into_iter().filter(|it| !it.starts_with('.'));
         resources.extend(sockets.map(|name| format!("socket {name}")));
-        resources.extend(["reserved", "pooled", "shims"].iter().flat_map(|dir| self.ledger(dir)));
+        resources.extend(
+            ["reserved", "pooled", "shims", "waiting"].iter().flat_map(|dir| self.ledger(dir)),
+        );
         // `find` fails if a cgroup is removed during its walk.
         let cgroups = eventually(|| {
             self.sh(&format!(

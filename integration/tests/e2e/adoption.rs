@@ -4,10 +4,10 @@ use anyhow::Result;
 use berth_integration::{Status, TestEnv};
 use serde_json::{Value, json};
 
-use crate::{IDLE, MASK, assert_contains, cgroup_file, push, reserving};
+use crate::{IDLE, MASK, assert_contains, cgroup_file, findings, push, reserving};
 
 /// What Nomad's docker driver sends for a task with `resources.cores`.
-fn nomad_task(env: &TestEnv, cpus: &str) -> Result<Value> {
+pub fn nomad_task(env: &TestEnv, cpus: &str) -> Result<Value> {
     let mut spec = env.spec(IDLE)?;
     push(&mut spec["process"]["env"], "NOMAD_ALLOC_ID=0f3c".into());
     push(&mut spec["process"]["env"], "NOMAD_ALLOC_DIR=/alloc".into());
@@ -109,6 +109,33 @@ fn an_update_moves_an_adopted_reservation_and_the_pool_with_it() -> Result<()> {
     assert_contains(&Status::of(move_to("1"))?.message, "CPU 1 is reserved by default/owner");
     assert_eq!([env.mask(task.pid)?, env.mask(owner.pid)?], ["0", "1"]);
     Ok(())
+}
+
+#[test]
+fn a_cpu_is_handed_over_while_its_last_owner_is_still_stopping() -> Result<()> {
+    let env = TestEnv::new()?;
+    let shared = env.launch("shared", &env.spec(IDLE)?)?;
+    let in_pod = |id| pods_container(&env, id, &["kubepods", &format!("pod{id}")]);
+    let (kubelets, nomads) = ([in_pod("old")?, in_pod("new")?], nomad_task(&env, "1")?);
+    for ([old, new], of_another) in
+        [(kubelets.clone(), &nomads), ([nomads.clone(), nomads.clone()], &in_pod("c")?)]
+    {
+        let (old, new) = (env.launch("old", &old)?, env.launch("new", &new)?);
+        assert_eq!([env.mask(new.pid)?, env.mask(shared.pid)?], ["1", "0"]);
+        assert_contains(&findings(&env, "warn")?, "both given CPUs 1 by their container manager");
+        assert_contains(&Status::of(env.create("c", of_another))?.message, "they are not free");
+        old.remove()?;
+        assert_eq!([env.mask(new.pid)?, env.mask(shared.pid)?], ["1", "0"]);
+        new.remove()?;
+        assert_eq!(env.mask(shared.pid)?, "0-1");
+    }
+
+    let old = env.launch("old", &nomads)?;
+    let moved = env.launch("moved", &nomad_task(&env, "0")?)?;
+    moved.update(&json!({"cpu": {"cpus": "1"}}))?;
+    old.remove()?;
+    assert_eq!([env.mask(moved.pid)?, env.mask(shared.pid)?], ["1", "0"]);
+    moved.remove().and(shared.remove()).and(env.assert_clean())
 }
 
 #[test]

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use berth_integration::{Events, Io, RUNC, TestEnv, eventually};
 use serde_json::{Value, json};
 
-use crate::{IDLE, MASK, SIGKILL, annotated};
+use crate::{IDLE, MASK, SIGKILL, annotated, assert_contains, findings};
 
 /// A busy loop outside the sandbox.
 struct HostLoop(Child);
@@ -126,4 +126,57 @@ fn partitions_hold_idle_siblings_and_end_one_by_one_even_with_a_killed_shim() ->
     assert_eq!(busy.mask()?, "0-7");
     assert_no_exclusive_cpus(&env)?;
     env.assert_clean()
+}
+
+#[test]
+#[ignore = "needs the guest: it takes CPUs from the host"]
+fn a_partition_is_dissolved_while_two_share_a_hold_and_the_survivor_gets_it_back() -> Result<()> {
+    let env = test_env()?;
+    let (busy, web) = (HostLoop::start_on("2")?, env.launch("web", &env.spec(IDLE)?)?);
+    let spec =
+        isolated(&env, &[("berth.cpuset", "2"), ("berth.smt", "off"), ("berth.hold", "db")])?;
+    let masks = |pid| anyhow::Ok([env.mask(pid)?, env.mask(web.pid)?, busy.mask()?]);
+    let old = env.launch("old", &spec)?;
+    assert_eq!(masks(old.pid)?, ["2", "0-1,4-7", "0-1,4-7"]);
+    let new = env.launch("new", &spec)?;
+    assert_eq!([masks(old.pid)?, masks(new.pid)?], [["2", "0-1,4-7", "0-7"]; 2]);
+    assert_contains(
+        &findings(&env, "warn")?,
+        "share CPUs 2-3, which are open to the host meanwhile",
+    );
+
+    // It has not been deleted, so under cgroupfs its cgroup is still there.
+    old.kill(SIGKILL).and_then(|()| old.wait())?;
+    assert_eq!(masks(new.pid)?, ["2", "0-1,4-7", "0-1,4-7"]);
+    old.delete().and(new.remove())?;
+    assert_eq!([env.mask(web.pid)?, busy.mask()?], ["0-7", "0-7"]);
+    assert_no_exclusive_cpus(&env)
+}
+
+#[test]
+#[ignore = "needs the guest: it takes CPUs from the host"]
+fn a_resize_moves_the_neighbours_the_partition_and_the_memory() -> Result<()> {
+    let env = test_env()?;
+    let (busy, web) = (HostLoop::start_on("4")?, env.launch("web", &env.spec(IDLE)?)?);
+    let db = env.launch("db", &isolated(&env, &[("berth.cpuset", "5")])?)?;
+    for (keys, cpus, others, mems) in [
+        ("cores=2", "4-5", "0-3,6-7", "0-1"),
+        ("smt=off numa=require", "4,6", "0-3", "1"),
+        ("cores=1 numa=0", "2", "0-1,4-7", "0"),
+        ("cores=0", "0-7", "0-7", "0-1"),
+    ] {
+        env.berth(&format!("resize db {keys}"))?.ok()?;
+        if env.systemd {
+            env.sh("systemctl daemon-reload")?;
+        }
+        let found = [
+            env.mask(db.pid)?,
+            env.mask(web.pid)?,
+            busy.mask()?,
+            env.status(db.pid, "Mems_allowed_list")?,
+        ];
+        assert_eq!(found, [cpus, others, others, mems], "{keys}");
+    }
+    assert_no_exclusive_cpus(&env)?;
+    db.remove().and(web.remove()).and(env.assert_clean())
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use berth_integration::{Code, Events, Options, Status, TestEnv, await_eq};
 
 use super::fixture::{Fixture, assert_in_order, run_lifecycle};
-use crate::{IDLE, MASK, reserving};
+use crate::{IDLE, MASK, history, reserving};
 
 const CREATE: &[&str] = &[
     "server.create.launch",
@@ -32,6 +32,14 @@ const EXEC: &[&str] = &[
     "server.exit.publish",
 ];
 const UPDATE: &[&str] = &["update.cpuset", "update.limits", "update.write_record"];
+const RESIZE: &[&str] = &[
+    "move.evict",
+    "move.switch",
+    "move.cpuset",
+    "move.release",
+    "resize.limits",
+    "resize.write_record",
+];
 const DELETE: &[&str] = &[
     "release.kill",
     "release.claim",
@@ -126,6 +134,39 @@ fn at_each_step_of_an_exec() -> Result<()> {
 #[test]
 fn at_each_step_of_an_update() -> Result<()> {
     visit(UPDATE)
+}
+
+#[test]
+fn at_each_step_of_a_resize() -> Result<()> {
+    let env = TestEnv::with(Options { failpoints: true, ..Options::default() })?;
+    let (web, db) = (env.launch("web", &env.spec(IDLE)?)?, env.launch("db", &env.spec(IDLE)?)?);
+    let cases =
+        RESIZE.iter().flat_map(|&name| ["kill", "stop", "error"].map(|action| (name, action)));
+    for ((name, action), [from, to]) in cases.flat_map(|it| [(it, [0, 1]), (it, [1, 0])]) {
+        println!("{action} at {name}, from {from} CPUs to {to}");
+        env.berth(&format!("resize db cores={from}"))?.ok()?;
+        env.arm(name, action)?;
+        let outcome = std::thread::scope(|scope| {
+            let resize = scope.spawn(|| env.berth(&format!("resize db cores={to}")));
+            let pid = env.await_hit(name)?;
+            if action == "stop" {
+                await_eq(|| Ok(env.status(pid, "State")?.remove(0)), 'T')?;
+                // The owner has not arrived before its neighbour has left.
+                assert!(env.mask(db.pid)? != "1" || env.mask(web.pid)? == "0");
+                web.metrics().and(db.state()).and(env.kill("CONT", pid))?;
+            }
+            resize.join().expect("the resize panicked")
+        })?;
+        assert_eq!(outcome.status == 0, action == "stop", "{outcome:?}");
+        let found = [env.mask(db.pid)?, env.mask(web.pid)?, db.exec("echo $BERTH_CPUS")?];
+        let records = [env.ledger("reserved").len(), env.ledger("pooled").len()];
+        let wholes = [(["0-1", "0-1", ""], [0, 2]), (["1", "0", "1"], [1, 1])];
+        let is = |count: usize| found == wholes[count].0 && records == wholes[count].1;
+        assert!(is(to) || (is(from) && action != "stop"), "{found:?} {records:?}");
+        let last = history(&env, "")?.pop().unwrap_or_else(|| "resized db".into());
+        assert_eq!(last, if is(1) { "resized db 1" } else { "resized db" });
+    }
+    db.remove().and(web.remove()).and(env.assert_clean())
 }
 
 #[test]

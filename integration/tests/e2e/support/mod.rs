@@ -4,12 +4,14 @@ mod iterations;
 mod processes;
 mod specs;
 mod streams;
+mod tool;
 mod waits;
 
 pub use self::iterations::*;
 pub use self::processes::*;
 pub use self::specs::*;
 pub use self::streams::*;
+pub use self::tool::*;
 pub use self::waits::*;
 
 #[track_caller]
