@@ -7,8 +7,12 @@ use berth_integration::{BERTH, Io, TestEnv, await_eq};
 
 use crate::{GROUP, IDLE, annotated, soak_iterations};
 
-/// How much the shim's memory may grow after the warm-up: two output buffers.
-const SLACK_KIB: u64 = 128;
+/// How much the shim's memory may grow after the warm-up. It follows the most threads and buffers that
+/// have been in use at once, which depends on the host's load.
+const SLACK_KIB: u64 = 256;
+/// A leak grows in every round, and such a peak only now and then. In a soak's round, the smallest
+/// allocation for each container would come to twice this.
+const ROUND_SLACK_KIB: u64 = 8;
 
 #[test]
 fn memory_and_descriptors_stay_flat_over_many_execs_and_containers() -> Result<()> {
@@ -27,10 +31,14 @@ fn memory_and_descriptors_stay_flat_over_many_execs_and_containers() -> Result<(
         let memory: u64 = env.status(shim, "RssAnon")?.trim_end_matches(" kB").parse()?;
         anyhow::Ok((memory, env.descriptors(shim)))
     };
-    let (before, after) =
-        (work(soak_iterations(30, 100).len())?, work(soak_iterations(100, 2000).len())?);
-    println!("KiB and descriptors: {before:?}, then {after:?}");
-    assert!(after.0 <= before.0 + SLACK_KIB);
+    let before = work(soak_iterations(30, 100).len())?;
+    let mut memory = vec![before.0];
+    for _ in 0..4 {
+        memory.push(work(soak_iterations(25, 500).len())?.0);
+    }
+    println!("KiB after each round: {memory:?}");
+    assert!(memory.windows(2).any(|pair| pair[1] <= pair[0] + ROUND_SLACK_KIB));
+    assert!(memory.iter().all(|&now| now <= before.0 + SLACK_KIB));
     await_eq(|| Ok(work(0)?.1 <= before.1), true)
 }
 
