@@ -84,8 +84,10 @@ fn a_resize_is_valid_keeps_the_most_cpus_and_is_refused_only_if_a_new_container_
         if smt != Smt::Pack && has_limit && cores.iter().any(|it| it.len() != cores[0].len()) {
             return;
         }
-        // The CPUs of `isolcpus` stay a last resort, even if one would let it keep more.
-        let balanced = &(&host.topology.online - &host.topology.isolated) | &(&keep | &own);
+        // A core with a CPU of `isolcpus` stays a last resort, even if it would let it keep more.
+        let Topology { online, isolated, .. } = &host.topology;
+        let avoided = cores.iter().filter(|core| core.intersects(isolated)).sum();
+        let balanced = &(online - &avoided) | &(&keep | &own);
         let valid = subsets(&balanced, own.len())
             .filter(|cpus| host.allows(&others, &plain, cpus).is_some());
         let most = valid.map(|cpus| (&cpus & &keep).len()).max();
