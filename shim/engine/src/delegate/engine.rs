@@ -101,7 +101,12 @@ impl Engine for Delegate {
         process: &Value,
         stdio: StdioFds,
     ) -> Result<CreatedProcess, Error> {
-        Ok(self.run_exec(container, process.clone(), stdio)?)
+        let created = self.run_exec(container, process.clone(), stdio);
+        // The runtime's own refusal has no status code.
+        if created.is_err() {
+            container.cgroup.check_thawed()?;
+        }
+        Ok(created?)
     }
 
     fn checkpoint(&self, container: &Container, checkpoint: &Checkpoint) -> Result<(), Error> {
