@@ -17,7 +17,7 @@ const ROUND_SLACK_KIB: u64 = 8;
 #[test]
 fn memory_and_descriptors_stay_flat_over_many_execs_and_containers() -> Result<()> {
     let env = TestEnv::native()?;
-    let long_lived = env.launch("host", &annotated(&env, IDLE, &[GROUP])?)?;
+    let long_lived = env.launch("host", &annotated(&env, "exec sleep 86000", &[GROUP])?)?;
     let (shim, short_lived) =
         (env.shims()[0].pid, annotated(&env, "echo lived", &[GROUP, ("berth.cores", "1")])?);
     let work = |containers: usize| {

@@ -62,7 +62,8 @@ pub struct Fixture<'a> {
 
 impl<'a> Fixture<'a> {
     pub fn new(env: &'a TestEnv) -> Result<Self> {
-        let neighbour = env.launch("neighbour", &annotated(env, IDLE, &[GROUP])?)?;
+        // A soak can outlast `IDLE`.
+        let neighbour = env.launch("neighbour", &annotated(env, "exec sleep 86000", &[GROUP])?)?;
         let (shim, baseline, mut durations) =
             (env.shims()[0].pid, env.container_resources()?, [Duration::ZERO; 5]);
         let shim = (shim, env.descriptors(shim));
