@@ -25,7 +25,7 @@ mkdir -p "$payload/shim" "$payload/engines"
 shim=${BERTH_SHIM:-$(built containerd-shim-berth-v2 build --release)}
 cp "$shim" "$(dirname "$shim")"/{berth,berth-hook} "$payload/shim"
 cp "$(built e2e test --no-run --workspace --test e2e)" "$payload/e2e"
-cp "$(built berth-probe build --workspace --bin berth-probe)" "$payload"
+cp "$(built berth-probe test --no-run --workspace --test e2e)" "$payload"
 mkdir "$payload/failpoints"
 strip -o "$payload/failpoints/containerd-shim-berth-v2" "${BERTH_FAILPOINT_SHIM:-$(
     built containerd-shim-berth-v2 build --workspace --bin containerd-shim-berth-v2 --features berth/failpoints
