@@ -125,12 +125,13 @@ fn limits(env: &TestEnv, pid: u32) -> Result<String> {
 fn take_created(env: &TestEnv) -> Result<String> {
     let show = r"-printf '%P %y %m %U:%G %l\n'";
     let original = format!("{WRITABLE}/[^/]*(/(file|dir|sub))?");
-    // A mount on a shared volume propagates to the host, and outlives the container.
+    // A mount on a shared volume propagates to the host, and outlives the container. Unmounting
+    // propagates too, so one tree goes at a time, and first leaves the peers that it came from.
     let new = r"NR == FNR { old[$1]; next } !($1 in old) && $5 ~ /^.run.(volumes|writable)/";
     let propagated = format!("awk '{new} {{ print $5 }}' {HOST_MOUNTS} /proc/self/mountinfo");
     env.sh(&format!(
         "{propagated} | sort
-        while {propagated} | tac | grep . >/run/spread; do xargs -rn1 umount -l </run/spread 2>&- || :; done
+        while top=$({propagated} | sort | sed -n 1p | grep .); do mount --make-rprivate $top; umount -l $top; done
         find /var/lib/layers/*/upper -mindepth 1 {show} | sort; rm -rf /var/lib/layers /run/output
         find {WRITABLE} -mindepth 1 -depth -regextype egrep ! -regex '{original}' {show} -delete | sort"
     ))
