@@ -230,7 +230,9 @@ mod tests {
                 assert!(DaemonConfig::parse(&merged).is_berth(NAME));
                 assert_eq!(add(&merged, true).unwrap(), merged);
                 let removed = remove(&merged, &[]).unwrap();
-                assert!(DaemonConfig::parse(&removed).0.is_object() && !removed.contains(NAME));
+                let removed = DaemonConfig::parse(&removed);
+                assert!(removed.0.is_object() && !removed.has_runtime(NAME));
+                assert_ne!(removed.default_runtime(), Some(NAME));
             }
         });
     }
