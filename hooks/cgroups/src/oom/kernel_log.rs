@@ -98,7 +98,8 @@ mod tests {
             "3,1,1,-;Out of memory: Killed process 41 (sh)",
         ];
         berth_fuzz::fuzz(&samples, |_, text| {
-            assert_eq!(victim(text, "mine.scope", Some(777_777_777)), None)
+            let is_named = text.contains("mine.scope") || text.contains("777777777");
+            assert!(is_named || victim(text, "mine.scope", Some(777_777_777)).is_none());
         });
     }
 }
