@@ -11,10 +11,12 @@ pub mod attributes;
 #[allow(unsafe_code)]
 pub mod bpf;
 mod channel;
+pub mod cpu_mask;
 mod dir_watch;
 mod errno;
 pub mod failpoint;
 pub mod files;
+pub mod interrupts;
 pub mod lock;
 pub mod logger;
 #[allow(unsafe_code)]
@@ -31,4 +33,4 @@ pub use affinity::online_cpus;
 pub use channel::Channel;
 pub use dir_watch::DirWatch;
 pub use errno::{describe, describe_one};
-pub use proc_stat::{ProcStat, start_time};
+pub use proc_stat::{ProcStat, sees_kernel_threads, start_time};

@@ -31,6 +31,21 @@ impl ProcStat {
         self.halves().1.starts_with(['T', 't'])
     }
 
+    /// Whether it is running or waits for a CPU.
+    pub fn is_runnable(&self) -> bool {
+        self.halves().1.starts_with('R')
+    }
+
+    /// Whether it has `PF_KTHREAD`.
+    pub fn is_kernel_thread(&self) -> bool {
+        self.number(9).is_some_and(|flags| flags & 0x0020_0000 != 0)
+    }
+
+    /// Whether it has `PF_NO_SETAFFINITY`, so that only the kernel can move it.
+    pub fn has_fixed_affinity(&self) -> bool {
+        self.number(9).is_some_and(|flags| flags & 0x0400_0000 != 0)
+    }
+
     /// The number that proc_pid_stat(5) lists as `field`, from 4 on.
     pub fn number(&self, field: usize) -> Option<u64> {
         self.halves().1.split(' ').nth(field.checked_sub(3)?)?.parse().ok()
@@ -39,6 +54,11 @@ impl ProcStat {
     fn halves(&self) -> (&str, &str) {
         self.0.split_once('(').and_then(|(_, rest)| rest.rsplit_once(") ")).unwrap_or_default()
     }
+}
+
+/// False in a PID namespace, where process 2 is not `kthreadd`.
+pub fn sees_kernel_threads() -> bool {
+    ProcStat::read(2).ok().flatten().is_some_and(|stat| stat.is_kernel_thread())
 }
 
 /// When a process started, in clock ticks since boot. `None` if it is gone or a zombie.
