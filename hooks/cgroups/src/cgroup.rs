@@ -25,6 +25,8 @@ pub struct Cgroup {
     layout: Layout,
     path: CgroupPath,
     driver: Driver,
+    /// On v1, a child that stands for it in the hierarchy of the cpuset controller.
+    cpuset_child: Option<&'static str>,
 }
 
 /// The cgroup driver: who manages a cgroup's directory.
@@ -42,7 +44,11 @@ pub enum Driver {
 impl Cgroup {
     /// The cgroup at `path` on the host that has `layout`.
     pub fn new(layout: &Layout, path: CgroupPath, driver: Driver) -> Self {
-        Self { layout: layout.clone(), path, driver }
+        Self { layout: layout.clone(), path, driver, cpuset_child: None }
+    }
+
+    pub(crate) fn with_cpuset_child(self, name: &'static str) -> Self {
+        Self { cpuset_child: Some(name), ..self }
     }
 
     /// Who manages it.
@@ -78,7 +84,9 @@ impl Cgroup {
 
     /// The directory in `hierarchy`.
     pub fn dir_in(&self, hierarchy: &Hierarchy) -> PathBuf {
-        hierarchy.mount.join(self.path.relative())
+        let mut dir = hierarchy.mount.join(self.path.relative());
+        dir.extend(self.cpuset_child.filter(|_| hierarchy == self.layout.cpuset()));
+        dir
     }
 
     /// The directory that has `controller`'s files, if the host mounts it.

@@ -16,6 +16,7 @@ mod oom;
 mod placeholder;
 mod runtime_cgroup;
 mod signal;
+mod split;
 pub mod stats;
 mod systemd;
 mod tree;
@@ -29,6 +30,7 @@ pub use membership::CgroupFds;
 pub use oom::{KernelLog, OomNotifier};
 pub use placeholder::Placeholder;
 pub use runtime_cgroup::RuntimeCgroup;
+pub use split::Part;
 pub use systemd::{ScopeStart, Systemd, SystemdError};
 
 /// A scope's properties in systemd's own terms, which `berth_hooks::compat` has to offer.

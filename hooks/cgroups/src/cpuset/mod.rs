@@ -30,6 +30,10 @@ impl Cgroup {
             let dir = self.dir_in(hierarchy);
             fs::create_dir_all(&dir).map_err(FileError::at("create cgroup", &dir))?;
         }
+        self.prepare_cpuset(cpus)
+    }
+
+    pub(crate) fn prepare_cpuset(&self, cpus: &CpuSet) -> Result<(), Error> {
         match self.version() {
             Version::V1 => Ok(v1::prepare(self, cpus)?),
             Version::V2 => v2::prepare(self, cpus),

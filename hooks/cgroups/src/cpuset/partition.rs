@@ -30,13 +30,13 @@ impl Cgroup {
         }
     }
 
-    /// Takes `own` and `idle` from the host. The kernel admits the CPUs of the boot parameter
-    /// `isolcpus` only to a partition without load balancing. Doing so twice is harmless.
+    /// Takes `own` and `idle` from the host. A partition with any CPU of `unbalanced` has no load
+    /// balancing, and the kernel admits those of `isolcpus` to no other. Doing so twice is harmless.
     pub fn create_partition(
         &self,
         own: &CpuSet,
         idle: &CpuSet,
-        isolcpus: &CpuSet,
+        unbalanced: &CpuSet,
     ) -> Result<(), Error> {
         let (dir, held) = (self.cpuset_dir(), own | idle);
         if !dir.join(EXCLUSIVE).exists() {
@@ -48,7 +48,7 @@ impl Cgroup {
                 retry_briefly(|| Ok(files::write(&above.join(EXCLUSIVE), &before | &held)?))?;
             }
         }
-        let kind = |cpus: &CpuSet| if cpus.intersects(isolcpus) { "isolated" } else { "root" };
+        let kind = |cpus: &CpuSet| if cpus.intersects(unbalanced) { "isolated" } else { "root" };
         retry_briefly(|| make_partition_root(&dir, own, kind(own)))?;
         if !idle.is_empty() {
             let dir = self.idle_dir();
