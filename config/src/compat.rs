@@ -111,7 +111,7 @@ impl From<Cores> for settings::Cores {
     fn from(frozen: Cores) -> Self {
         let Cores { system, share_system, allow_host_isolation, max_per_container, max_reserved } =
             frozen;
-        let Self { hold_for, wait, .. } = Self::default();
+        let Self { hold_for, wait, isolation, .. } = Self::default();
         Self {
             system,
             share_system,
@@ -120,6 +120,7 @@ impl From<Cores> for settings::Cores {
             max_reserved,
             hold_for,
             wait,
+            isolation,
         }
     }
 }
@@ -136,10 +137,11 @@ impl TryFrom<settings::Cores> for Cores {
             max_reserved,
             hold_for,
             wait,
+            isolation,
         } = current;
         let default = settings::Cores::default();
-        if (hold_for, wait) != (default.hold_for, default.wait) {
-            let origin = "cores.hold_for and cores.wait".to_owned();
+        if (hold_for, wait, isolation) != (default.hold_for, default.wait, default.isolation) {
+            let origin = "cores.hold_for, cores.wait and cores.isolation".to_owned();
             return Err(SettingsError::Invalid { origin, problem: TOO_NEW.to_owned() });
         }
         Ok(Self { system, share_system, allow_host_isolation, max_per_container, max_reserved })
@@ -228,7 +230,12 @@ impl From<Request> for request::Request {
             reservation_is_targeted: frozen.reservation_is_targeted,
             smt: frozen.smt,
             numa: frozen.numa,
-            isolation: frozen.isolation.into(),
+            near: None,
+            core_type: None,
+            isolation: Some(frozen.isolation.into())
+                .filter(|it| *it != request::Isolation::default()),
+            balance: request::Balance::default(),
+            wake_latency: None,
             hold: None,
             cores_full: request::CoresFull::default(),
             cgroup_parent: frozen.cgroup_parent,
@@ -236,6 +243,7 @@ impl From<Request> for request::Request {
             exec_oom: frozen.exec_oom,
             log: frozen.log,
             log_full: frozen.log_full,
+            log_slow: None,
         }
     }
 }
@@ -249,7 +257,11 @@ impl TryFrom<request::Request> for Request {
             reservation_is_targeted,
             smt,
             numa,
+            near,
+            core_type,
             isolation,
+            balance,
+            wake_latency,
             hold,
             cores_full,
             cgroup_parent,
@@ -257,20 +269,32 @@ impl TryFrom<request::Request> for Request {
             exec_oom,
             log,
             log_full,
+            log_slow,
         } = current;
-        let too_new =
-            |key, value: &str| request::RequestError::bad_value(key, value, TOO_NEW.into());
-        if let Some(name) = hold {
-            return Err(too_new("berth.hold", &name).into());
-        } else if cores_full != request::CoresFull::default() {
-            return Err(too_new("berth.cores-full", &cores_full.to_string()).into());
+        let added = [
+            ("berth.near", near.map(|it| it.to_string())),
+            ("berth.core-type", core_type.map(|it| it.to_string())),
+            (
+                "berth.balance",
+                (balance != request::Balance::default()).then(|| balance.to_string()),
+            ),
+            ("berth.wake-latency", wake_latency.map(|micros| format!("{micros}us"))),
+            ("berth.hold", hold),
+            (
+                "berth.cores-full",
+                (cores_full != request::CoresFull::default()).then(|| cores_full.to_string()),
+            ),
+            ("berth.log-slow", log_slow.map(|it| it.to_string())),
+        ];
+        if let Some((key, Some(value))) = added.into_iter().find(|(_, value)| value.is_some()) {
+            return Err(too_new(key, &value));
         }
         Ok(Self {
             reservation,
             reservation_is_targeted,
             smt,
             numa,
-            isolation: isolation.try_into()?,
+            isolation: isolation.unwrap_or_default().try_into()?,
             cgroup_parent,
             exec_cpus: exec_cpus.try_into()?,
             exec_oom,
@@ -339,10 +363,14 @@ pub enum ExecCpus {
     All,
 }
 
+fn too_new(key: &str, value: &str) -> RequestError {
+    request::RequestError::bad_value(key, value, TOO_NEW.into()).into()
+}
+
 /// Implements the conversions for a frozen enum of keywords, and its text and serde forms through
 /// the enum of the same name in [`request`].
 macro_rules! delegate_keywords {
-    ($type:ident { $($variant:ident),* }) => {
+    ($key:literal: $type:ident { $($variant:ident),* } without $added:ident) => {
         impl From<$type> for request::$type {
             fn from(frozen: $type) -> Self {
                 match frozen {
@@ -357,6 +385,7 @@ macro_rules! delegate_keywords {
             fn try_from(current: request::$type) -> Result<Self, RequestError> {
                 match current {
                     $(request::$type::$variant => Ok(Self::$variant),)*
+                    request::$type::$added => Err(too_new($key, &current.to_string())),
                 }
             }
         }
@@ -385,8 +414,8 @@ macro_rules! delegate_keywords {
     };
 }
 
-delegate_keywords!(Isolation { Containers, Host });
-delegate_keywords!(ExecCpus { First, All });
+delegate_keywords!("berth.isolation": Isolation { Containers, Host } without Quiet);
+delegate_keywords!("berth.exec-cpus": ExecCpus { First, All } without Shared);
 
 #[cfg(test)]
 mod tests {

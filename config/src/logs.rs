@@ -33,6 +33,9 @@ pub struct Logs {
     pub spool: Size,
     /// The default of `berth.log-full`.
     pub when_full: WhenFull,
+    /// The default of `berth.log-slow`.
+    #[serde(skip_serializing_if = "WhenSlow::is_default")]
+    pub when_slow: WhenSlow,
     /// berth writes Nomad's log files for the allocations under this directory.
     #[serde(deserialize_with = "optional_absolute_path", skip_serializing_if = "Option::is_none")]
     pub nomad_alloc_dir: Option<PathBuf>,
@@ -69,6 +72,24 @@ pub enum WhenFull {
     Drop,
 }
 
+/// What happens to output while its reader is behind.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WhenSlow {
+    /// The application's write blocks.
+    #[default]
+    Block,
+    /// The output is spooled, as while there is no reader.
+    Spool,
+}
+
+impl WhenSlow {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl_keywords!(WhenSlow { "block" => Block, "spool" => Spool });
 impl_keywords!(LogTo { "engine" => Engine, "file" => File, "both" => Both });
 impl_keywords!(LogFormat { "cri" => Cri, "json" => Json, "raw" => Raw });
 impl_keywords!(WhenFull { "block" => Block, "drop" => Drop });
@@ -84,6 +105,7 @@ impl Default for Logs {
             keep: Size(512 << 20),
             spool: Size(64 << 20),
             when_full: WhenFull::Block,
+            when_slow: WhenSlow::Block,
             nomad_alloc_dir: None,
         }
     }

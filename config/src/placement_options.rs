@@ -35,7 +35,7 @@ pub enum Numa {
 }
 
 /// `berth.isolation`: which processes are kept off a reservation's CPUs.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Isolation {
     /// berth's other containers and its own processes.
@@ -43,6 +43,31 @@ pub enum Isolation {
     Containers,
     /// Every process on the host.
     Host,
+    /// Also the interrupts, workqueues and kernel threads that can be moved.
+    Quiet,
+}
+
+/// `berth.balance`: whether the kernel moves threads among the CPUs of a partition.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Balance {
+    /// It does.
+    #[default]
+    On,
+    /// A thread stays where it is until the application pins it elsewhere.
+    Off,
+}
+
+/// `berth.core-type`: which cores of a hybrid CPU a reservation may have.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CoreType {
+    /// All but those of the slowest kind.
+    Performance,
+    /// Those of the slowest kind.
+    Efficiency,
+    /// Any, without a preference.
+    Any,
 }
 
 /// `berth.cores-full`: what becomes of a container for which too few CPUs are free.
@@ -71,7 +96,9 @@ impl std::fmt::Display for Numa {
 
 impl_keywords!(Smt { "pack" => Pack, "whole" => Whole, "off" => Off });
 impl_keywords!(CoresFull { "fail" => Fail, "wait" => Wait, "share" => Share });
-impl_keywords!(Isolation { "containers" => Containers, "host" => Host });
+impl_keywords!(Isolation { "containers" => Containers, "host" => Host, "quiet" => Quiet });
+impl_keywords!(Balance { "on" => On, "off" => Off });
+impl_keywords!(CoreType { "performance" => Performance, "efficiency" => Efficiency, "any" => Any });
 
 impl Numa {
     const KEYWORDS: [(&str, Self); 3] =

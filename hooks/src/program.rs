@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use berth_config::Quoted;
 use berth_config::settings::{Settings, Source};
-use berth_ledger::{RawSpec, events};
+use berth_ledger::{RawSpec, detached, events, watch_host};
 use berth_sys::{describe, logger};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, getppid, pidfd_getfd, pidfd_open};
@@ -47,7 +47,7 @@ pub fn main() -> ExitCode {
     logger::init_for_command("berth-hook");
     let arguments = std::env::args_os().skip(1);
     let result = run(&Vec::from_iter(arguments.map(|word| word.to_string_lossy().into_owned())));
-    events::start_writer();
+    detached::start_needed();
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -76,7 +76,8 @@ fn run(arguments: &[String]) -> Result<()> {
         Some(("poststop", rest)) => {
             poststop::run(&Flags::parse(rest, false)?.settings()?, &State::read()?)
         }
-        Some((events::WRITER_ACTION, [state_dir])) => Ok(events::run_writer(state_dir.as_ref())?),
+        Some((detached::WATCH_HOST, [state_dir])) => Ok(watch_host(state_dir.as_ref())?),
+        Some((detached::WRITE_EVENTS, [state_dir])) => Ok(events::run_writer(state_dir.as_ref())?),
         _ => bail!("give a stage: precreate, create-runtime or poststop; --help says more"),
     }
 }

@@ -44,9 +44,12 @@ pub fn can_place(spec: &RawSpec, obstacle: Option<&str>) -> Result<bool> {
         request.exec_cpus == ExecCpus::All,
         "annotation berth.exec-cpus needs berth's shim: no hook runs for an exec"
     );
-    if request.log.is_some_and(|to| to != LogTo::Engine) || request.log_full.is_some() {
+    if request.log.is_some_and(|to| to != LogTo::Engine)
+        || request.log_full.is_some()
+        || request.log_slow.is_some()
+    {
         log::warn!(
-            "annotations berth.log and berth.log-full need berth's shim: the container manager keeps the output"
+            "annotations berth.log, berth.log-full and berth.log-slow need berth's shim: the container manager keeps the output"
         );
     }
     let obstacle =

@@ -75,6 +75,8 @@ fn of_ledger(error: &berth_ledger::Error) -> Option<Code> {
     match error {
         _ if error.is_unavailable() => Some(Code::Unavailable),
         E::Request(_) | E::Parent(_) | E::HostIsolationForbidden => Some(Code::InvalidArgument),
+        E::Forbidden(_) | E::Contradiction(_) | E::Near { .. } => Some(Code::InvalidArgument),
+        E::NoCpusForExecs(_) | E::HostValue { .. } => Some(Code::FailedPrecondition),
         E::Spec(_) | E::SpecSyntax(_) | E::SpecCpuList { .. } => Some(Code::InvalidArgument),
         E::CgroupInUse(_) | E::NotRecorded(_) => Some(Code::FailedPrecondition),
         E::CorruptRecord { .. } => Some(Code::FailedPrecondition),

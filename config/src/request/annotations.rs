@@ -4,11 +4,13 @@
 use super::error::RequestError;
 use super::exec::{ExecCpus, ExecOom};
 use super::hold::parse_hold;
+use super::near::Near;
 use super::reservation::{Reservation, parse_cores, parse_cpuset};
+use super::wake_latency::parse_wake_latency;
 use crate::cgroup_path::CgroupPath;
 use crate::keyword::nearest;
-use crate::logs::{LogTo, WhenFull};
-use crate::placement_options::{CoresFull, Isolation, Numa, Smt};
+use crate::logs::{LogTo, WhenFull, WhenSlow};
+use crate::placement_options::{Balance, CoreType, CoresFull, Isolation, Numa, Smt};
 use crate::text::Quoted;
 
 const PREFIX: &str = "berth.";
@@ -19,7 +21,11 @@ pub const KEYS: &[&str] = &[
     "berth.cpuset",
     "berth.smt",
     "berth.numa",
+    "berth.near",
+    "berth.core-type",
     "berth.isolation",
+    "berth.balance",
+    "berth.wake-latency",
     "berth.hold",
     "berth.cores-full",
     "berth.cgroup-parent",
@@ -27,6 +33,7 @@ pub const KEYS: &[&str] = &[
     "berth.exec-oom",
     "berth.log",
     "berth.log-full",
+    "berth.log-slow",
 ];
 
 /// A container's validated annotations.
@@ -41,8 +48,16 @@ pub struct Request {
     pub smt: Smt,
     /// `berth.numa`.
     pub numa: Numa,
-    /// `berth.isolation`.
-    pub isolation: Isolation,
+    /// `berth.near`.
+    pub near: Option<Near>,
+    /// `berth.core-type`.
+    pub core_type: Option<CoreType>,
+    /// `berth.isolation`. Without it, the setting `cores.isolation` applies.
+    pub isolation: Option<Isolation>,
+    /// `berth.balance`.
+    pub balance: Balance,
+    /// `berth.wake-latency`, in microseconds.
+    pub wake_latency: Option<u32>,
     /// `berth.hold`.
     pub hold: Option<String>,
     /// `berth.cores-full`.
@@ -57,6 +72,8 @@ pub struct Request {
     pub log: Option<LogTo>,
     /// `berth.log-full`.
     pub log_full: Option<WhenFull>,
+    /// `berth.log-slow`.
+    pub log_slow: Option<WhenSlow>,
 }
 
 /// The kind of container that annotations are parsed for.
@@ -118,7 +135,11 @@ impl Request {
         let keys = [
             ("berth.smt", self.smt != Smt::default()),
             ("berth.numa", self.numa != Numa::default()),
-            ("berth.isolation", self.isolation != Isolation::default()),
+            ("berth.near", self.near.is_some()),
+            ("berth.core-type", self.core_type.is_some_and(|kind| kind != CoreType::Any)),
+            ("berth.isolation", self.isolation.unwrap_or_default() != Isolation::default()),
+            ("berth.balance", self.balance != Balance::default()),
+            ("berth.wake-latency", self.wake_latency.is_some()),
             ("berth.hold", self.hold.is_some()),
             ("berth.cores-full", self.cores_full != CoresFull::default()),
         ];
@@ -141,11 +162,18 @@ impl Request {
             "berth.exec-oom" => self.exec_oom = text.parse().map_err(bad)?,
             "berth.smt" => self.smt = text.parse().map_err(bad)?,
             "berth.numa" => self.numa = Numa::parse(text).map_err(bad)?,
-            "berth.isolation" => self.isolation = text.parse().map_err(bad)?,
+            "berth.near" => self.near = Some(Near::parse(text).map_err(bad)?),
+            "berth.core-type" => self.core_type = Some(text.parse().map_err(bad)?),
+            "berth.isolation" => self.isolation = Some(text.parse().map_err(bad)?),
+            "berth.balance" => self.balance = text.parse().map_err(bad)?,
+            "berth.wake-latency" => {
+                self.wake_latency = Some(parse_wake_latency(text).map_err(bad)?)
+            }
             "berth.hold" => self.hold = Some(parse_hold(text).map_err(bad)?),
             "berth.cores-full" => self.cores_full = text.parse().map_err(bad)?,
             "berth.log" => self.log = Some(text.parse().map_err(bad)?),
             "berth.log-full" => self.log_full = Some(text.parse().map_err(bad)?),
+            "berth.log-slow" => self.log_slow = Some(text.parse().map_err(bad)?),
             name => {
                 let (key, value) = (Quoted::new(key), Quoted::new(value));
                 return Err(RequestError::UnknownKey {
@@ -195,7 +223,7 @@ mod tests {
     fn placement_options_ignore_case_and_white_space() {
         let typed = [("berth.smt", "OFF\r\n"), ("berth.numa", " 1"), ("berth.isolation", "Host")];
         let Request { smt, numa, isolation, .. } = parse(&typed, Scope::Alone).unwrap();
-        assert_eq!((smt, numa, isolation), (Smt::Off, Numa::Node(1), Isolation::Host));
+        assert_eq!((smt, numa, isolation), (Smt::Off, Numa::Node(1), Some(Isolation::Host)));
     }
 
     #[test]
@@ -218,6 +246,11 @@ mod tests {
             ("berth.cgroup-parent", "/a/../b", "must not contain .."),
             ("berth.exec-oom", "equl", "nearest valid value is equal"),
             ("berth.isolation", "hots", "nearest valid value is host"),
+            ("berth.near", "../lo", "a network interface"),
+            ("berth.core-type", "perf", "nearest valid value is"),
+            ("berth.balance", "offf", "nearest valid value is off"),
+            ("berth.wake-latency", "10", "with its unit"),
+            ("berth.log-slow", "spol", "nearest valid value is spool"),
             ("berth.hold", "", "give a name"),
             ("berth.hold", "shop/cache", "give a name"),
             ("berth.hold", "..", "give a name"),
@@ -263,6 +296,7 @@ mod tests {
             "berth.cores/app=2",
             "berth.cpuset=2-3,8",
             "berth.numa=1",
+            "berth.wake-latency=10us",
             "berth.cgroup-parent=/a",
             "NOMAD_META_berth_log=both",
         ];

@@ -2,15 +2,17 @@
 
 use crate::keyword::impl_keywords;
 
-/// `berth.exec-cpus`: which of the container's CPUs an exec'd process runs on.
+/// `berth.exec-cpus`: which CPUs an exec'd process runs on.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ExecCpus {
-    /// The lowest-numbered one.
+    /// The container's lowest-numbered one.
     First,
-    /// All of them.
+    /// All of the container's.
     #[default]
     All,
+    /// None of its reserved CPUs, but those of the pool.
+    Shared,
 }
 
 /// `berth.exec-oom`: how the OOM killer ranks an exec'd process.
@@ -23,5 +25,5 @@ pub enum ExecOom {
     Equal,
 }
 
-impl_keywords!(ExecCpus { "first" => First, "all" => All });
+impl_keywords!(ExecCpus { "first" => First, "all" => All, "shared" => Shared });
 impl_keywords!(ExecOom { "first" => First, "equal" => Equal });

@@ -7,8 +7,16 @@ use crate::keyword::nearest;
 
 const VARIABLE_PREFIX: &str = "NOMAD_META_";
 /// Nomad chooses a task's CPUs itself, so these have no `meta` key.
-const UNSUPPORTED_KEYS: [&str; 6] =
-    ["berth.cores", "berth.cpuset", "berth.smt", "berth.numa", "berth.hold", "berth.cores-full"];
+const UNSUPPORTED_KEYS: [&str; 8] = [
+    "berth.cores",
+    "berth.cpuset",
+    "berth.smt",
+    "berth.numa",
+    "berth.near",
+    "berth.core-type",
+    "berth.hold",
+    "berth.cores-full",
+];
 
 impl Request {
     /// [`parse`](Self::parse) for a Nomad task, with the `NAME=VALUE` entries of its environment.

@@ -11,7 +11,8 @@ use crate::keyword::nearest;
 
 const CORES: &str = "berth.cores";
 const CPUSET: &str = "berth.cpuset";
-const RESIZABLE: [&str; 4] = [CORES, CPUSET, "berth.smt", "berth.numa"];
+const NEAR: &str = "berth.near";
+const RESIZABLE: [&str; 6] = [CORES, CPUSET, "berth.smt", "berth.numa", NEAR, "berth.core-type"];
 
 /// Annotations that a running container has been given. `berth.cores` may be 0.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,11 +26,13 @@ impl Resize {
         let mut resize = Self::default();
         for (key, value) in keys {
             let bad = |problem: String| RequestError::bad_value(key, value, problem);
+            // Case matters in the name of an interface.
+            let value = if key == NEAR { value.to_owned() } else { value.to_lowercase() };
             if KEYS.contains(&key) && !RESIZABLE.contains(&key) {
                 return Err(bad(format!("a resize changes only {}", RESIZABLE.join(", "))));
             } else if !RESIZABLE.contains(&key) {
                 return Err(bad(format!("the nearest valid key is {}", nearest(key, RESIZABLE))));
-            } else if resize.0.insert(key.to_owned(), value.trim().to_lowercase()).is_some() {
+            } else if resize.0.insert(key.to_owned(), value.trim().to_owned()).is_some() {
                 return Err(bad("the key is given twice".to_owned()));
             }
         }
@@ -46,6 +49,11 @@ impl Resize {
     /// Whether it has no key.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Whether it has `berth.near`.
+    pub fn has_near(&self) -> bool {
+        self.0.contains_key(NEAR)
     }
 
     /// Whether it has `berth.cores=0`.
@@ -76,6 +84,8 @@ impl Resize {
             match key.as_str() {
                 "berth.smt" => request.smt = given.smt,
                 "berth.numa" => request.numa = given.numa,
+                NEAR => request.near = given.near,
+                "berth.core-type" => request.core_type = given.core_type,
                 _ => request.reservation = given.reservation,
             }
         }

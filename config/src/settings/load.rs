@@ -12,7 +12,7 @@ use super::values::Settings;
 const DEFAULT_FILE: &str = "/etc/berth/config.toml";
 const DROP_INS: &str = "config.d";
 /// The keys that a shim of commit 4b80264 refuses. It does not read `config.d`.
-const NEW_KEYS: [&str; 2] = ["cores.hold_for", "cores.wait"];
+const NEW_KEYS: [&str; 4] = ["cores.hold_for", "cores.wait", "cores.isolation", "logs.when_slow"];
 
 /// Where the settings are.
 pub(super) struct Found {

@@ -12,4 +12,4 @@ pub use error::SettingsError;
 pub use source::Source;
 pub use values::{Cgroups, Cores, Engine, Settings};
 
-pub use crate::logs::{LogFormat, LogTo, Logs, WhenFull};
+pub use crate::logs::{LogFormat, LogTo, Logs, WhenFull, WhenSlow};

@@ -10,6 +10,7 @@ use crate::cgroup_path::CgroupPath;
 use crate::cpu_set::CpuSet;
 use crate::deserialize::duration;
 use crate::logs::Logs;
+use crate::placement_options::Isolation;
 
 /// Validated settings. [`Default`] gives the values that apply when there is no file.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -49,8 +50,10 @@ pub struct Cores {
     pub system: Option<CpuSet>,
     /// Whether shared containers may run on the `system` CPUs.
     pub share_system: bool,
-    /// Whether containers may ask for `berth.isolation=host`.
+    /// Whether containers may ask for `berth.isolation=host` or `quiet`, and for `berth.wake-latency`.
     pub allow_host_isolation: bool,
+    /// The isolation of a reservation that has no `berth.isolation`.
+    pub isolation: Isolation,
     /// The most CPUs one container may reserve.
     pub max_per_container: Option<usize>,
     /// The most CPUs reserved at one time.
@@ -109,6 +112,7 @@ impl Default for Cores {
             system: None,
             share_system: true,
             allow_host_isolation: false,
+            isolation: Isolation::Containers,
             max_per_container: None,
             max_reserved: None,
             hold_for: Duration::from_secs(600),

@@ -1,6 +1,6 @@
 //! Admitting a container: from its plan to a claim, a cgroup and an injected spec.
 
-use berth_cgroups::{Cgroup, ScopeStart};
+use berth_cgroups::{Cgroup, ScopeStart, Version};
 use berth_config::CpuSet;
 use berth_config::request::CoresFull;
 use berth_config::settings::Settings;
@@ -13,6 +13,7 @@ use crate::error::Error;
 use crate::events::record_refusal;
 use crate::ledger::Ledger;
 use crate::plan::{ContainerRef, Plan};
+use crate::pool;
 use crate::spec::RawSpec;
 
 impl Ledger<'_> {
@@ -38,7 +39,7 @@ impl Ledger<'_> {
         cgroup: &Cgroup,
     ) -> Result<Claim, Error> {
         let fits = |ledger: &Self| {
-            let demand = Demand::new(&ledger.claims, plan, cgroup)?;
+            let demand = Demand::new(&ledger.claims, plan, cgroup, None)?;
             decision::fits_empty_host(&ledger.claims, &settings.cores, &demand)
         };
         let decided = match self.decide(settings, container, plan, cgroup) {
@@ -92,7 +93,20 @@ impl Ledger<'_> {
         scope_start: Option<&ScopeStart>,
         spec: &mut RawSpec,
     ) -> Result<CpuSet, Error> {
-        let cpus = self.commit_claim(claim, |cpus| cgroup.create(cpus, scope_start))?;
+        let cpus = match claim.execs_claim() {
+            None => self.commit_claim(claim, |cpus| cgroup.create(cpus, scope_start))?,
+            Some(execs) => {
+                // On v2 an empty cpuset stands for the parent's, and conflicts with no sibling's partition.
+                let all = match cgroup.version() {
+                    Version::V1 => self.claims.cpus_below_parent(cgroup.path())?,
+                    Version::V2 => CpuSet::default(),
+                };
+                let own = self.commit_claim(claim, |_| cgroup.create(&all, scope_start))?;
+                self.write_record(&execs)?;
+                cgroup.split(&own, &pool::desired_cpus(&self.claims, &execs)?)?;
+                self.reconcile_cpuset(claim).map(|()| own)?
+            }
+        };
         plan.inject(spec, claim, &cpus).map(|()| cpus)
     }
 }

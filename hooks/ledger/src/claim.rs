@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use berth_cgroups::{Cgroup, Driver, Layout};
+use berth_cgroups::{Cgroup, Driver, Layout, Part};
 use berth_config::request::Resize;
 use berth_config::{CgroupPath, CpuSet};
+use berth_placement::huge_pages::HugePages;
 use berth_placement::{Class, PlacedContainer, Placement};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -61,6 +62,27 @@ pub struct Terms {
     /// Whether a cpuset partition keeps the whole host off its CPUs.
     #[serde(skip_serializing_if = "is_default")]
     pub partition: bool,
+    /// Whether interrupts and the kernel's own work are kept off them too.
+    #[serde(skip_serializing_if = "is_default")]
+    pub quiet: bool,
+    /// `berth.balance=off`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unbalanced: bool,
+    /// `berth.wake-latency`, in microseconds.
+    #[serde(skip_serializing_if = "is_default")]
+    pub wake_latency: Option<u32>,
+    /// The NUMA nodes of `berth.near`. The device may since have moved into the container.
+    #[serde(skip_serializing_if = "is_default")]
+    pub near: CpuSet,
+    /// Its limits on huge pages, if its memory is bound.
+    #[serde(skip_serializing_if = "is_default")]
+    pub huge_pages: HugePages,
+    /// Set if its cgroup is split, under `berth.exec-cpus=shared`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub execs: Option<Execs>,
+    /// Set on the claim that such a container's execs have in the pool.
+    #[serde(skip_serializing_if = "is_default")]
+    pub of_execs: bool,
     /// Set if kubelet or Nomad chose its CPUs. The value is the `system` CPUs, to which a container
     /// falls back that the reservation leaves with none.
     #[serde(skip_serializing_if = "is_default")]
@@ -86,6 +108,16 @@ pub struct Terms {
     /// Set on the temporary claim that has a container's old and new CPUs while it moves.
     #[serde(skip_serializing_if = "is_default")]
     pub moving: Option<Moving>,
+}
+
+/// What the claim of a container's execs is made from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Execs {
+    /// The CPUs that they would have if nothing were reserved.
+    pub cpus: CpuSet,
+    /// The shim, which keeps that claim alive between two execs.
+    pub shim: ProcessId,
 }
 
 /// Who moves which container.
@@ -183,18 +215,48 @@ impl Claim {
         Cgroup::new(layout, self.cgroup.clone(), self.driver)
     }
 
+    /// The cgroup that has its cpuset and its partition: its own, or init's part of that.
+    pub fn cpuset_cgroup(&self) -> CgroupPath {
+        self.terms.cpuset_cgroup(&self.cgroup)
+    }
+
+    /// The claim of its execs, if they run in the pool. It is a record of its own, so that a shim
+    /// of any release moves them.
+    pub fn execs_claim(&self) -> Option<Self> {
+        let Execs { cpus, shim } = self.terms.execs.clone()?;
+        Some(Self {
+            cgroup: Part::Execs.of(&self.cgroup),
+            driver: Driver::Cgroupfs,
+            placement: Placement { class: Class::Shared, cpus },
+            creator: shim,
+            terms: Terms { of_execs: true, ..Terms::default() },
+            log_dir: None,
+            ..self.clone()
+        })
+    }
+
     /// What to call it in a message.
     pub fn name(&self) -> String {
         let title = match &self.user_name {
             Some(name) => title(&self.namespace, &self.id, Some(name)),
             None => format!("{}/{}", self.namespace, self.id),
         };
-        title.escape_debug().to_string()
+        format!("{}{}", title.escape_debug(), if self.terms.of_execs { "'s execs" } else { "" })
     }
 
     /// The container as placement sees it.
     pub fn placed(&self) -> PlacedContainer {
         PlacedContainer { name: self.name(), placement: self.placement.clone() }
+    }
+}
+
+impl Terms {
+    pub(crate) fn has_host_values(&self) -> bool {
+        self.quiet || self.wake_latency.is_some()
+    }
+
+    pub(crate) fn cpuset_cgroup(&self, container: &CgroupPath) -> CgroupPath {
+        if self.execs.is_some() { Part::Init.of(container) } else { container.clone() }
     }
 }
 

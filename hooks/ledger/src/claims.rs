@@ -89,9 +89,13 @@ impl<'a> Claims<'a> {
         Ok([&self.reserved[..], &self.pool()?.live].concat())
     }
 
-    /// The claims of containers: all but the temporary ones of moves.
+    /// The claims of containers: all but those of execs, and the temporary ones of moves.
     pub fn of_containers(&self) -> Result<Vec<Claim>, Error> {
-        Ok(self.all()?.into_iter().filter(|claim| claim.terms.moving.is_none()).collect())
+        Ok(self
+            .all()?
+            .into_iter()
+            .filter(|it| it.terms.moving.is_none() && !it.terms.of_execs)
+            .collect())
     }
 
     /// The holds that no container uses.

@@ -1,5 +1,6 @@
 //! Finding the container and the CPUs of a record that cannot be read.
 
+use berth_cgroups::Part;
 use berth_config::{CgroupPath, CpuSet};
 use serde::Deserialize;
 
@@ -20,7 +21,13 @@ pub fn cpus_of(record: &CorruptRecord, store: &Store, host: &dyn Host) -> Result
     if let Ok(AnyFormat { cpus }) = serde_json::from_slice(&bytes) {
         return Ok(cpus);
     }
-    cgroup_of(record, store, host)?.map_or(Ok(CpuSet::default()), |it| host.effective_cpus(&it))
+    cgroup_of(record, store, host)?.map_or(Ok(CpuSet::default()), |it| cpus_in(&it, host))
+}
+
+/// The CPUs of the container in `cgroup`, going by the kernel alone.
+pub fn cpus_in(cgroup: &CgroupPath, host: &dyn Host) -> Result<CpuSet, Error> {
+    let part = Part::Init.of(cgroup);
+    host.effective_cpus(if host.exists(&part) { &part } else { cgroup })
 }
 
 /// The cgroup that the record's file is named after, if that has processes.

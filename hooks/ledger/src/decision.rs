@@ -1,15 +1,15 @@
 //! Turning a plan into a claim, given the live claims, the holds, the waiters and the host's topology.
 
 use berth_cgroups::Cgroup;
-use berth_config::plain;
-use berth_config::request::{CoresFull, Isolation};
+use berth_config::request::{Balance, CoresFull, ExecCpus, Isolation, Reservation};
 use berth_config::settings::{Cores, Settings};
+use berth_config::{CpuSet, plain};
 use berth_placement::{
     Allocation, Constraints, CpuRequest, Held, Locality, PlacedContainer, Placement, Reason,
     Topology, Waiter, allocate, kept_for_waiters, system_cpus,
 };
 
-use crate::claim::{Claim, Terms};
+use crate::claim::{Claim, Execs, Terms};
 use crate::claims::Claims;
 use crate::demand::Demand;
 use crate::error::Error;
@@ -28,9 +28,9 @@ pub fn decide(
     cgroup: &Cgroup,
     current: Option<&Claim>,
 ) -> Result<Claim, Error> {
-    let demand = Demand::new(claims, plan, cgroup)?;
+    let demand = Demand::new(claims, plan, cgroup, current)?;
     let reserve = || {
-        if plan.request.isolation == Isolation::Host {
+        if plan.isolation >= Isolation::Host {
             cgroup.check_partition_support()?;
         }
         Chooser::new(claims, &settings.cores)?.reserve(container, plan, &demand, current)
@@ -43,6 +43,13 @@ pub fn decide(
         }
         result => reserved = result?,
     }
+    let execs = match (current, &reserved) {
+        (Some(current), _) => current.terms.execs.clone(),
+        (None, Some((own, _))) if plan.request.exec_cpus == ExecCpus::Shared => {
+            Some(place_execs(claims, &settings.cores, &demand, own)?)
+        }
+        (None, _) => None,
+    };
     let (placement, terms) = match reserved {
         Some(reserved) => reserved,
         None => {
@@ -64,12 +71,58 @@ pub fn decide(
         ProcessId::current()?,
     );
     claim.log_dir = claim.is_reserved().then(|| settings.logs.dir.clone());
-    Ok(Claim { terms, user_name: plan.user_name.clone(), ..claim })
+    Ok(Claim { terms: Terms { execs, ..terms }, user_name: plan.user_name.clone(), ..claim })
+}
+
+/// Only a shim honours `berth.exec-cpus=shared`, and the caller is then its worker.
+fn place_execs(
+    claims: &Claims<'_>,
+    cores: &Cores,
+    demand: &Demand,
+    own: &Placement,
+) -> Result<Execs, Error> {
+    let within = demand.request.within.clone();
+    if within.is_subset(&own.cpus) {
+        return Err(Error::NoCpusForExecs(within));
+    }
+    let pool = share(claims, cores, &CpuRequest { reservation: None, pinned: None, within }, None)?;
+    Ok(Execs { cpus: pool.cpus, shim: ProcessId::of(std::os::unix::process::parent_id())? })
+}
+
+/// Why `claim` has its CPUs, if it is the reservation that has just been decided for `plan`.
+pub fn explain(
+    claims: &Claims<'_>,
+    plan: &Plan,
+    cgroup: &Cgroup,
+    claim: &Claim,
+) -> Result<Vec<String>, Error> {
+    let Demand { request, constraints, .. } = Demand::new(claims, plan, cgroup, None)?;
+    let is_held = |other: &Claim| {
+        other.hold().is_some()
+            && (other.hold(), &other.placement) == (claim.hold(), &claim.placement)
+    };
+    Ok(match request.reservation.filter(|_| claim.is_reserved()) {
+        None => Vec::new(),
+        Some(Reservation::Exact(_)) => vec!["They are the ones that cpuset lists.".to_owned()],
+        Some(_)
+            if claims.reserved.iter().any(is_held)
+                || claims.idle_holds()?.iter().any(|it| is_held(&it.last)) =>
+        {
+            vec!["They are the ones that its hold has.".to_owned()]
+        }
+        Some(_) => {
+            let topology = Topology::read()?;
+            let (locality, near) = (Locality::read(&topology.online)?, plan.request.near.as_ref());
+            berth_placement::explain(&topology, &locality, &constraints, near, &claim.own_cpus())
+        }
+    })
 }
 
 /// Whether `demand` would be met if the host had no other container.
 pub fn fits_empty_host(claims: &Claims<'_>, cores: &Cores, demand: &Demand) -> Result<bool, Error> {
-    Ok(Chooser::new(claims, cores)?.allocate(&[], &demand.request, &demand.constraints).is_ok())
+    let mut constraints = demand.constraints.clone();
+    constraints.without_huge_pages = CpuSet::default();
+    Ok(Chooser::new(claims, cores)?.allocate(&[], &demand.request, &constraints).is_ok())
 }
 
 fn may_go_without(plan: &Plan, reason: &Reason) -> bool {
@@ -123,8 +176,7 @@ impl<'a> Chooser<'a> {
         demand: &Demand,
         current: Option<&Claim>,
     ) -> Result<(Placement, Terms), Error> {
-        let (in_pod, partition) =
-            (plan.requested.is_some(), plan.request.isolation == Isolation::Host);
+        let (in_pod, partition) = (plan.requested.is_some(), plan.isolation >= Isolation::Host);
         let is_own =
             |it: &Claim| current.is_some_and(|own| it.cgroup == own.cgroup || it.moves(own));
         // kubelet and Nomad give a CPU to its next owner while the last one is still stopping.
@@ -140,6 +192,12 @@ impl<'a> Chooser<'a> {
         let own_cpus = before.and_then(|before| {
             self.allocate_within(before, &others, &demand.request, &constraints)
         });
+        let own_cpus = plan
+            .is_moving_near
+            .then(|| self.allocate_near(&others, demand, &constraints))
+            .transpose()?
+            .flatten()
+            .or(own_cpus);
         let shared = if current.is_none() { self.share_hold(demand, partition)? } else { None };
         let Allocation { placement, idle, node, .. } = match shared.or(own_cpus) {
             Some(allocation) => allocation,
@@ -151,6 +209,15 @@ impl<'a> Chooser<'a> {
         };
 
         let unbalanced = &(&placement.cpus - &idle) & &self.topology.isolated;
+        let near = self.locality.cpus_of_nodes(&plan.near);
+        if !near.is_empty() && !placement.cpus.is_subset(&near) {
+            log::warn!(
+                "{} gets CPUs {}, but berth.near asks for NUMA node {}",
+                container.id,
+                placement.cpus,
+                plan.near
+            );
+        }
         if !unbalanced.is_empty() {
             log::warn!(
                 "{} gets CPUs {unbalanced}, which isolcpus names: the kernel balances no load among them",
@@ -161,6 +228,11 @@ impl<'a> Chooser<'a> {
             idle,
             node,
             partition,
+            quiet: plan.isolation == Isolation::Quiet,
+            unbalanced: plan.request.balance == Balance::Off,
+            wake_latency: plan.request.wake_latency,
+            near: plan.near.clone(),
+            huge_pages: node.map(|_| plan.huge_pages.clone()).unwrap_or_default(),
             adopted: plan.is_adopted.then(|| system_cpus(&self.topology, self.cores)),
             bound: plan.pinned.clone().unwrap_or_default(),
             in_pod,
@@ -168,6 +240,21 @@ impl<'a> Chooser<'a> {
             ..Terms::default()
         };
         Ok((placement, terms))
+    }
+
+    /// For a resize that names `berth.near`, which counts for more than the CPUs that it could keep.
+    fn allocate_near(
+        &self,
+        others: &[PlacedContainer],
+        demand: &Demand,
+        constraints: &Constraints,
+    ) -> Result<Option<Allocation>, Error> {
+        let near = self.locality.cpus_of_nodes(&constraints.near);
+        let mut constraints = constraints.clone();
+        constraints.keep = &constraints.keep & &near;
+        constraints.held.extend(self.kept_for_waiters(false)?);
+        let allocation = self.allocate(others, &demand.request, &constraints).ok();
+        Ok(allocation.filter(|it| it.placement.cpus.is_subset(&near)))
     }
 
     /// The CPUs of the container that is running under the same hold, if they are what `demand` asks

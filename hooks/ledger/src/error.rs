@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use berth_config::request::RequestError;
-use berth_config::{CgroupPath, CpuListError};
+use berth_config::{CgroupPath, CpuListError, CpuSet};
 use berth_placement::Refusal;
 use berth_sys::files::FileError;
 
@@ -42,6 +42,18 @@ pub enum Error {
     CorruptRecord { path: PathBuf, problem: String },
     #[error("annotation berth.isolation = \"host\" needs the setting cores.allow_host_isolation")]
     HostIsolationForbidden,
+    #[error("annotation {0} needs the setting cores.allow_host_isolation")]
+    Forbidden(&'static str),
+    #[error("annotation {0}")]
+    Contradiction(&'static str),
+    #[error("annotation berth.near = {near:?}: {problem}")]
+    Near { near: String, problem: &'static str },
+    #[error(
+        "annotation berth.exec-cpus = \"shared\": the parent cgroup has only the reserved CPUs {0}"
+    )]
+    NoCpusForExecs(CpuSet),
+    #[error("cannot set {object}")]
+    HostValue { object: String, source: FileError },
     #[error("waited {} for CPUs", humantime::format_duration(*.waited))]
     WaitTimedOut { waited: Duration, source: Refusal },
     #[error("berth.hold={name} is in use by {} and {}; one name is for one replica", users[0], users[1])]
@@ -60,6 +72,9 @@ impl Error {
                 | Self::HoldInUse { .. }
                 | Self::CorruptRecord { .. }
                 | Self::HostIsolationForbidden
+                | Self::Forbidden(_)
+                | Self::Near { .. }
+                | Self::NoCpusForExecs(_)
         )
     }
 

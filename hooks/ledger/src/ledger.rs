@@ -258,7 +258,7 @@ impl Ledger<'_> {
             if !held.contains(claim) {
                 self.record_event(claim, Event::of(Kind::Released, claim));
             }
-            self.remove_record(&claim.cgroup)?;
+            self.remove_records_of(claim)?;
         }
         Ok(())
     }
@@ -284,7 +284,7 @@ impl Ledger<'_> {
         let file = self.claims.store.path(Folder::Reserved, cgroup);
         if let Some(at) = self.claims.corrupt.iter().position(|(record, _)| record.path == file) {
             self.claims.corrupt.remove(at);
-            let cpus = host.effective_cpus(cgroup)?;
+            let cpus = corrupt_records::cpus_in(cgroup, host)?;
             self.return_to_pool(&[Released::unrecorded(cgroup, cpus, Terms::default())])?;
         }
         Ok(())
@@ -315,6 +315,11 @@ impl Ledger<'_> {
     /// For a container that has no processes left.
     fn remove_stale_claim(&mut self, claim: &Claim) -> Result<(), Error> {
         self.effects.container.undo(&self.claims, &[claim.into()], OnFailure::Warn)?;
+        self.remove_records_of(claim)
+    }
+
+    fn remove_records_of(&mut self, claim: &Claim) -> Result<(), Error> {
+        claim.execs_claim().iter().try_for_each(|execs| self.remove_record(&execs.cgroup))?;
         self.remove_record(&claim.cgroup)
     }
 

@@ -5,14 +5,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use berth_cgroups::Layout;
+use berth_sys::describe;
 
+use crate::claim::Claim;
 use crate::claims::Claims;
 use crate::effects::Effects;
 use crate::error::Error;
 use crate::host::Host;
 use crate::ledger::Ledger;
 use crate::store::Store;
-use crate::{rebuild, waiters};
+use crate::{detached, rebuild, waiters};
 
 impl<'a> Ledger<'a> {
     /// How long one process may keep another waiting for the lock.
@@ -49,6 +51,9 @@ impl<'a> Ledger<'a> {
         if ledger.has_moves() && !ledger.has_deferred_cpusets() {
             ledger.read().and_then(|()| ledger.adopt_deferred())?;
         }
+        if ledger.claims.reserved.iter().any(|claim| claim.terms.has_host_values()) {
+            detached::need_watcher(ledger.claims.store.state_dir());
+        }
         Ok(ledger)
     }
 
@@ -81,7 +86,22 @@ impl<'a> Ledger<'a> {
             self.release_reservations(&stale)?;
         }
         self.restore_lost_partitions()?;
+        self.restore_claims_of_execs();
         self.update_holds(&[]).map(drop)
+    }
+
+    /// Such a claim follows from its container's, so it is written again if it is missing or unreadable.
+    fn restore_claims_of_execs(&mut self) {
+        for execs in Vec::from_iter(self.claims.reserved.iter().filter_map(Claim::execs_claim)) {
+            if !matches!(self.find(&execs.cgroup), Ok(Some(_))) {
+                let restored = self
+                    .write_record(&execs)
+                    .and_then(|()| self.effects.container.apply(&self.claims, &execs));
+                restored.unwrap_or_else(|error| {
+                    log::warn!("restore the record of {}: {}", execs.name(), describe(&error))
+                });
+            }
+        }
     }
 
     /// A shim of commit 4b80264 that removes a record leaves another reservation of the same CPUs
@@ -89,9 +109,10 @@ impl<'a> Ledger<'a> {
     fn restore_lost_partitions(&self) -> Result<(), Error> {
         let Claims { host, reserved, .. } = &self.claims;
         for claim in reserved.iter().filter(|claim| claim.terms.partition && !self.has_moves()) {
-            if host.partition_cpus(&claim.cgroup)?.is_empty()
+            let cgroup = claim.cpuset_cgroup();
+            if host.partition_cpus(&cgroup)?.is_empty()
                 && host.is_populated(&claim.cgroup)?
-                && host.effective_cpus(&claim.cgroup)? == claim.own_cpus()
+                && host.effective_cpus(&cgroup)? == claim.own_cpus()
             {
                 self.restore_isolation(claim);
             }

@@ -45,13 +45,14 @@ impl Ledger<'_> {
         let sets = Vec::from_iter(unfinished.chain([old, new]).map(Claim::reserved_cpus));
         let moving = Moving { from: Box::new(old.clone()), by: ProcessId::current()? };
         let (adopted, in_pod) = (old.terms.adopted.clone(), old.terms.in_pod);
+        let quiet = old.terms.quiet || new.terms.quiet;
         Ok(Claim {
             cgroup,
             placement: Placement { class: Class::Reserved, cpus: sets.iter().sum() },
             creator: ProcessId::of(
                 discovery::init_of(&old.bundle).unwrap_or_else(std::process::id),
             )?,
-            terms: Terms { moving: Some(moving), adopted, in_pod, ..Terms::default() },
+            terms: Terms { moving: Some(moving), adopted, in_pod, quiet, ..Terms::default() },
             log_dir: None,
             ..old.clone()
         })

@@ -5,9 +5,11 @@ use std::path::Path;
 use berth_cgroups::{Cgroup, Layout};
 use berth_config::CpuSet;
 use berth_config::request::{
-    CoresFull, Isolation, Request, RequestError, Reservation, Resize, Scope,
+    Balance, CoresFull, ExecCpus, Isolation, Numa, Request, RequestError, Reservation, Resize,
+    Scope,
 };
 use berth_config::settings::Settings;
+use berth_placement::huge_pages::HugePages;
 use berth_placement::{Class, Reason, Refusal};
 use berth_sys::describe;
 
@@ -16,8 +18,8 @@ use crate::claim::Claim;
 use crate::error::Error;
 use crate::events::record_refusal;
 use crate::hold_name::{HoldName, HoldTerms};
-use crate::names;
 use crate::spec::RawSpec;
+use crate::{hardware, names};
 
 /// The container that is to be placed.
 #[derive(Debug, Clone, Copy)]
@@ -58,6 +60,13 @@ pub struct Plan {
     pub(crate) requested: Option<usize>,
     /// Whether `pinned` is a reservation of kubelet's or Nomad's, which berth adopts.
     pub(crate) is_adopted: bool,
+    /// `berth.isolation`, or else `cores.isolation`.
+    pub(crate) isolation: Isolation,
+    /// The NUMA nodes of `berth.near`.
+    pub(crate) near: CpuSet,
+    /// Whether a resize names `berth.near`.
+    pub(crate) is_moving_near: bool,
+    pub(crate) huge_pages: HugePages,
 }
 
 impl Plan {
@@ -97,7 +106,13 @@ impl Plan {
             }
             (None, _) | (_, Scope::Pause) => {}
         }
-        check_isolation_is_allowed(settings, &request)?;
+        check_is_allowed(settings, &request)?;
+        let isolation = request.isolation.unwrap_or(settings.cores.isolation);
+        let mut near = CpuSet::default();
+        if reserves {
+            check_is_consistent(&request, isolation)?;
+            near = hardware::nodes_near(&request, spec)?;
+        }
         let hold = hold_of(settings, namespace, spec, &request);
         if request.hold.is_some() && reserves && (is_adopted || hold.is_none()) {
             let why = if is_adopted { "its CPUs are adopted" } else { "cores.hold_for is 0" };
@@ -123,6 +138,10 @@ impl Plan {
             mems: spec.mems()?,
             requested,
             is_adopted,
+            isolation,
+            near,
+            is_moving_near: false,
+            huge_pages: hardware::huge_pages(spec),
         })
     }
 
@@ -149,6 +168,7 @@ impl Plan {
         spec: &RawSpec,
         mems: Option<CpuSet>,
         keys: &Resize,
+        names_near: bool,
     ) -> Result<Self, Error> {
         match spec.origin() {
             Origin::Pod => return Err(Error::NotResizable("Kubernetes accounts for a pod's CPUs")),
@@ -163,7 +183,23 @@ impl Plan {
         {
             return Err(RequestError::NoReservation(key).into());
         }
-        check_isolation_is_allowed(settings, &request)?;
+        check_is_allowed(settings, &request)?;
+        // A reservation keeps its isolation, even if the setting has changed since.
+        let isolation = match claim.is_reserved() {
+            true if claim.terms.quiet => Isolation::Quiet,
+            true if claim.terms.partition => Isolation::Host,
+            true => Isolation::Containers,
+            false => request.isolation.unwrap_or(settings.cores.isolation),
+        };
+        check_is_consistent(&request, isolation)?;
+        if request.exec_cpus == ExecCpus::Shared
+            && request.reservation.is_some()
+            && claim.terms.execs.is_none()
+        {
+            return Err(Error::NotResizable(
+                "berth.exec-cpus=shared needs a reservation from the start; restart it with one",
+            ));
+        }
         let pinned = match claim.placement.class {
             Class::Pinned => &claim.placement.cpus,
             Class::Reserved | Class::Shared => &claim.terms.bound,
@@ -178,14 +214,25 @@ impl Plan {
             mems,
             requested: None,
             is_adopted: false,
+            isolation,
+            near: match claim.is_reserved() && !names_near {
+                true => claim.terms.near.clone(),
+                false => hardware::nodes_near(&request, spec)?,
+            },
+            is_moving_near: names_near,
+            huge_pages: hardware::huge_pages(spec),
             request,
         })
     }
 
+    /// Whether it asks for a reservation, or has one to be adopted.
+    pub fn reserves(&self) -> bool {
+        self.is_adopted || self.request.reservation.is_some()
+    }
+
     /// Whether its create may wait for CPUs.
     pub fn may_wait(&self) -> bool {
-        self.request.cores_full == CoresFull::Wait
-            && (self.is_adopted || self.request.reservation.is_some())
+        self.request.cores_full == CoresFull::Wait && self.reserves()
     }
 
     /// The container's cgroup on this host.
@@ -203,11 +250,28 @@ impl Plan {
     }
 }
 
-fn check_isolation_is_allowed(settings: &Settings, request: &Request) -> Result<(), Error> {
-    match request.isolation == Isolation::Host && !settings.cores.allow_host_isolation {
-        true => Err(Error::HostIsolationForbidden),
-        false => Ok(()),
+/// What `cores.isolation` gives every reservation needs no permission.
+fn check_is_allowed(settings: &Settings, request: &Request) -> Result<(), Error> {
+    match request.isolation.filter(|&asked| asked > settings.cores.isolation) {
+        _ if settings.cores.allow_host_isolation => Ok(()),
+        Some(Isolation::Host) => Err(Error::HostIsolationForbidden),
+        Some(_) => Err(Error::Forbidden("berth.isolation = \"quiet\"")),
+        None if request.wake_latency.is_some() => Err(Error::Forbidden("berth.wake-latency")),
+        None => Ok(()),
     }
+}
+
+fn check_is_consistent(request: &Request, isolation: Isolation) -> Result<(), Error> {
+    if request.balance == Balance::Off && isolation < Isolation::Host {
+        return Err(Error::Contradiction(
+            "berth.balance = \"off\" needs berth.isolation = \"host\" or \"quiet\"",
+        ));
+    } else if request.near.is_some() && request.numa == Numa::Spread {
+        return Err(Error::Contradiction(
+            "berth.near cannot be combined with berth.numa = \"spread\"",
+        ));
+    }
+    Ok(())
 }
 
 fn hold_of(

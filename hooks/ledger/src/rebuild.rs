@@ -51,6 +51,7 @@ pub fn restore(store: &Store, host: &dyn Host, found: Vec<Found>) -> Result<bool
         log::warn!("the ledger had lost its record of {}, which is restored", claim.name());
         shim.iter().try_for_each(|shim| shims::add(store, &claim.bundle, shim))?;
         Hold::of(claim).iter().try_for_each(|hold| hold.write(store))?;
+        claim.execs_claim().iter().try_for_each(|execs| store.write(execs))?;
         store.write(claim)?;
     }
     Ok(!missing.is_empty())

@@ -30,12 +30,13 @@ impl Ledger<'_> {
         keys: &Resize,
     ) -> Result<(), Error> {
         let old = self.claim(cgroup.path(), bundle)?;
-        let keys = old.terms.resized.then(keys);
-        let decided = Plan::of_resize(settings, &old, spec, mems, &keys).and_then(|plan| {
-            self.check_hold_is_not_shared(&old, &plan)?;
-            let container = ContainerRef::new(&old.namespace, &old.id, bundle);
-            decision::decide(&self.claims, settings, container, &plan, cgroup, Some(&old))
-        });
+        let (names_near, keys) = (keys.has_near(), old.terms.resized.then(keys));
+        let decided =
+            Plan::of_resize(settings, &old, spec, mems, &keys, names_near).and_then(|plan| {
+                self.check_hold_is_not_shared(&old, &plan)?;
+                let container = ContainerRef::new(&old.namespace, &old.id, bundle);
+                decision::decide(&self.claims, settings, container, &plan, cgroup, Some(&old))
+            });
         if let Some(error) = decided.as_ref().err().filter(|error| error.is_refusal()) {
             let reason = format!("resize to {keys}: {}", describe(error));
             record_refusal(settings, &old.namespace, &old.id, old.user_name.as_deref(), &reason);

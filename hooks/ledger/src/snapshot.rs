@@ -12,6 +12,7 @@ use crate::claims::Claims;
 use crate::error::Error;
 use crate::events::Event;
 use crate::holds::{self, Hold, State};
+use crate::host_values::Update;
 use crate::plan::{ContainerRef, Plan};
 use crate::store::{CorruptRecord, Store};
 use crate::waiters::{self, Waiter};
@@ -85,6 +86,19 @@ impl<'a> Snapshot<'a> {
     /// The pid of a container's shim, if it has one that is alive.
     pub fn shim_of(&self, claim: &Claim) -> Option<u32> {
         shims::pid_of(&self.claims.store, &claim.bundle)
+    }
+
+    /// Why a `claim` from [`decide`](Self::decide) has its CPUs, in sentences.
+    pub fn explain(&self, plan: &Plan, claim: &Claim) -> Result<Vec<String>, Error> {
+        decision::explain(&self.claims, plan, &plan.cgroup_in(self.layout), claim)
+    }
+
+    /// The host's values that are not what the reservations call for, each as a sentence.
+    pub fn wrong_host_values(&self) -> Result<Vec<String>, Error> {
+        Ok(Update::of(&self.claims)?
+            .map(|update| update.differences())
+            .transpose()?
+            .unwrap_or_default())
     }
 
     /// The claim that a container would get.

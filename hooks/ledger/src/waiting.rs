@@ -35,7 +35,7 @@ impl Ledger<'_> {
             title: names::title(namespace, id, plan.user_name.as_deref()),
             process: ProcessId::current()?,
             lease: Lease::starting_now(settings.cores.wait, false),
-            demand: Demand::new(&self.claims, plan, cgroup)?,
+            demand: Demand::new(&self.claims, plan, cgroup, None)?,
         };
         let path = waiters::new_path(&self.claims.store);
         // Under the `createRuntime` hook, the container itself is in the cgroup.

@@ -4,16 +4,22 @@
 //! function of those, the containers that are already placed and a [`CpuRequest`]. It returns an
 //! [`Allocation`] or a [`Refusal`].
 //!
-//! For a reservation, `reserve` checks the rules, `best_fit` picks the best of the free CPUs, and
+//! For a reservation, `reserve` checks the rules, and `preferences` says which of the free CPUs to
+//! try first. `best_fit` picks the best of those, and
 //! `search` repeats that until every neighbour keeps a CPU. `keep` stays close to the CPUs that a
 //! container has already, and `queue` says which CPUs are kept for those that wait.
 
 mod allocate;
 mod best_fit;
+mod core_kinds;
 mod core_map;
+mod devices;
+mod explain;
+pub mod huge_pages;
 mod keep;
 mod locality;
 mod placement;
+mod preferences;
 mod queue;
 mod refusal;
 mod request;
@@ -24,6 +30,8 @@ mod tests;
 mod topology;
 
 pub use allocate::{allocate, system_cpus};
+pub use devices::Device;
+pub use explain::explain;
 pub use locality::Locality;
 pub use placement::{Allocation, Class, PlacedContainer, Placement, reserved_cpus};
 pub use queue::{Waiter, kept_for_waiters};

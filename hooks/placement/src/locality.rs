@@ -1,4 +1,4 @@
-//! The host's NUMA nodes, packages and last-level caches, from sysfs.
+//! The host's NUMA nodes, packages, last-level caches and kinds of core, from sysfs.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,6 +6,7 @@ use std::path::Path;
 use berth_config::CpuSet;
 use berth_sys::files::{self, FileError, unless_gone};
 
+use crate::core_kinds;
 use crate::topology::SYSFS;
 
 /// The CPUs of each NUMA node, package and cache. The default is a host with one of each.
@@ -20,6 +21,10 @@ pub struct Locality {
     pub packages: Vec<CpuSet>,
     /// The CPUs of each last-level cache.
     pub caches: Vec<CpuSet>,
+    /// On a hybrid CPU, the CPUs of each kind of core, the fastest first. Otherwise empty.
+    pub kinds: Vec<CpuSet>,
+    /// The CPUs that `nohz_full` names, whose timer stops while they run one task.
+    pub nohz_full: CpuSet,
 }
 
 impl Locality {
@@ -28,7 +33,7 @@ impl Locality {
         Self::read_from(Path::new(SYSFS), online)
     }
 
-    fn read_from(cpus: &Path, online: &CpuSet) -> Result<Self, FileError> {
+    pub(crate) fn read_from(cpus: &Path, online: &CpuSet) -> Result<Self, FileError> {
         let list = |path: &Path| unless_gone(files::parse::<CpuSet>(path));
         // A kernel without NUMA has no such directory.
         let node_dir = cpus.with_file_name("node");
@@ -51,7 +56,20 @@ impl Locality {
             }
         };
         let (packages, caches) = (groups(online, package_of)?, groups(online, cache_of)?);
-        Ok(Self { nodes, without_memory, packages, caches })
+        let kinds = core_kinds::read(cpus, online)?;
+        // It reads "(null)" if the boot parameter is absent.
+        let nohz_full = files::parse(&cpus.join("nohz_full")).unwrap_or_default();
+        Ok(Self { nodes, without_memory, packages, caches, kinds, nohz_full })
+    }
+
+    /// The CPUs of the NUMA nodes `numbers`.
+    pub fn cpus_of_nodes(&self, numbers: &CpuSet) -> CpuSet {
+        numbers.iter().filter_map(|node| self.nodes.get(&node)).sum()
+    }
+
+    /// The CPUs of the slowest kind of core, if there are several kinds.
+    pub fn efficiency_cpus(&self) -> CpuSet {
+        self.kinds.last().cloned().unwrap_or_default()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use berth_config::CpuSet;
-use berth_config::request::{Numa, Smt};
+use berth_config::request::{CoreType, Numa, Smt};
 
 use crate::placement::{Class, PlacedContainer};
 use crate::request::Held;
@@ -61,6 +61,18 @@ pub enum Reason {
     NoSuchNode { node: u32, nodes: CpuSet },
     #[error("NUMA node {node} has no memory that the container may use")]
     NoMemory { node: u32 },
+    #[error("too few huge pages for the container's limit are free on NUMA node {nodes}")]
+    NoHugePages { nodes: CpuSet },
+    #[error("CPUs {cpus} are not on NUMA node {nodes}, as berth.near and berth.numa require")]
+    NotNear { cpus: CpuSet, nodes: CpuSet },
+    #[error(
+        "cannot reserve {wanted} CPUs on NUMA node {nodes}, as berth.near and berth.numa require: too few are free"
+    )]
+    TooFewNear { wanted: usize, nodes: CpuSet },
+    #[error("berth.core-type={kind} allows only this host's {kind} cores, which are {}", or_none(.cpus))]
+    WrongCoreType { kind: CoreType, cpus: CpuSet },
+    #[error("cannot reserve {wanted} CPUs of {kind} cores: too few are free")]
+    TooFewOfType { wanted: usize, kind: CoreType },
     #[error(
         "the search for {wanted} CPUs that leave one to every pinned container took too long; list them in berth.cpuset"
     )]
@@ -113,6 +125,9 @@ impl Reason {
             self,
             Self::TooFew { .. }
                 | Self::TooFewMatching { .. }
+                | Self::TooFewNear { .. }
+                | Self::TooFewOfType { .. }
+                | Self::NoHugePages { .. }
                 | Self::NotFree { .. }
                 | Self::SiblingsNotFree { .. }
                 | Self::TakesLastCpu { .. }

@@ -1,7 +1,7 @@
 //! What a container asks for.
 
 use berth_config::CpuSet;
-use berth_config::request::{Numa, Reservation, Smt};
+use berth_config::request::{CoreType, Numa, Reservation, Smt};
 use serde::{Deserialize, Serialize};
 
 /// The CPUs that a container asks for.
@@ -24,6 +24,16 @@ pub struct Constraints {
     pub smt: Smt,
     /// `berth.numa`.
     pub numa: Numa,
+    /// The NUMA nodes of `berth.near`. Empty if there is no preference.
+    pub near: CpuSet,
+    /// `berth.core-type`.
+    pub core_type: Option<CoreType>,
+    /// Whether its isolation is `quiet`.
+    pub is_quiet: bool,
+    /// Whether it has `berth.balance=off`.
+    pub is_unbalanced: bool,
+    /// The NUMA nodes that have too few free huge pages for its limits.
+    pub without_huge_pages: CpuSet,
     /// The NUMA nodes whose memory the container may use; `None` for all.
     pub mems: Option<CpuSet>,
     /// In a pod, the CPUs that the container requests, which is the most that it may reserve.

@@ -1,13 +1,14 @@
 //! The rules that a reservation must satisfy, whether berth chooses its CPUs or they are listed.
 
 use berth_config::CpuSet;
-use berth_config::request::{Numa, Reservation, Smt};
+use berth_config::request::{CoreType, Numa, Reservation, Smt};
 use berth_config::settings::Cores;
 
 use crate::best_fit::{Requirements, best_fit};
 use crate::core_map::{CoreMap, threads};
 use crate::locality::Locality;
 use crate::placement::{Allocation, Class, PlacedContainer, Placement};
+use crate::preferences;
 use crate::refusal::Reason;
 use crate::request::Constraints;
 use crate::search::{Neighbour, SearchError, search};
@@ -54,6 +55,10 @@ impl Reserver<'_> {
                 usable: self.allowed.clone(),
             });
         }
+        if let Some((kind, of_kind)) = self.required_kind().filter(|(_, all)| !cpus.is_subset(all))
+        {
+            return Err(Reason::WrongCoreType { kind, cpus: of_kind });
+        }
         let with_siblings =
             if smt == Smt::Pack { cpus.clone() } else { threads(core_map.cores_of(cpus)) };
         self.check_limits(with_siblings.len())?;
@@ -71,6 +76,12 @@ impl Reserver<'_> {
         let only_node = nodes.iter().next().filter(|_| nodes.len() == 1);
         match (numa, only_node) {
             (Numa::Prefer, _) => {}
+            (Numa::Require, Some(node)) if !self.is_near(node) => {
+                return Err(Reason::NotNear {
+                    cpus: cpus.clone(),
+                    nodes: self.constraints.near.clone(),
+                });
+            }
             (Numa::Spread, _) => self.check_spread(core_map, cpus)?,
             (Numa::Require, Some(node)) => self.check_memory(node)?,
             (Numa::Node(wanted), Some(node)) if node == wanted => self.check_memory(node)?,
@@ -94,7 +105,7 @@ impl Reserver<'_> {
         let Constraints { smt, numa, .. } = *self.constraints;
         let eligible = match numa {
             Numa::Prefer | Numa::Spread => self.allowed.clone(),
-            Numa::Require => core_map.cpus_of_nodes(|node| self.check_memory(node).is_ok()),
+            Numa::Require => self.cpus_of_bindable_nodes(core_map)?,
             Numa::Node(wanted) => {
                 if core_map.cores.iter().all(|core| core.node != wanted) {
                     let nodes = core_map.cores.iter().map(|core| core.node).collect();
@@ -104,18 +115,24 @@ impl Reserver<'_> {
                 core_map.cpus_of_nodes(|node| node == wanted)
             }
         };
-        let eligible = &eligible & self.allowed;
+        let eligible = match self.required_kind() {
+            Some((kind, cpus)) if cpus.is_empty() => {
+                return Err(Reason::WrongCoreType { kind, cpus });
+            }
+            Some((_, cpus)) => &(&eligible & self.allowed) & &cpus,
+            None => &eligible & self.allowed,
+        };
         let eligible =
             if smt == Smt::Pack { eligible } else { threads(core_map.cores_of(&eligible)) };
         let free = &(&eligible & self.reservable) & within;
         let requirements = Requirements { count, smt, numa, max_reserved: self.max_reserved() };
         let neighbours = self.neighbours();
-        // The scheduler balances no load across the CPUs of `isolcpus`, so they are a last resort
-        // (Documentation/admin-guide/kernel-parameters.txt).
-        let balanced = &free - &self.topology.isolated;
-        let mut found = search(core_map, &balanced, requirements, &neighbours);
-        if found.is_err() && balanced != free {
-            found = search(core_map, &free, requirements, &neighbours);
+        let (topology, locality) = (self.topology, self.locality);
+        let mut found = Err(SearchError::TooFewFree);
+        for part in
+            preferences::in_order(topology, locality, core_map, self.constraints, count, &free)
+        {
+            found = found.or_else(|_| search(core_map, &part, requirements, &neighbours));
         }
         match found {
             Ok(choice) => Ok((choice.reserved, choice.idle)),
@@ -135,11 +152,45 @@ impl Reserver<'_> {
                 self.check_limits(
                     size_on(&free, unlimited).or_else(on_empty_host).unwrap_or(count),
                 )?;
-                Err(match (smt, numa) {
-                    (Smt::Pack, Numa::Prefer | Numa::Spread) => Reason::TooFew { wanted: count },
-                    _ => Reason::TooFewMatching { wanted: count, smt, numa },
-                })
+                Err(self.too_few(count))
             }
+        }
+    }
+
+    fn too_few(&self, wanted: usize) -> Reason {
+        let Constraints { smt, numa, ref near, .. } = *self.constraints;
+        match (self.required_kind().filter(|_| !self.locality.kinds.is_empty()), smt, numa) {
+            (Some((kind, _)), ..) => Reason::TooFewOfType { wanted, kind },
+            (.., Numa::Require) if !near.is_empty() => {
+                Reason::TooFewNear { wanted, nodes: near.clone() }
+            }
+            (_, Smt::Pack, Numa::Prefer | Numa::Spread) => Reason::TooFew { wanted },
+            _ => Reason::TooFewMatching { wanted, smt, numa },
+        }
+    }
+
+    /// The `berth.core-type` that rules some CPUs out, and those that it allows.
+    fn required_kind(&self) -> Option<(CoreType, CpuSet)> {
+        let slowest = self.locality.efficiency_cpus();
+        match self.constraints.core_type? {
+            kind @ CoreType::Performance => Some((kind, &self.topology.online - &slowest)),
+            kind @ CoreType::Efficiency => Some((kind, slowest)),
+            _ => None,
+        }
+    }
+
+    fn is_near(&self, node: u32) -> bool {
+        self.constraints.near.is_empty() || self.constraints.near.contains(node)
+    }
+
+    /// For `berth.numa=require`.
+    fn cpus_of_bindable_nodes(&self, core_map: &CoreMap) -> Result<CpuSet, Reason> {
+        let cpus =
+            core_map.cpus_of_nodes(|node| self.is_near(node) && self.check_memory(node).is_ok());
+        let lacking = self.constraints.without_huge_pages.iter().filter(|&node| self.is_near(node));
+        match CpuSet::from_iter(lacking) {
+            nodes if cpus.is_empty() && !nodes.is_empty() => Err(Reason::NoHugePages { nodes }),
+            _ => Ok(cpus),
         }
     }
 
@@ -172,6 +223,8 @@ impl Reserver<'_> {
         let is_allowed = self.constraints.mems.as_ref().is_none_or(|mems| mems.contains(node));
         if !is_allowed || self.locality.without_memory.contains(node) {
             return Err(Reason::NoMemory { node });
+        } else if self.constraints.without_huge_pages.contains(node) {
+            return Err(Reason::NoHugePages { nodes: CpuSet::from_iter([node]) });
         }
         Ok(())
     }

@@ -35,7 +35,7 @@ impl Topology {
         berth_sys::online_cpus()
     }
 
-    fn read_from(sysfs: &Path, max_cores: usize) -> Result<Self, FileError> {
+    pub(crate) fn read_from(sysfs: &Path, max_cores: usize) -> Result<Self, FileError> {
         let online: CpuSet = files::parse(&sysfs.join("online"))?;
         let isolated = unless_gone(files::parse(&sysfs.join("isolated")))?.unwrap_or_default();
         let mut cores = Vec::new();

@@ -225,14 +225,15 @@ pub fn close_all_on_exec() -> io::Result<()> {
         .map(drop)
 }
 
-/// Closes every descriptor above 2 except `keep`, runs `rest`, and exits with the status it returns.
+/// Closes every descriptor above 2 except those in `keep`, which may be the same. Then runs `rest`,
+/// and exits with the status it returns.
 ///
 /// # Safety
 ///
 /// `rest` must not use or drop a descriptor that was open before, other than those. It is a plain
 /// function, so it can reach one only through `context` or a static.
 pub unsafe fn close_all_but<C: Copy>(
-    keep: BorrowedFd<'_>,
+    keep: [BorrowedFd<'_>; 2],
     context: C,
     rest: fn(C, io::Result<()>) -> i32,
 ) -> ! {
@@ -242,9 +243,11 @@ pub unsafe fn close_all_but<C: Copy>(
         // other thread. This function neither returns nor unwinds, and `rest` leaves them alone.
         check(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) }).map(drop)
     };
-    let keep = keep.as_raw_fd() as u32;
-    let below = if keep > 3 { close(3, keep - 1) } else { Ok(()) };
-    let closed = below.and_then(|()| close(keep.max(2) + 1, u32::MAX));
+    let [a, b] = keep.map(|fd| (fd.as_raw_fd() as u32).max(2));
+    let (low, high) = (a.min(b), a.max(b));
+    let gaps = [(3, low - 1), (low + 1, high - 1), (high + 1, u32::MAX)].into_iter();
+    let closed =
+        gaps.filter(|(first, last)| first <= last).try_for_each(|(first, last)| close(first, last));
     let status = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| rest(context, closed)));
     exit_now(status.unwrap_or(1))
 }

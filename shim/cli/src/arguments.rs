@@ -27,6 +27,13 @@ pub fn parse_since(text: &str) -> Result<SystemTime, &'static str> {
         .ok_or("give a time with its zone, such as 2027-01-15T08:00:00Z, or an age such as 10m")
 }
 
+pub fn parse_interval(text: &str) -> Result<Duration, &'static str> {
+    let seconds = || Duration::try_from_secs_f64(text.trim().parse().ok()?).ok();
+    let time = seconds().or_else(|| humantime::parse_duration(&text.to_lowercase()).ok());
+    let range = Duration::from_millis(100)..=Duration::from_secs(3600);
+    time.filter(|time| range.contains(time)).ok_or("give a time from 100ms to 1h")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -6,14 +6,15 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use berth_config::settings::{Settings, Source};
-use berth_ledger::events::{WRITER_ACTION, run_writer, start_writer};
+use berth_ledger::events::run_writer;
+use berth_ledger::{detached, watch_host};
 use berth_sys::describe;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::host::process::is_root;
 use crate::output::print;
 use crate::shim_client::ShimClient;
-use crate::{cores, doctor, events, logs, metrics, plan, ps, release, resize, setup, stats};
+use crate::{cores, doctor, events, logs, metrics, noise, plan, ps, release, resize, setup, stats};
 
 /// Shows and checks the containers that berth runs, and the CPUs that they reserve
 #[derive(Parser)]
@@ -41,6 +42,7 @@ enum Command {
     Events(events::Arguments),
     Logs(logs::Arguments),
     Stats(stats::Arguments),
+    Noise(noise::Arguments),
     Metrics(metrics::Arguments),
     Doctor(doctor::Arguments),
     Setup(setup::Arguments),
@@ -48,8 +50,13 @@ enum Command {
     #[command(hide = true, after_help = "Example:\n  berth before-removal")]
     BeforeRemoval,
     /// Appends the queued events to their log; berth runs this by itself
-    #[command(name = WRITER_ACTION, hide = true, after_help = "Example:\n  berth write-events /run/berth")]
+    #[command(name = detached::WRITE_EVENTS, hide = true, after_help = "Example:\n  berth write-events /run/berth")]
     WriteEvents {
+        state_dir: PathBuf,
+    },
+    /// Keeps interrupts off quiet CPUs while any are reserved; berth runs this by itself
+    #[command(name = detached::WATCH_HOST, hide = true, after_help = "Example:\n  berth watch-host /run/berth")]
+    WatchHost {
         state_dir: PathBuf,
     },
     /// Prints a shell's completions for this program
@@ -74,7 +81,7 @@ pub fn main(client: &'static dyn ShimClient) -> ExitCode {
             .any(|it: &io::Error| it.kind() == kind)
     };
     let result = run(Arguments::parse(), client);
-    start_writer();
+    detached::start_needed();
     match result {
         Ok(status) => return status,
         Err(error) if is_caused_by(&error, ErrorKind::BrokenPipe) => return ExitCode::SUCCESS,
@@ -98,11 +105,13 @@ fn run(Arguments { config, command }: Arguments, client: &dyn ShimClient) -> Res
         Command::Events(arguments) => events::run(&settings()?, &arguments)?,
         Command::Logs(arguments) => logs::run(&settings()?, &arguments)?,
         Command::Stats(arguments) => stats::run(&settings()?, &arguments, client)?,
+        Command::Noise(arguments) => noise::run(&settings()?, &arguments)?,
         Command::Metrics(arguments) => metrics::run(&settings()?, &arguments, client)?,
         Command::Doctor(arguments) => return doctor::run(&source, &arguments, client),
         Command::Setup(arguments) => setup::run(&source, &arguments)?,
         Command::BeforeRemoval => setup::references::warn(),
         Command::WriteEvents { state_dir } => run_writer(&state_dir)?,
+        Command::WatchHost { state_dir } => watch_host(&state_dir)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "berth", &mut script);

@@ -1,9 +1,9 @@
 //! The host's containers, as the ledger, their bundles and the kernel describe them.
 
 use anyhow::Result;
-use berth_cgroups::{Cgroup, Layout};
+use berth_cgroups::{Cgroup, Layout, Part};
 use berth_config::CpuSet;
-use berth_config::request::{CoresFull, Isolation, Numa, Request, Reservation, Smt};
+use berth_config::request::{Balance, CoresFull, Numa, Request, Reservation, Smt};
 use berth_config::settings::Settings;
 use berth_engine::Bundle;
 use berth_ledger::{Claim, RawSpec, Snapshot, names};
@@ -136,9 +136,19 @@ impl Container {
         }
     }
 
-    /// The effective CPUs of its cgroup; `None` until the cgroup exists.
+    /// The cgroup of the processes that run on its CPUs. Execs that run in the pool are not in it.
+    pub fn cpuset_cgroup(&self) -> Cgroup {
+        if self.claim.terms.execs.is_some() {
+            self.cgroup.part(Part::Init)
+        } else {
+            self.cgroup.clone()
+        }
+    }
+
+    /// The effective CPUs of that cgroup; `None` until it exists.
     pub fn cpus(&self) -> Option<CpuSet> {
-        self.cgroup.effective_cpus().ok().filter(|_| self.cgroup.exists())
+        let cgroup = self.cpuset_cgroup();
+        cgroup.effective_cpus().ok().filter(|_| cgroup.exists())
     }
 
     /// The pid of init. Only a shim writes it to the bundle; without one, this is the oldest
@@ -198,7 +208,9 @@ fn reason(claim: &Claim, request: Option<&Request>, is_unmet: bool) -> String {
 
 /// The annotations that describe a reservation, leaving out those at their defaults.
 fn reservation_annotations(
-    Request { reservation, smt, numa, isolation, hold, .. }: &Request,
+    Request {
+        reservation, smt, numa, near, core_type, isolation, balance, wake_latency, hold, ..
+    }: &Request,
 ) -> Option<String> {
     let mut keys = vec![match reservation.as_ref()? {
         Reservation::Count(count) => format!("berth.cores={count}"),
@@ -206,9 +218,11 @@ fn reservation_annotations(
     }];
     keys.extend((*smt != Smt::default()).then(|| format!("berth.smt={smt}")));
     keys.extend((*numa != Numa::default()).then(|| format!("berth.numa={numa}")));
-    keys.extend(
-        (*isolation != Isolation::default()).then(|| format!("berth.isolation={isolation}")),
-    );
+    keys.extend(near.as_ref().map(|near| format!("berth.near={near}")));
+    keys.extend(core_type.map(|kind| format!("berth.core-type={kind}")));
+    keys.extend(isolation.map(|isolation| format!("berth.isolation={isolation}")));
+    keys.extend((*balance != Balance::default()).then(|| format!("berth.balance={balance}")));
+    keys.extend(wake_latency.map(|micros| format!("berth.wake-latency={micros}us")));
     keys.extend(hold.as_ref().map(|name| format!("berth.hold={name}")));
     Some(keys.join(" "))
 }

@@ -4,7 +4,7 @@
 //! for their counters through the [`ShimClient`] that the caller passes to [`main`].
 //!
 //! `command_line` dispatches to one module for each subcommand: `ps`, `cores`, `plan`, `resize`,
-//! `release`, `events`, `logs`, `stats`, `metrics`, `doctor` and `setup`. The other modules are
+//! `release`, `events`, `logs`, `stats`, `noise`, `metrics`, `doctor` and `setup`. The other modules are
 //! shared by those.
 
 mod arguments;
@@ -18,6 +18,7 @@ mod host;
 mod inventory;
 mod logs;
 mod metrics;
+mod noise;
 mod output;
 mod plan;
 mod ps;

@@ -44,6 +44,8 @@ struct Outcome {
     cgroup_parent: Option<CgroupPath>,
     /// The containers that would be moved off those CPUs.
     moved: Vec<inventory::Identity>,
+    /// Why it would get those CPUs, in sentences.
+    why: Vec<String>,
     #[serde(skip)]
     titles: Vec<String>,
 }
@@ -72,7 +74,8 @@ fn decide(
     let mut spec = RawSpec::parse(b"{}")?;
     annotations.iter().try_for_each(|(key, value)| spec.annotate(key, value))?;
     let container = ContainerRef::new(namespace, "plan", Path::new(""));
-    let claim = snapshot.decide(settings, container, &Plan::new(settings, container, &spec)?)?;
+    let plan = Plan::new(settings, container, &spec)?;
+    let claim = snapshot.decide(settings, container, &plan)?;
     let mut moved = inventory::from_snapshot(snapshot, layout)?;
     moved.retain(|it| {
         let overlaps = it.cpus().is_some_and(|cpus| cpus.intersects(&claim.placement.cpus));
@@ -84,17 +87,19 @@ fn decide(
         idle: claim.terms.idle.clone(),
         memory_node: claim.terms.node,
         cgroup_parent: claim.cgroup.parent(),
+        why: snapshot.explain(&plan, &claim)?,
         titles: moved.iter().map(inventory::Container::title).collect(),
         moved: moved.into_iter().map(|it| it.identity).collect(),
     })
 }
 
 fn render(
-    Outcome { class, cpus, idle, memory_node, cgroup_parent, titles, .. }: Outcome,
+    Outcome { class, cpus, idle, memory_node, cgroup_parent, why, titles, .. }: Outcome,
 ) -> String {
     let verb = if class == Class::Reserved { "reserve" } else { "share" };
     let noun = if cpus.len() == 1 { "CPU" } else { "CPUs" };
     let mut lines = vec![format!("It would {verb} {noun} {cpus}.")];
+    lines.extend(why);
     lines.extend((!idle.is_empty()).then(|| format!("The siblings {idle} would be kept idle.")));
     lines.extend(memory_node.map(|node| format!("Its memory would be bound to node {node}.")));
     lines.extend(cgroup_parent.map(|parent| format!("Its cgroup would be under {parent}.")));

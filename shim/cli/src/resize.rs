@@ -21,7 +21,7 @@ use crate::shim_client::ShimClient;
 pub struct Arguments {
     /// The container's id, a prefix of it, or its name
     id: String,
-    /// Any of cores, cpuset, smt and numa, with the values of those annotations
+    /// Any of cores, cpuset, smt, numa, near and core-type, with the values of those annotations
     #[arg(value_name = "KEY=VALUE", required = true, value_parser = parse_annotation)]
     keys: Vec<(String, String)>,
     /// Its containerd namespace, needed only if several have the id

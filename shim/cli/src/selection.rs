@@ -18,6 +18,10 @@ pub struct Selection {
 }
 
 impl Selection {
+    pub fn has_ids(&self) -> bool {
+        !self.ids.is_empty()
+    }
+
     /// Fails unless each word matches a container. Returns a filter that can be applied to later
     /// listings too.
     pub fn resolve(&self, containers: &[Container]) -> Result<impl Fn(&Container) -> bool + use<>> {

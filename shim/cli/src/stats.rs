@@ -8,6 +8,7 @@ use berth_config::settings::Settings;
 use berth_sys::ProcStat;
 use serde_json::Value;
 
+use crate::arguments::parse_interval;
 use crate::container_metrics::{self as metrics, Metric, MetricSource};
 use crate::counters;
 use crate::inventory::{self, Container};
@@ -187,11 +188,4 @@ fn cpu_seconds(pid: u32) -> Option<f64> {
     // The fields utime, stime, cutime and cstime of proc_pid_stat(5).
     let ticks: u64 = (14..=17).map(|field| stat.number(field)).sum::<Option<_>>()?;
     Some(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
-}
-
-fn parse_interval(text: &str) -> Result<Duration, &'static str> {
-    let seconds = || Duration::try_from_secs_f64(text.trim().parse().ok()?).ok();
-    let time = seconds().or_else(|| humantime::parse_duration(&text.to_lowercase()).ok());
-    let range = Duration::from_millis(100)..=Duration::from_secs(3600);
-    time.filter(|time| range.contains(time)).ok_or("give a time from 100ms to 1h")
 }

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use berth_cgroups::{Cgroup, Layout};
+use berth_cgroups::{Cgroup, DevicePolicy, Layout, Part};
+use berth_config::CpuSet;
 use oci_spec::runtime::{LinuxResources, Spec};
 use serde_json::Value;
 
@@ -44,6 +45,34 @@ impl Container {
         bundle.enter()?;
         let (json, cgroup) = (bundle.read_spec()?.into(), record.cgroup_in(&Layout::detect()?));
         Self::new(bundle, record, &json, cgroup)
+    }
+
+    /// The cgroup that init is in, and that the container sees as its own.
+    pub(crate) fn cgroup_of_init(&self) -> Cgroup {
+        if self.record.is_split { self.cgroup.entered_as(Part::Init) } else { self.cgroup.clone() }
+    }
+
+    /// [`Cgroup::update_limits`], also for a cgroup that is split.
+    pub fn update_limits(
+        &self,
+        resources: &LinuxResources,
+        devices: &DevicePolicy,
+    ) -> Result<(), Error> {
+        self.prepare_parts(resources)?;
+        self.cgroup.update_limits(resources, devices)?;
+        self.show_limits_to_init()
+    }
+
+    /// Comes before `resources` are set.
+    pub(crate) fn prepare_parts(&self, resources: &LinuxResources) -> Result<(), Error> {
+        let nodes =
+            resources.cpu().as_ref().and_then(|cpu| cpu.mems().as_ref()?.parse::<CpuSet>().ok());
+        let nodes = nodes.filter(|nodes| self.record.is_split && !nodes.is_empty());
+        Ok(nodes.map_or(Ok(()), |nodes| self.cgroup.set_mems_of_parts(&nodes))?)
+    }
+
+    pub(crate) fn show_limits_to_init(&self) -> Result<(), Error> {
+        Ok(if self.record.is_split { self.cgroup.copy_limits_to_init() } else { Ok(()) }?)
     }
 
     /// The spec's `linux.resources`.

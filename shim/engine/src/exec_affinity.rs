@@ -17,7 +17,7 @@ pub fn exec_cpus(
     let containers = || container.spec.process().as_ref()?.exec_cpu_affinity().as_ref();
     let affinity = process.exec_cpu_affinity().as_ref().or_else(containers);
     let last = cpu_list(affinity.and_then(|affinity| affinity.cpu_affinity_final().as_deref()))?;
-    if container.record.exec_cpus == ExecCpus::All {
+    if container.record.exec_cpus != ExecCpus::First {
         return Ok(last);
     }
     let cpus = cgroup.effective_cpus()?;

@@ -89,6 +89,9 @@ pub struct Record {
     /// The NUMA node to which its memory has been bound.
     #[serde(default)]
     pub node: Option<u32>,
+    /// Whether its cgroup has a child for init and one for execs, under `berth.exec-cpus=shared`.
+    #[serde(default)]
+    pub is_split: bool,
 }
 
 /// A spec's `memory.limit` and `memory.swap`, where 0 is "not set".
@@ -146,6 +149,7 @@ impl Record {
             is_waiting: false,
             mems: None,
             node: None,
+            is_split: false,
         }
     }
 

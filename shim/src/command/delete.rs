@@ -55,7 +55,7 @@ fn delete_in_child(bundle: &Bundle) -> Result<()> {
             worker::delete(bundle)
         };
         let result = work().map_err(|error| describe(error.as_ref()));
-        berth_ledger::events::start_writer();
+        berth_ledger::detached::start_needed();
         let _ = theirs.send(&result, &[]);
         process::exit_now(0)
     }

@@ -4,9 +4,12 @@
 //! Nothing is undone here. After any failure, the worker's own death included, the server has the
 //! container deleted, which needs only the bundle's record.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 use berth_cgroups::{Cgroup, DevicePolicy, Layout};
 use berth_config::CpuSet;
+use berth_config::request::ExecCpus;
 use berth_config::settings::Settings;
 use berth_engine::snapshot::{self, Mount};
 use berth_engine::{Bundle, Container, CreatedProcess, Engine, Record, StdioFds, spec};
@@ -78,6 +81,7 @@ fn check_request(bundle: Bundle, request: &Create, stdio: &mut StdioFds) -> Resu
     check_terminal(spec, request)?;
 
     let plan = Plan::for_create(&settings, ContainerRef::new(namespace, id, bundle.dir()), &json)?;
+    check_exec_cpus(&plan, runtime.as_deref())?;
     let logs = LogConfig::new(settings.logs.clone(), &plan.request, spec, namespace, id)?;
     let logs = logs.with_user_name(plan.user_name.clone());
     prepare_pipes(stdio, spec, &logs, request)?;
@@ -108,6 +112,19 @@ fn check_terminal(spec: &Spec, request: &Create) -> Result<(), Status> {
         ));
     }
     Ok(())
+}
+
+fn check_exec_cpus(plan: &Plan, runtime: Option<&Path>) -> Result<(), Status> {
+    match runtime.filter(|_| plan.request.exec_cpus == ExecCpus::Shared && plan.reserves()) {
+        None => Ok(()),
+        Some(runtime) => Err(Status::new(
+            Code::InvalidArgument,
+            format_args!(
+                "annotation berth.exec-cpus = \"shared\" needs the native engine, and this container is delegated to {}",
+                runtime.display()
+            ),
+        )),
+    }
 }
 
 /// Closes the pipes whose output nobody wants, and gives the others to init's user.
@@ -159,6 +176,7 @@ fn place(checked: &mut Checked, engine: &mut dyn Engine, shim_affinity: &CpuSet)
         record.reserved = Some(cpus);
         record.has_partition = claim.terms.partition;
         record.node = claim.terms.node;
+        record.is_split = claim.terms.execs.is_some();
         bundle.write_record(record)?;
     }
     Ok(claim)

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use berth_cgroups::Layout;
 use berth_config::names::SHIM_BINARY;
-use berth_ledger::{Ledger, events};
+use berth_ledger::{Ledger, detached};
 use berth_sys::{describe, lock, logger};
 
 /// The argument that makes the binary that process. The next one is the state directory.
@@ -46,7 +46,7 @@ pub fn run() -> Result<()> {
         let attempt = Ledger::lock(state_dir, &layout).and_then(|mut ledger| {
             ledger.write_deferred(Ledger::TIMEOUT).map(|()| ledger.has_unfinished_work())
         });
-        events::start_writer();
+        detached::start_needed();
         match attempt {
             Ok(false) => return Ok(()),
             Err(error) if Instant::now() > deadline => {

@@ -49,7 +49,8 @@ pub fn follow_claim(container: Container, even_if_unchanged: bool) -> Result<()>
     limited.context("the container has its new CPUs, but not their quota or memory nodes")
 }
 
-fn set_limits(Container { record, cgroup, spec, .. }: &Container, claim: &Claim) -> Result<()> {
+fn set_limits(container: &Container, claim: &Claim) -> Result<()> {
+    let Container { record, cgroup, spec, .. } = container;
     let created_with = spec::resources(spec).cloned().unwrap_or_default();
     let mut cpu = LinuxCpu::default();
     if let Some(quota) = record.quota.filter(|&quota| quota > 0) {
@@ -72,5 +73,5 @@ fn set_limits(Container { record, cgroup, spec, .. }: &Container, claim: &Claim)
     let mut resources = LinuxResources::default();
     resources.set_cpu(Some(cpu));
     let devices = DevicePolicy::new(created_with.devices().as_deref().unwrap_or_default())?;
-    Ok(cgroup.update_limits(&resources, &devices)?)
+    Ok(container.update_limits(&resources, &devices)?)
 }

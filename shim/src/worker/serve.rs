@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 use berth_engine::{Container, CreatedProcess, StdioFds};
-use berth_ledger::events;
+use berth_ledger::detached;
 use berth_sys::failpoint::reach as failpoint;
 use berth_sys::poll::peek;
 use berth_sys::{Channel, logger, process};
@@ -48,7 +48,7 @@ pub fn serve() -> Result<()> {
     // Once it has the answer, the server may exit, and this process with it. After a create it will
     // not, so there the answer comes first.
     if !matches!(result, Ok((_, Some(_)))) {
-        events::start_writer();
+        detached::start_needed();
     }
     match result {
         Ok((response, None)) => channel.send(&Ok::<_, Status>(response), &[])?,
@@ -69,7 +69,7 @@ pub fn serve() -> Result<()> {
             channel.send(&Err::<Response, _>(status), &[])?
         }
     }
-    events::start_writer();
+    detached::start_needed();
     Ok(())
 }
 

@@ -44,7 +44,7 @@ pub fn update(mut container: Container, json: &str) -> Result<()> {
     let best_effort = take_best_effort(&mut resources);
     let update_limits = || {
         failpoint("update.limits")?;
-        anyhow::Ok(container.cgroup.update_limits(&resources, &devices)?)
+        anyhow::Ok(container.update_limits(&resources, &devices)?)
     };
     if let Err(error) = update_limits() {
         if let Some(Err(error)) = old_claim.map(|claim| restore_cpus(&mut container, &claim)) {

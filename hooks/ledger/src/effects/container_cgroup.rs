@@ -19,7 +19,7 @@ pub struct ContainerCgroup<'a>(pub Rc<CpusetWriter<'a>>);
 
 #[derive(Debug)]
 pub enum CgroupState {
-    Cpuset { cgroup: CgroupPath, driver: Driver, cpus: CpuSet },
+    Cpuset { claim: Box<Claim>, cpus: CpuSet },
     Vacated { cgroup: CgroupPath },
     Absent { cgroup: CgroupPath, driver: Driver },
 }
@@ -29,7 +29,7 @@ impl Effect for ContainerCgroup<'_> {
 
     fn desired(&self, claims: &Claims<'_>, claim: &Claim) -> Result<Vec<CgroupState>, Error> {
         let cpus = desired_cpus(claims, claim)?;
-        Ok(vec![CgroupState::Cpuset { cgroup: claim.cgroup.clone(), driver: claim.driver, cpus }])
+        Ok(vec![CgroupState::Cpuset { claim: Box::new(claim.clone()), cpus }])
     }
 
     /// If the `precreate` hook made a cgroup and the container never came, nobody else removes it.
@@ -46,8 +46,8 @@ impl Effect for ContainerCgroup<'_> {
 
     fn apply(&self, change: &CgroupState) -> Result<(), Error> {
         match change {
-            CgroupState::Cpuset { cgroup, driver, cpus } => {
-                self.0.write_or_defer(cgroup, *driver, cpus, &CpuSet::default())
+            CgroupState::Cpuset { claim, cpus } => {
+                self.0.write_or_defer(claim, cpus, &CpuSet::default())
             }
             CgroupState::Vacated { cgroup } => {
                 Ok(Cgroup::new(self.0.layout, cgroup.clone(), Driver::Cgroupfs).vacate()?)
@@ -62,7 +62,9 @@ impl Effect for ContainerCgroup<'_> {
 impl fmt::Display for CgroupState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Cpuset { cgroup, cpus, .. } => write!(f, "move cgroup {cgroup} to CPUs {cpus}"),
+            Self::Cpuset { claim, cpus } => {
+                write!(f, "move cgroup {} to CPUs {cpus}", claim.cgroup)
+            }
             Self::Vacated { cgroup } => write!(f, "empty the cpuset of cgroup {cgroup}"),
             Self::Absent { cgroup, .. } => write!(f, "remove cgroup {cgroup}"),
         }

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use berth_cgroups::{Cgroup, Driver, Layout, Systemd};
+use berth_cgroups::{Cgroup, Layout, Part, Systemd};
 use berth_config::{CgroupPath, CpuSet};
 
 use crate::claim::Claim;
@@ -42,18 +42,22 @@ impl<'a> CpusetWriter<'a> {
     /// `released` are the CPUs that a reservation is giving back.
     pub fn write_or_defer(
         &self,
-        path: &CgroupPath,
-        driver: Driver,
+        claim: &Claim,
         cpus: &CpuSet,
         released: &CpuSet,
     ) -> Result<(), Error> {
-        let cgroup = Cgroup::new(self.layout, path.clone(), driver);
+        let cgroup = self.cgroup_of(claim);
         let is_written = cgroup.try_set_cpus(cpus, released)?;
         // A scope without processes is ending, or is reconciled once it has been started.
         if !is_written && (!cgroup.cpuset_needs_systemd() || cgroup.is_populated()?) {
-            self.deferred.borrow_mut().insert(path.clone());
+            self.deferred.borrow_mut().insert(claim.cgroup.clone());
         }
         Ok(())
+    }
+
+    fn cgroup_of(&self, claim: &Claim) -> Cgroup {
+        let cgroup = claim.cgroup_in(self.layout);
+        if claim.terms.execs.is_some() { cgroup.part(Part::Init) } else { cgroup }
     }
 }
 
@@ -69,7 +73,7 @@ impl DeferredCpusets for CpusetWriter<'_> {
         systemd: &mut Systemd,
         timeout: Duration,
     ) -> Result<(), Error> {
-        let cgroup = claim.cgroup_in(self.layout);
+        let cgroup = self.cgroup_of(claim);
         if cgroup.cpuset_needs_systemd() && cgroup.exists() {
             systemd.connect(timeout).map_err(berth_cgroups::Error::from)?;
         }

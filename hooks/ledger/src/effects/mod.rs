@@ -4,6 +4,7 @@
 pub mod claim_copy;
 pub mod container_cgroup;
 mod cpuset_writer;
+mod host_values;
 mod interface;
 pub mod neighbour_cpusets;
 pub mod partition;
@@ -16,6 +17,7 @@ use berth_cgroups::Layout;
 use self::claim_copy::ClaimCopy;
 use self::container_cgroup::ContainerCgroup;
 pub use self::cpuset_writer::{CpusetWriter, DeferredCpusets};
+use self::host_values::HostValues;
 pub use self::interface::{Effect, EffectList, OnFailure, Released};
 use self::neighbour_cpusets::NeighbourCpusets;
 use self::partition::Partition;
@@ -38,7 +40,7 @@ impl<'a> Effects<'a> {
         let writer = Rc::new(CpusetWriter::new(layout));
         let neighbours = NeighbourCpusets(Rc::clone(&writer));
         Self {
-            evictions: EffectList::default().with(neighbours).with(ShimAffinity),
+            evictions: EffectList::default().with(neighbours).with(ShimAffinity).with(HostValues),
             container: EffectList::default().with(ContainerCgroup(Rc::clone(&writer))),
             isolation: EffectList::default().with(ClaimCopy(layout)).with(Partition(layout)),
             deferred: writer,

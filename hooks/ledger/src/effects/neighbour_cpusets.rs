@@ -6,8 +6,7 @@
 use std::fmt;
 use std::rc::Rc;
 
-use berth_cgroups::Driver;
-use berth_config::{CgroupPath, CpuSet};
+use berth_config::CpuSet;
 use berth_sys::describe;
 
 use super::cpuset_writer::CpusetWriter;
@@ -20,9 +19,7 @@ use crate::pool::SharedPool;
 pub struct NeighbourCpusets<'a>(pub Rc<CpusetWriter<'a>>);
 
 pub struct Cpuset {
-    pub name: String,
-    pub cgroup: CgroupPath,
-    pub driver: Driver,
+    pub claim: Claim,
     pub cpus: CpuSet,
     /// The CPUs that have just been released. On v1, child cgroups may be waiting for them.
     pub released: CpuSet,
@@ -51,19 +48,18 @@ impl Effect for NeighbourCpusets<'_> {
     }
 
     fn apply(&self, change: &Cpuset) -> Result<(), Error> {
-        self.0.write_or_defer(&change.cgroup, change.driver, &change.cpus, &change.released)
+        self.0.write_or_defer(&change.claim, &change.cpus, &change.released)
     }
 }
 
 impl Cpuset {
     fn of(claim: &Claim, pool: &mut SharedPool<'_>, released: CpuSet) -> Result<Self, Error> {
-        let (cgroup, cpus) = (claim.cgroup.clone(), pool.desired_cpus(claim)?);
-        Ok(Self { name: claim.name(), cgroup, driver: claim.driver, cpus, released })
+        Ok(Self { claim: claim.clone(), cpus: pool.desired_cpus(claim)?, released })
     }
 }
 
 impl fmt::Display for Cpuset {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "move {} to CPUs {}", self.name, self.cpus)
+        write!(f, "move {} to CPUs {}", self.claim.name(), self.cpus)
     }
 }

@@ -1,4 +1,4 @@
-//! The cpuset partition of a reservation with `berth.isolation=host`.
+//! The cpuset partition of a reservation with `berth.isolation=host` or `quiet`.
 
 use std::fmt;
 
@@ -14,7 +14,7 @@ pub struct Partition<'a>(pub &'a Layout);
 
 #[derive(Debug)]
 pub enum PartitionState {
-    Present { cgroup: CgroupPath, own: CpuSet, idle: CpuSet, isolcpus: CpuSet },
+    Present { cgroup: CgroupPath, own: CpuSet, idle: CpuSet, unbalanced: CpuSet },
     Absent { cgroup: CgroupPath, cpus: CpuSet },
 }
 
@@ -25,16 +25,20 @@ impl Effect for Partition<'_> {
     /// reservation that shares its CPUs gets it when the other one is released.
     fn desired(&self, claims: &Claims<'_>, claim: &Claim) -> Result<Vec<PartitionState>, Error> {
         if !claim.terms.partition
-            || !claims.host.exists(&claim.cgroup)
+            || !claims.host.exists(&claim.cpuset_cgroup())
             || !claims.sharing_with(claim).is_empty()
         {
             return Ok(Vec::new());
         }
         Ok(vec![PartitionState::Present {
-            cgroup: claim.cgroup.clone(),
+            cgroup: claim.cpuset_cgroup(),
             own: claim.own_cpus(),
             idle: claim.terms.idle.clone(),
-            isolcpus: claims.host.isolated_cpus()?,
+            unbalanced: if claim.terms.unbalanced {
+                claim.placement.cpus.clone()
+            } else {
+                claims.host.isolated_cpus()?
+            },
         }])
     }
 
@@ -44,7 +48,7 @@ impl Effect for Partition<'_> {
         released: &[Released],
     ) -> Result<Vec<PartitionState>, Error> {
         let absent = |it: &Released| PartitionState::Absent {
-            cgroup: it.cgroup.clone(),
+            cgroup: it.terms.cpuset_cgroup(&it.cgroup),
             cpus: it.cpus.clone(),
         };
         Ok(released.iter().filter(|it| it.terms.partition).map(absent).collect())
@@ -54,8 +58,8 @@ impl Effect for Partition<'_> {
     fn apply(&self, change: &PartitionState) -> Result<(), Error> {
         let at = |path: &CgroupPath| Cgroup::new(self.0, path.clone(), Driver::Cgroupfs);
         match change {
-            PartitionState::Present { cgroup, own, idle, isolcpus } => {
-                Ok(at(cgroup).create_partition(own, idle, isolcpus)?)
+            PartitionState::Present { cgroup, own, idle, unbalanced } => {
+                Ok(at(cgroup).create_partition(own, idle, unbalanced)?)
             }
             PartitionState::Absent { cgroup, cpus } => Ok(at(cgroup).remove_partition(cpus)?),
         }

@@ -16,4 +16,4 @@ pub use self::log_file::{paths, read};
 pub(crate) use self::queue::queue;
 pub use self::queue::queued;
 pub use self::refusals::{count_refusals, record_refusal};
-pub use self::writer::{WRITER_ACTION, run_writer, start_writer, start_writer_for};
+pub use self::writer::run_writer;

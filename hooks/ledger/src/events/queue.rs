@@ -1,6 +1,5 @@
 //! The events that have yet to reach their log: one file each, under `state_dir`.
 
-use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
 use berth_sys::describe;
@@ -9,15 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::event::Event;
 use crate::claim::sequential_file_name;
+use crate::detached;
 use crate::store::{self, Store};
 
 /// While the log cannot be written, only the newest are kept.
 pub const MAX_QUEUED: usize = 1024;
-
-thread_local! {
-    /// The state directory, once this thread has queued an event there.
-    pub static HAS_QUEUED: Cell<Option<PathBuf>> = const { Cell::new(None) };
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct Queued {
@@ -36,7 +31,7 @@ pub fn queue(state_dir: &Path, log_dir: &Path, event: Event) {
         store::write_file(&dir(state_dir).join(sequential_file_name()), &queued)
     };
     add().unwrap_or_else(|error| log::warn!("record an event: {}", describe(&error)));
-    HAS_QUEUED.set(Some(state_dir.to_owned()));
+    detached::need(detached::WRITE_EVENTS, state_dir);
 }
 
 /// The events that have yet to reach the log in `log_dir`, oldest first.

@@ -1,8 +1,6 @@
 //! The detached process that moves events from the queue to their log.
 
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use berth_sys::files::{self, FileError};
@@ -10,28 +8,8 @@ use berth_sys::lock;
 
 use super::{log_file, queue};
 
-/// The argument for which each of berth's programs calls [`run_writer`]. The next one is `state_dir`.
-pub const WRITER_ACTION: &str = "write-events";
 /// After this long on a stalled disk, the writer leaves the queue to a later one.
 const TIMEOUT: Duration = Duration::from_secs(30);
-
-/// Starts the writer if this thread has queued an event since it last called this.
-pub fn start_writer() {
-    if let Some(state_dir) = queue::HAS_QUEUED.take() {
-        start_writer_for(&state_dir);
-    }
-}
-
-/// Executes this program as the writer, and does not wait for it.
-pub fn start_writer_for(state_dir: &Path) {
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0(std::env::args_os().next().unwrap_or_default()).arg(WRITER_ACTION).arg(state_dir);
-    // Whoever runs a hook waits for its streams to be closed.
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    if let Err(error) = command.current_dir("/").process_group(0).spawn() {
-        log::warn!("start a process to write events: {error}");
-    }
-}
 
 /// The whole life of that process.
 pub fn run_writer(state_dir: &Path) -> Result<(), FileError> {

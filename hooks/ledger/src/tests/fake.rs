@@ -90,7 +90,7 @@ impl FakeHost {
     }
 
     fn set_neighbour(&self, change: &Cpuset) {
-        self.set_cpus(&change.cgroup, &change.cpus);
+        self.set_cpus(&change.claim.cgroup, &change.cpus);
     }
 
     fn set_cpus(&self, cgroup: &CgroupPath, cpus: &CpuSet) {
@@ -111,7 +111,7 @@ impl FakeHost {
 
     fn set_cgroup(&self, change: &CgroupState) {
         match change {
-            CgroupState::Cpuset { cgroup, cpus, .. } => self.set_cpus(cgroup, cpus),
+            CgroupState::Cpuset { claim, cpus } => self.set_cpus(&claim.cgroup, cpus),
             CgroupState::Vacated { .. } => {}
             CgroupState::Absent { cgroup, .. } => {
                 drop(self.cgroups.borrow_mut().remove(cgroup.leaf()))

@@ -48,7 +48,13 @@ pub fn host(size: usize, max_threads: usize, max_group: usize) -> impl Strategy<
             let without_memory = CpuSet::from_iter([without_memory]);
             Host {
                 topology: Topology { online, isolated, cores },
-                locality: Locality { nodes, without_memory, packages, caches },
+                locality: Locality {
+                    nodes,
+                    without_memory,
+                    packages,
+                    caches,
+                    ..Locality::default()
+                },
                 settings,
             }
         },

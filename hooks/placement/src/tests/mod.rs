@@ -1,4 +1,5 @@
 mod examples;
 mod generators;
+mod machines;
 mod over_time;
 mod properties;

@@ -10,21 +10,23 @@ use anyhow::Result;
 use berth_cgroups::Layout;
 use berth_config::CpuSet;
 use berth_config::settings::Settings;
-use berth_ledger::{Snapshot, Store, events};
+use berth_ledger::{Claim, Snapshot, Store, events};
 use berth_placement::Class;
 use berth_sys::lock;
 
 use super::finding::{Check, Finding, key_of};
-use super::{other_processes, requests};
-use crate::counters;
+use super::{boot, interrupts, other_processes, requests};
 use crate::host::process;
 use crate::inventory::{self, Container};
 use crate::output::text::{count, short_list};
 use crate::shim_client::ShimClient;
+use crate::{counters, noise};
 
 const REPAIR: &str = "run berth doctor --repair";
 /// An event that has been queued for this long is overdue.
 const EVENT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the reserved CPUs are watched.
+const NOISE_INTERVAL: Duration = Duration::from_millis(500);
 
 pub fn check(
     settings: &Settings,
@@ -46,13 +48,17 @@ pub fn check(
     findings.extend(check_ledger(&snapshot, &containers, &owners)?);
     let mut misplaced = Vec::new();
     for container in &containers {
-        let pids = container.cgroup.processes()?;
+        let pids = container.cpuset_cgroup().processes()?;
         misplaced.extend(check_placement(
             container,
             &snapshot.desired_cpus(&container.claim)?,
             &pids,
         ));
         berth_pids.extend(pids);
+        if let Some(execs) = container.claim.execs_claim() {
+            misplaced.extend(check_execs(&execs, &snapshot.desired_cpus(&execs)?, layout));
+            berth_pids.extend(container.cgroup.processes()?);
+        }
     }
     let claimed = owners.iter().map(|it| &it.claim.placement.cpus);
     let corrupt = snapshot.corrupt_records()?;
@@ -72,7 +78,15 @@ pub fn check(
     others.retain(|process| !berth_pids.contains(&process.pid));
     findings.extend(requests::check(&containers, &others, cri_sockets));
     findings.extend(check_events(settings)?);
-    findings.extend(other_processes::check(&owners, &others));
+    let context = noise::Context { layout, snapshot: &snapshot, containers: &containers };
+    let noise = if owners.is_empty() {
+        Vec::new()
+    } else {
+        noise::measure(&context, &owners, NOISE_INTERVAL)?
+    };
+    findings.extend(other_processes::check(&owners, &others, &noise));
+    findings.extend(interrupts::check(&snapshot, &owners, &others, &noise)?);
+    findings.extend(boot::check(&owners)?);
     Ok(findings)
 }
 
@@ -178,6 +192,15 @@ fn check_placement(container: &Container, desired: &CpuSet, pids: &[u32]) -> Opt
             .fail(message, "restart it, and find what took them out of its cgroup")
             .with_keys([key_of(&container.claim)])
     })
+}
+
+fn check_execs(execs: &Claim, desired: &CpuSet, layout: &Layout) -> Option<Finding> {
+    let cgroup = execs.cgroup_in(layout);
+    let cpus = cgroup.effective_cpus().ok().filter(|cpus| cgroup.exists() && cpus != desired)?;
+    Some(
+        Check("placement")
+            .fail(format!("{} have CPUs {cpus} instead of {desired}", execs.name()), REPAIR),
+    )
 }
 
 fn check_shims_respond(

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use berth_cgroups::{Cgroup, Driver, Error, Layout, Version};
 use berth_config::CgroupPath;
+use berth_config::request::Isolation;
 use berth_config::settings::{Engine, Settings};
 use berth_placement::{Topology, system_cpus};
 use berth_sys::{describe, program};
@@ -65,11 +66,15 @@ pub fn settings(settings: &Settings, layout: &Layout) -> Vec<Finding> {
         )),
         Engine::Auto | Engine::Native => {}
     }
-    if settings.cores.allow_host_isolation
-        && let Err(error) =
-            Cgroup::new(layout, CgroupPath::root(), Driver::Cgroupfs).check_partition_support()
-    {
-        findings.push(SETTINGS.warn(error, "use cgroup v2, or unset cores.allow_host_isolation"));
+    match Cgroup::new(layout, CgroupPath::root(), Driver::Cgroupfs).check_partition_support() {
+        Err(error) if settings.cores.isolation >= Isolation::Host => {
+            findings.push(SETTINGS.fail(error, "use cgroup v2, or unset cores.isolation"));
+        }
+        Err(error) if settings.cores.allow_host_isolation => {
+            findings
+                .push(SETTINGS.warn(error, "use cgroup v2, or unset cores.allow_host_isolation"));
+        }
+        _ => {}
     }
     if let Some(dir) = settings.logs.nomad_alloc_dir.as_ref().filter(|dir| !dir.is_dir()) {
         let fix = "set it to the alloc directory in the Nomad client's data_dir";
@@ -83,7 +88,7 @@ fn cores(settings: &Settings, layout: &Layout) -> Result<Finding> {
     let topology = Topology::read()?;
     let (online, system) = (&topology.online, system_cpus(&topology, &settings.cores));
     let mut usable = Cgroup::new(layout, CgroupPath::root(), Driver::Cgroupfs).effective_cpus()?;
-    if settings.cores.allow_host_isolation {
+    if settings.cores.allow_host_isolation || settings.cores.isolation >= Isolation::Host {
         // The root cgroup's effective CPUs exclude those of cpuset partitions.
         usable = online.clone();
     }

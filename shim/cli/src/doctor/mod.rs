@@ -1,12 +1,14 @@
 //! `berth doctor`.
 
 mod audit;
+mod boot;
 mod confirm;
 mod cri;
 mod docker;
 mod finding;
 mod handlers;
 mod host;
+mod interrupts;
 mod managers;
 mod other_processes;
 mod requests;
@@ -19,7 +21,7 @@ use anyhow::{Result, ensure};
 use berth_cgroups::Layout;
 use berth_config::plain;
 use berth_config::settings::{Settings, Source};
-use berth_ledger::{Ledger, events};
+use berth_ledger::{Ledger, detached};
 use berth_sys::describe;
 
 use self::finding::{Check, Finding, Status};
@@ -79,7 +81,8 @@ fn run_checks(source: &Source, repair: bool, client: &dyn ShimClient) -> Vec<Fin
         findings.push(failed(error.into(), "remove that cause, and repair again"));
     }
     if repair {
-        events::start_writer_for(&settings.state_dir);
+        detached::need(detached::WRITE_EVENTS, &settings.state_dir);
+        detached::start_needed();
     }
     let audit = || {
         let audited = audit::check(&settings, &layout, client, &cri_sockets);

@@ -1,13 +1,10 @@
 //! Reads processes and threads from `/proc`. Any of them can exit between two reads.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use berth_config::CpuSet;
 use berth_sys::{ProcStat, affinity};
 
-/// Marks a kernel thread in the `flags` field of proc_pid_stat(5).
-const PF_KTHREAD: u64 = 0x0020_0000;
 /// The entry of the auxiliary vector that is nonzero after a privileged exec; see getauxval(3).
 const AT_SECURE: usize = 23;
 
@@ -22,12 +19,22 @@ pub fn is_root() -> bool {
 
 /// Every process except kernel threads, zombies and this one.
 pub fn list() -> impl Iterator<Item = Process> {
-    numeric_entries("/proc".into()).filter(|&pid| pid != std::process::id()).filter_map(|pid| {
+    pids().filter(|&pid| pid != std::process::id()).filter_map(|pid| {
         let stat = ProcStat::read(pid).ok()??;
         let is_dead = stat.is_dead() && numeric_entries(format!("/proc/{pid}/task")).count() < 2;
-        (stat.number(9)? & PF_KTHREAD == 0 && !is_dead)
+        (!stat.is_kernel_thread() && !is_dead)
             .then(|| Process { pid, name: stat.name().to_owned() })
     })
+}
+
+pub fn pids() -> impl Iterator<Item = u32> {
+    numeric_entries("/proc".into())
+}
+
+/// The id and the state of each thread of a process.
+pub fn thread_stats(pid: u32) -> impl Iterator<Item = (u32, ProcStat)> {
+    let read = move |tid| Some((tid, ProcStat::read(format_args!("{pid}/task/{tid}")).ok()??));
+    numeric_entries(format!("/proc/{pid}/task")).filter_map(read)
 }
 
 /// The CPUs that any thread of a process can run on.
@@ -42,19 +49,6 @@ impl Process {
     pub fn parent_name(&self) -> Option<String> {
         let parent = ProcStat::read(ProcStat::read(self.pid).ok()??.number(4)?).ok().flatten();
         Some(parent.map(|parent| parent.name().to_owned()).unwrap_or_default())
-    }
-
-    /// For each of its threads, the clock ticks that it has run for, and the CPU that it last ran on.
-    /// The time of the children that it has waited for counts as its first thread's.
-    pub fn thread_times(&self) -> BTreeMap<u32, (u64, u32)> {
-        let read = |tid| {
-            let stat = ProcStat::read(format_args!("{}/task/{tid}", self.pid)).ok()??;
-            // The fields utime, stime, cutime, cstime and processor of proc_pid_stat(5).
-            let fields = if tid == self.pid { 14..=17 } else { 14..=15 };
-            let ticks = fields.map(|field| stat.number(field)).sum::<Option<u64>>()?;
-            Some((tid, (ticks, stat.number(39)? as u32)))
-        };
-        numeric_entries(format!("/proc/{}/task", self.pid)).filter_map(read).collect()
     }
 
     /// The target of its link `exe` or `cwd`. Empty if it has exited.

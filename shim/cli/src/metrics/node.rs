@@ -63,7 +63,7 @@ pub fn exposition(
         single(containers.iter().filter(|it| it.unmet.is_some()).count() as f64),
         single(snapshot.waiters()?.len() as f64),
         per_cpu(cpu_counters::interrupts()),
-        per_cpu(cpu_counters::busy_seconds()),
+        per_cpu(cpu_counters::times().into_iter().map(|(cpu, it)| (cpu, it.busy)).collect()),
     ];
     let families = METRICS.into_iter().zip(samples);
     Ok(families.map(|((name, help), samples)| family(name, help, samples.into_iter())).collect())

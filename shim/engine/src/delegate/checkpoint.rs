@@ -37,6 +37,9 @@ pub fn checkpoint_native(container: &Container, checkpoint: &Checkpoint) -> Resu
     if container.record.native_only {
         return Err(unimplemented("and engine = \"native\" forbids delegating").into());
     }
+    if container.record.is_split {
+        return Err(unimplemented("and runc could not restore berth.exec-cpus=shared").into());
+    }
     let runc = locate("runc").map_err(|_| unimplemented("which need runc on containerd's PATH"))?;
     let id = &container.record.id;
     log::info!("{id} is checkpointed by {}: the native engine lacks checkpoints", runc.display());

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use berth_cgroups::{Cgroup, DevicePolicy, ScopeStart, Systemd};
+use berth_config::names::CHECK_COMMAND;
 use berth_config::request::ExecCpus;
 use berth_sys::{affinity, files};
 use oci_spec::runtime::{LinuxResources, Process};
@@ -200,7 +201,13 @@ impl Delegate {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         let mut runtime = RuntimeCommand::new(&self.runtime, container, "exec")?;
         runtime.command.args(["--detach", "--process", &proc_fd_path(&definition)]);
-        let created = runtime.create_process(stdio, process["terminal"] == true, None)?;
+        let created = match runtime.create_process(stdio, process["terminal"] == true, None) {
+            Err(error) if process["args"][0] == CHECK_COMMAND => {
+                let runtime = self.runtime.display();
+                return Err(error.context(format!("{CHECK_COMMAND} needs the native engine, and this container is delegated to {runtime}")));
+            }
+            created => created?,
+        };
         // It may have exited already.
         let _ = set_score(&created.pid.to_string());
         Ok(created)

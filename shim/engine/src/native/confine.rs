@@ -3,14 +3,14 @@
 
 use std::convert::Infallible;
 use std::io::Write;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 use berth_sys::{Channel, describe};
 use oci_spec::runtime::Process;
 use rustix::io::Errno;
 
-use super::program::Program;
+use super::program::{Program, open_built_in};
 use super::role::Role;
 use super::seccomp::Filter;
 use super::sync::SyncMessage;
@@ -45,6 +45,7 @@ pub struct Confinement<'a> {
     role: Role,
     filter: Option<Filter>,
     apparmor_profile: Option<&'a str>,
+    built_in: Option<OwnedFd>,
 }
 
 impl<'a> Confinement<'a> {
@@ -57,6 +58,7 @@ impl<'a> Confinement<'a> {
             role,
             filter: filter.transpose().context("linux.seccomp")?,
             apparmor_profile: support::apparmor_profile(process)?,
+            built_in: open_built_in(process, role)?,
         })
     }
 
@@ -78,17 +80,18 @@ impl<'a> Confinement<'a> {
             };
         // From here on paths that the image controls are followed, so /proc/self/fd must not lead to
         // the host (CVE-2024-21626).
-        // SAFETY: a `Confinement` holds only data: a spec, paths and a filter's bytes. `channel` is
-        // the descriptor that is kept. Two statics refer to descriptors: the logger writes to 2, and
-        // the procfs handle that pathrs caches for `apply_profile` is not used again.
+        let kept = [channel.as_fd(), self.built_in.as_ref().map_or(channel.as_fd(), AsFd::as_fd)];
+        // SAFETY: a `Confinement` has one descriptor, which is kept, and so is `channel`. Two statics
+        // refer to descriptors: the logger writes to 2, and the procfs handle that pathrs caches for
+        // `apply_profile` is not used again.
         #[allow(unsafe_code, reason = "only this module knows what is used afterwards")]
         unsafe {
-            berth_sys::process::close_all_but(channel.as_fd(), (self, channel), after_close)
+            berth_sys::process::close_all_but(kept, (self, channel), after_close)
         }
     }
 
     /// Returns an exit status if the process is not started or its program cannot be executed.
-    fn wait_and_execute(&self, channel: &Channel, program: &Program) -> i32 {
+    fn wait_and_execute(&self, channel: &Channel, program: &Program<'_>) -> i32 {
         if channel.send(&SyncMessage::Created, &[]).and_then(|()| channel.wait_for_sync()).is_err()
         {
             return NEVER_STARTED;
@@ -106,7 +109,7 @@ impl<'a> Confinement<'a> {
         EXEC_FAILED
     }
 
-    fn confine(&self, channel: &Channel) -> Result<Program> {
+    fn confine(&self, channel: &Channel) -> Result<Program<'_>> {
         let process = self.process;
         let env = Program::environment(process)?;
         berth_sys::process::reset_signals().context("reset signals")?;
@@ -145,7 +148,7 @@ impl<'a> Confinement<'a> {
         let cwd = rustix::process::getcwd(Vec::new()).context("check the working directory")?;
         ensure!(cwd.as_bytes().starts_with(b"/"), "the working directory is outside the container");
 
-        let program = Program::find(process, env)?;
+        let program = Program::find(process, env, self.built_in.as_ref().map(AsFd::as_fd))?;
         self.load_filter_at(SeccompPoint::BeforeStartSocket)?;
         Ok(program)
     }

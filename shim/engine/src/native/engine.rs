@@ -43,6 +43,7 @@ impl Engine for Native {
             // The placeholder would count against the pids limit.
             self.deferred_limits.set_pids(limits.pids_mut().take());
         }
+        container.prepare_parts(&limits)?;
         container.cgroup.set_limits(&limits, devices)?;
         Ok(container.cgroup.restrict_devices(devices)?)
     }
@@ -65,7 +66,8 @@ impl Engine for Native {
         _: ReconcileCpuset<'_>,
     ) -> Result<(), Error> {
         self.placeholder = None;
-        Ok(container.cgroup.set_limits(&self.deferred_limits, devices)?)
+        container.cgroup.set_limits(&self.deferred_limits, devices)?;
+        container.show_limits_to_init()
     }
 
     fn needs_start(&self, container: &Container) -> bool {

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use anyhow::{Context, Result};
-use berth_cgroups::{Cgroup, CgroupFds};
+use berth_cgroups::{Cgroup, CgroupFds, Part};
 use berth_config::CpuSet;
 use berth_sys::{Channel, affinity, poll};
 use oci_spec::runtime::{LinuxNamespaceType, Process};
@@ -36,7 +36,10 @@ pub fn create(
     support::validate_process(&process).map_err(Error::invalid_because)?;
 
     let opened = Namespaces::of_process(linux, init.pid).and_then(|namespaces| {
-        let cgroup = container.cgroup.for_exec(init.pid)?;
+        let cgroup = match container.record.is_split {
+            true => container.cgroup.entered_as(Part::Execs),
+            false => container.cgroup.for_exec(init.pid)?,
+        };
         Ok((namespaces, CgroupFds::open(&cgroup)?, cgroup))
     });
     // If init is still alive, its pid was not reused while those were opened.

@@ -39,7 +39,7 @@ pub fn create(container: &Container, stdio: StdioFds) -> Result<CreatedProcess> 
     let confinement = Confinement::new(container, process, Role::Init)?;
     let (console, master_receiver) = Console::new(stdio, process)?;
     let spawner = Spawner {
-        cgroup_fds: CgroupFds::open(&container.cgroup)?,
+        cgroup_fds: CgroupFds::open(&container.cgroup_of_init())?,
         namespaces: &namespaces,
         affinity: Affinity::Reset { expected: container.record.reserved.as_ref() },
     };
@@ -111,7 +111,7 @@ fn delegate_cgroup(container: &Container, namespaces: &Namespaces) -> Result<()>
     // To join the cgroup from inside a user namespace, both the owner and the group of its files
     // must be mapped there.
     let (owner, group) = (host_uid(&container.spec, process), host_id(linux.gid_mappings(), 0));
-    Ok(cgroup.delegate_to(owner, group)?)
+    Ok(container.cgroup_of_init().delegate_to(owner, group)?)
 }
 
 /// Runs in init. It corresponds to runc's `linuxStandardInit.Init`.

@@ -4,24 +4,31 @@ use std::collections::HashSet;
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow};
+use berth_config::names::CHECK_COMMAND;
+use nix::unistd::{execve, execveat};
 use oci_spec::runtime::Process;
 use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
+
+use super::role::Role;
 
 /// Bounds on what is read of the image's `/etc/passwd`, which can be anything.
 const MAX_PASSWD_BYTES: u64 = 64 << 20;
 const MAX_PASSWD_LINE: u64 = 64 << 10;
 
 /// The arguments of `execve`.
-pub struct Program {
+pub struct Program<'a> {
     path: CString,
+    /// berth's own executable, if that runs in place of a file of the image.
+    built_in: Option<BorrowedFd<'a>>,
     args: Vec<CString>,
     env: Vec<CString>,
 }
 
-impl Program {
+impl<'a> Program<'a> {
     /// The spec's environment in order, with the last value of each name, and with `HOME`, as in
     /// runc's `prepareEnv`.
     pub fn environment(process: &Process) -> Result<Vec<CString>> {
@@ -38,7 +45,12 @@ impl Program {
 
     /// Looks the command up as the calling user. dockerd derives the exit codes 126 and 127 from
     /// the text of these errors (`setExitCodeFromError`).
-    pub fn find(process: &Process, env: Vec<CString>) -> Result<Self> {
+    /// `built_in` runs if the image has no such command.
+    pub fn find(
+        process: &Process,
+        env: Vec<CString>,
+        built_in: Option<BorrowedFd<'a>>,
+    ) -> Result<Self> {
         let args = process.args().as_deref().unwrap_or_default();
         let name = args.first().map_or("", String::as_str);
         let found = if name.contains('/') {
@@ -50,9 +62,11 @@ impl Program {
                 .find(|path| check_executable(path).is_ok())
                 .ok_or_else(|| anyhow!("executable file not found in $PATH"))
         };
+        let built_in = built_in.filter(|_| found.is_err());
+        let found = if built_in.is_some() { Ok(name.to_owned()) } else { found };
         let path = CString::new(found.with_context(|| format!("exec: {name:?}"))?)?;
         let args = args.iter().map(|arg| CString::new(arg.as_str())).collect::<Result<_, _>>()?;
-        Ok(Self { path, args, env })
+        Ok(Self { path, built_in, args, env })
     }
 
     pub fn env(&self) -> &[CString] {
@@ -61,9 +75,22 @@ impl Program {
 
     /// Returns only if execve(2) fails.
     pub fn execute(&self) -> anyhow::Error {
-        let Err(errno) = nix::unistd::execve(&self.path, &self.args, &self.env);
+        let Err(errno) = match self.built_in {
+            Some(file) => {
+                execveat(file, c"", &self.args, &self.env, nix::fcntl::AtFlags::AT_EMPTY_PATH)
+            }
+            None => execve(&self.path, &self.args, &self.env),
+        };
         anyhow::Error::from(errno).context(format!("exec {}", self.path.to_string_lossy()))
     }
+}
+
+/// The worker's own executable, if `process` is an exec of `berth-check`. That is a sealed view, which
+/// the container cannot write through.
+pub fn open_built_in(process: &Process, role: Role) -> Result<Option<OwnedFd>> {
+    let is_check = process.args().iter().flatten().next().is_some_and(|name| name == CHECK_COMMAND);
+    let open = || rustix::fs::open("/proc/self/exe", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    (is_check && role == Role::Exec).then(open).transpose().context("open berth's executable")
 }
 
 fn check_executable(path: &str) -> Result<(), Errno> {

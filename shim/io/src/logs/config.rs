@@ -32,6 +32,7 @@ impl LogConfig {
     ) -> Result<Self> {
         logs.to = request.log.unwrap_or(logs.to);
         logs.when_full = request.log_full.unwrap_or(logs.when_full);
+        logs.when_slow = request.log_slow.unwrap_or(logs.when_slow);
         let nomad = logs.nomad_alloc_dir.as_ref().map(|root| nomad::Task::find(root, spec));
         let nomad = nomad.transpose()?.flatten();
         Ok(Self {

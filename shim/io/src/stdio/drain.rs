@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_config::settings::WhenSlow;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -51,12 +52,18 @@ pub struct Drain {
     /// Notified when either reaches a new stage.
     changed: Arc<Notify>,
     client: Client,
+    when_slow: WhenSlow,
     killed_at: Cell<Option<Instant>>,
 }
 
 impl Drain {
-    pub fn new(outputs: [Option<Arc<Progress>>; 2], changed: Arc<Notify>, client: Client) -> Self {
-        Self { outputs, changed, client, killed_at: Cell::default() }
+    pub fn new(
+        outputs: [Option<Arc<Progress>>; 2],
+        changed: Arc<Notify>,
+        client: Client,
+        when_slow: WhenSlow,
+    ) -> Self {
+        Self { outputs, changed, client, when_slow, killed_at: Cell::default() }
     }
 
     pub fn note_killed(&self) {
@@ -92,7 +99,11 @@ impl Drain {
             (output.has_reached(Stage::Written) && is_unread && may_be_read).then_some(())?;
         }
         let has_been_read = fifo.is_some_and(|fifo| fifo.has_been_read());
+        let is_catching_up = self.when_slow == WhenSlow::Spool && has_been_read;
         Some(match waits_for {
+            // dockerd waits 10 s for an exit after its SIGKILL.
+            WaitsFor::Read if is_catching_up && self.is_killed() => Limit::millis(1000, 8000),
+            WaitsFor::Read if is_catching_up => Limit::millis(5000, u64::MAX),
             WaitsFor::Read if self.is_killed() => Limit::millis(250, 1000),
             WaitsFor::Read if stops_reading => Limit::millis(5000, u64::MAX),
             WaitsFor::Read if has_been_read => Limit::millis(500, u64::MAX),

@@ -1,12 +1,13 @@
 //! Delivering a stream to a FIFO, in order and exactly once, whether or not it has a reader.
 //!
 //! A slow reader blocks the application. Without a reader, output fills the FIFO and then the
-//! spool. After that it blocks or is dropped, as `logs.when_full` says.
+//! spool. After that it blocks or is dropped, as `logs.when_full` says. Under
+//! `berth.log-slow=spool`, a slow reader counts as none.
 
 use std::io;
 use std::sync::Arc;
 
-use berth_config::settings::WhenFull;
+use berth_config::settings::{WhenFull, WhenSlow};
 
 use super::dropped::{DroppedBytes, when_full_effect};
 use super::fifo::Fifo;
@@ -16,6 +17,7 @@ use super::warn_once::{RETRY_INTERVAL, WarnOnce};
 pub struct FifoSink {
     pub fifo: Arc<Fifo>,
     when_full: WhenFull,
+    when_slow: WhenSlow,
     /// The next bytes for the FIFO. After them come the spool, and then the marker for dropped
     /// bytes.
     head: Vec<u8>,
@@ -28,16 +30,28 @@ pub struct FifoSink {
 }
 
 impl FifoSink {
-    pub fn new(fifo: Arc<Fifo>, spool: Option<Spool>, when_full: WhenFull, name: String) -> Self {
+    pub fn new(
+        fifo: Arc<Fifo>,
+        spool: Option<Spool>,
+        when_full: WhenFull,
+        when_slow: WhenSlow,
+        name: String,
+    ) -> Self {
         Self {
             fifo,
             when_full,
+            when_slow,
             head: Vec::new(),
             spool,
             dropped: DroppedBytes::new(name),
             credit: 0,
             warning: WarnOnce::default(),
         }
+    }
+
+    /// Whether the application has to wait while the FIFO is full.
+    pub fn waits_for_reader(&self) -> bool {
+        self.when_slow == WhenSlow::Block && self.fifo.has_reader()
     }
 
     /// Whether older output or a marker must be written before any new output.
@@ -104,19 +118,21 @@ impl FifoSink {
                 continue;
             }
             let is_reader_absent = !self.fifo.has_reader();
+            let may_spool = is_reader_absent || self.when_slow == WhenSlow::Spool;
             let room =
                 self.spool.as_ref().filter(|_| !self.dropped.is_pending()).map_or(0, Spool::room);
-            let most = if is_reader_absent {
-                output.len()
-            } else {
-                self.credit.min(room).min(output.len())
-            };
-            let spooled = self.spool(&output[..most]);
+            let most =
+                if may_spool { output.len() } else { self.credit.min(room).min(output.len()) };
+            // Behind a reader that stays slow, each chunk that it reads would otherwise end one gap.
+            let is_in_gap = !is_reader_absent
+                && self.dropped.is_pending()
+                && self.spool.as_ref().is_some_and(|it| (it.room() as u64) < it.len());
+            let spooled = self.spool(&output[..if is_in_gap { 0 } else { most }]);
             match spooled {
                 Some(count @ 1..) => {
                     (*output, self.credit) = (&output[count..], self.credit.saturating_sub(count));
                 }
-                _ if is_reader_absent && self.when_full == WhenFull::Drop => {
+                _ if may_spool && self.when_full == WhenFull::Drop => {
                     self.dropped.add(std::mem::take(output).len());
                 }
                 Some(0) => self.fifo.wait_writable(!is_reader_absent).await?,

@@ -164,7 +164,7 @@ impl Output {
                 }
                 match fifo_sink.fifo.write_with(|fifo| self.source.splice_to(fifo))? {
                     Some(count) => return Ok(ReadOutcome::Bytes(count)),
-                    None if fifo_sink.fifo.has_reader() => {
+                    None if fifo_sink.waits_for_reader() => {
                         fifo_sink.fifo.wait_writable(true).await?
                     }
                     None => break,

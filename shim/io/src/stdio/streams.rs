@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use berth_config::settings::{LogTo, Logs, WhenFull};
+use berth_config::settings::{LogTo, Logs, WhenFull, WhenSlow};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
@@ -79,6 +79,7 @@ impl OpenedStreams {
         }
         let logs = log_config.map(|log_config| &log_config.logs);
         let when_full = logs.map_or(WhenFull::Block, |logs| logs.when_full);
+        let when_slow = logs.map_or(WhenSlow::Block, |logs| logs.when_slow);
         let to = logs.map_or(LogTo::Engine, |logs| logs.to);
         let spools = logs.map_or([None, None], |logs| Spool::pair(logs).map(Some));
 
@@ -102,7 +103,8 @@ impl OpenedStreams {
                 // a stream as the end of the process.
                 destination if to == LogTo::File => unused = destination,
                 Some(OpenedDestination::Fifo(fifo)) => {
-                    fifo_sink = Some(FifoSink::new(fifo, spool, when_full, label.clone()))
+                    fifo_sink =
+                        Some(FifoSink::new(fifo, spool, when_full, when_slow, label.clone()))
                 }
                 Some(OpenedDestination::File { file, name }) => {
                     file_sinks.push(FileSink::new(FileTarget::Plain(file), name, when_full))
@@ -141,7 +143,7 @@ impl OpenedStreams {
             terminal,
             slave: RefCell::new(slave),
             exited,
-            drain: Drain::new(outputs, changed, client),
+            drain: Drain::new(outputs, changed, client, when_slow),
             logger: RefCell::new(logger),
             own_files: logs.filter(|_| to != LogTo::Engine).cloned().map(Box::new),
         })

@@ -160,7 +160,13 @@ impl<'a> Rootfs<'a> {
         }
         if matches!(kind, "cgroup" | "cgroup2") {
             let namespaced = self.namespaces.has(LinuxNamespaceType::Cgroup);
-            return cgroupfs::mount(&self.root, &self.container.cgroup, namespaced, spec, options);
+            return cgroupfs::mount(
+                &self.root,
+                &self.container.cgroup_of_init(),
+                namespaced,
+                spec,
+                options,
+            );
         }
         let mut options = options.clone();
         // Mount points and device nodes have yet to be created in these.
