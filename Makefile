@@ -13,7 +13,7 @@ ENGINES := $(or $(BERTH_ENGINES),target/engines)
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core soak soak-delegate soak-guest bench lint package install dist image
+.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core test-guest-newest soak soak-delegate soak-guest bench lint package install dist image
 
 build:
 	@integration/setup.sh build
@@ -52,10 +52,16 @@ test-guest:
 GUEST_CORE := an_exec_follows_init io_huge_page limits_reach an_oom_kill_is_announced \
 	a_device_that neighbours_leave init_and_exec_share
 GUEST_SYSTEMD := generated::updates generated::everything a_snapshot_in_a_file
+GUEST_QUIET := after_several_owners pause_kill_and_statistics
 test-guest-core:
 	@integration/setup.sh guest
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE) whole_cores_fill partitions_hold' \
-		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_statistic a_killed_worker a_partition_is_dissolved a_resize_moves $(GUEST_SYSTEMD)'
+		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_statistic a_killed_worker a_partition_is_dissolved a_resize_moves $(GUEST_SYSTEMD) $(GUEST_QUIET)'
+
+# What changes the host's interrupts, on Debian's newest kernel.
+test-guest-newest:
+	@integration/setup.sh guest-newest
+	BERTH_GUEST_IMAGE=guest-newest integration/guest.sh 'BERTH_TEST_DRIVER=systemd quiet::'
 
 # Long runs of the property tests, the fuzzers and the fault injection tests, with a new seed unless
 # BERTH_SEED gives one.
@@ -81,6 +87,7 @@ soak-guest:
 
 bench:
 	@integration/setup.sh bench
+	$(CARGO) build --release --locked --quiet -p berth-integration --bin berth-probe
 	$(CARGO) run --release --locked --quiet -p berth-integration --bin berth-bench -- $(PARTS)
 
 lint:

@@ -5,7 +5,8 @@
 #
 # usage: fetch-engines.sh DIR NAME...
 #   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 compose
-#   runc-1.1 runc-1.4 crun youki podman nomad kubernetes cni promtool busybox guest cargo-deny
+#   runc-1.1 runc-1.4 crun youki podman nomad kubernetes cni promtool busybox redis guest guest-newest
+#   cargo-deny
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -102,21 +103,25 @@ crate() {
     mv "$dir/.$name" "$dir/$name"
 }
 
-# A disk with Debian trixie and systemd, and its kernel. It runs /payload/run from a second disk.
+# guest SUITE NAME: a disk with Debian and systemd, and its kernel. It runs /payload/run from a second disk.
 guest() {
-    local work keyring url
-    keyring=$(keyring_for trixie)
+    local suite=$1 name=$2 checks_age=true work keyring url
+    keyring=$(keyring_for "$suite")
     mkdir -p "$dir/apt"
     url=$(mirror)
     work=$(mktemp -d "$dir/.guest.XXXXXX")
-    unshare --mount mmdebstrap --quiet --variant=apt --keyring="$keyring" \
-        --include=systemd,systemd-sysv,dbus,udev,kmod,apparmor,iproute2,mawk,procps,criu,crun,strace,e2fsprogs,linux-image-cloud-amd64 \
-        trixie "$work/root" "deb $url trixie main"
+    # mmdebstrap does not read the host's configuration, and a mirror may be a snapshot.
+    eval "$(apt-config shell checks_age Acquire::Check-Valid-Until/b)"
+    unshare --mount mmdebstrap --quiet --variant=apt --keyring="$keyring" --aptopt="Acquire::Check-Valid-Until $checks_age" \
+        --include=systemd,systemd-sysv,dbus,udev,kmod,apparmor,iproute2,mawk,procps,criu,crun,strace,e2fsprogs,irqbalance,linux-image-cloud-amd64 \
+        "$suite" "$work/root" "deb $url $suite main"
+    # Tests start their own.
+    ln -sf /dev/null "$work/root/etc/systemd/system/irqbalance.service"
     mkdir "$work/root/payload" "$work/out"
     echo "/dev/vdb /payload ext4 ro 0 0" >"$work/root/etc/fstab"
     cp -L "$work/root/vmlinuz" "$work/root/initrd.img" "$work/out"
     mke2fs -q -t ext4 -d "$work/root" "$work/out/root.img" 2G >/dev/null
-    mv "$work/out" "$dir/guest"
+    mv "$work/out" "$dir/$name"
     rm -rf "$work"
 }
 
@@ -142,7 +147,9 @@ for program in "$@"; do
     promtool) unpack trixie "$program" promtool ;;
     cargo-deny) conda "$program" 'cargo-deny=0.19' ;;
     youki) crate "$program" youki@0.7.0 --features v1,v2,systemd,seccomp ;;
-    guest) guest ;;
+    redis) conda "$program" redis-server curl ;;
+    guest) guest trixie "$program" ;;
+    guest-newest) guest forky "$program" ;;
     *) die "unknown program $program" ;;
     esac
 done

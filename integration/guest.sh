@@ -1,16 +1,19 @@
 #!/usr/bin/env bash
 # Runs the end-to-end tests in an emulated machine with cgroup v2, systemd, AppArmor, SMT and two
-# NUMA nodes. It is for correctness only: its timings mean nothing.
+# NUMA nodes, each with a NIC that leads only to the other.
+# It is for correctness only: its timings mean nothing.
 #
 # usage: guest.sh RUN...
 # Each RUN is one run of the test program: variables, then its arguments, such as
 #   guest.sh 'placement limits' 'BERTH_TEST_DRIVER=systemd limits'
-# $BERTH_GUEST_KERNEL adds to the kernel's command line.
+# $BERTH_GUEST_KERNEL adds to the kernel's command line. $BERTH_GUEST_IMAGE is guest (Linux 6.12), or
+# guest-newest.
 set -euo pipefail
 shopt -s inherit_errexit
 
 cd "$(dirname "$0")/.."
 engines=$(realpath "${BERTH_ENGINES:-target/engines}")
+image=$engines/${BERTH_GUEST_IMAGE:-guest}
 work=$(mktemp -d "$engines/.run.XXXXXX")
 trap 'rm -rf "$work"' EXIT
 
@@ -33,7 +36,7 @@ strip -o "$payload/failpoints/containerd-shim-berth-v2" "${BERTH_FAILPOINT_SHIM:
 cp -r config/examples "$payload/examples"
 for program in "$engines"/*; do
     case ${program##*/} in
-    conda | guest | keys-* | kubernetes | cni | promtool | compose | cargo-deny | youki) ;;
+    conda | guest* | redis | keys-* | kubernetes | cni | promtool | compose | cargo-deny | youki) ;;
     # conda-forge builds it without the support that cgroup v2 and systemd need.
     crun) mkdir -p "$payload/engines/crun/bin" && ln -s /usr/bin/crun "$payload/engines/crun/bin" ;;
     *) cp -al "$program/." "$payload/engines/${program##*/}" ;;
@@ -72,10 +75,12 @@ boot() {
         -smp 8,sockets=2,cores=2,threads=2 \
         -object memory-backend-ram,id=m0,size=2G -numa node,memdev=m0,cpus=0-3 \
         -object memory-backend-ram,id=m1,size=2G -numa node,memdev=m1,cpus=4-7 \
-        -drive "file=$engines/guest/root.img,format=raw,if=virtio,snapshot=on" \
-        -drive "file=$work/payload.img,format=raw,if=virtio,readonly=on" \
-        -kernel "$engines/guest/vmlinuz" -initrd "$engines/guest/initrd.img" \
-        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests lsm=apparmor ${BERTH_GUEST_KERNEL:-} \
+        -drive "file=$image/root.img,format=raw,if=none,id=root,snapshot=on" -device virtio-blk-pci,bus=pci.0,drive=root \
+        -drive "file=$work/payload.img,format=raw,if=none,id=payload,readonly=on" -device virtio-blk-pci,bus=pci.0,drive=payload \
+        -device pxb,id=b0,bus=pci.0,numa_node=0,bus_nr=16 -netdev hubport,id=h0,hubid=0 -device virtio-net-pci,bus=b0,addr=1,netdev=h0,romfile= \
+        -device pxb,id=b1,bus=pci.0,numa_node=1,bus_nr=32 -netdev hubport,id=h1,hubid=0 -device virtio-net-pci,bus=b1,addr=1,netdev=h1,romfile= \
+        -kernel "$image/vmlinuz" -initrd "$image/initrd.img" \
+        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests net.ifnames=0 lsm=apparmor ${BERTH_GUEST_KERNEL:-} \
             systemd.run=/payload/run systemd.run_success_action=poweroff-force systemd.run_failure_action=poweroff-force" \
         -serial "file:$work/console" -serial stdio </dev/null | tee "$work/output"
 }

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prepares a Debian or Ubuntu host, and says what it installs.
 #
-# usage: setup.sh build | demo | test | soak | guest | bench | lint
+# usage: setup.sh build | demo | test | soak | guest | guest-newest | bench | lint
 set -euo pipefail
 
 here=$(dirname "$0")
@@ -55,15 +55,15 @@ soak)
     apt_install g++
     "$0" test
     ;;
-guest)
+guest | guest-newest)
     apt_install e2fsprogs mmdebstrap qemu-system-x86
-    for_sandboxes "${tested[@]}" guest
+    for_sandboxes "${tested[@]}" "$1"
     ;;
-bench) for_sandboxes runc-1.4 crun youki containerd-2.1 busybox ;;
+bench) for_sandboxes runc-1.4 crun youki containerd-2.1 busybox redis ;;
 lint)
     build
     apt_install g++ shellcheck
     "$here/fetch-engines.sh" "$engines" cargo-deny
     ;;
-*) die "usage: setup.sh build | demo | test | soak | guest | bench | lint" ;;
+*) die "usage: setup.sh build | demo | test | soak | guest | guest-newest | bench | lint" ;;
 esac

@@ -207,3 +207,27 @@ fn the_static_policys_cpu_is_adopted_and_empty_before_its_owner_starts() -> Resu
     await_eq(|| pause_and_shim_masks(cluster), ["0-1"; 2])?;
     delete_all(cluster)
 }
+
+#[test]
+fn berth_check_is_an_exec_probe_that_runs_off_the_reserved_cpu() -> Result<()> {
+    let cluster = &Kubernetes::start("none")?;
+    cluster.write("/run/config.d/engine.toml", "engine = 'native'")?;
+    let mut app = container("app", crate::check::SERVER);
+    app["resources"] = json!({"requests": {"cpu": "1"}});
+    let command = ["berth-check", "http://localhost/"];
+    app["readinessProbe"] =
+        json!({"exec": {"command": command}, "periodSeconds": 1, "failureThreshold": 1});
+    let annotations = json!({"berth.cores/app": "1", "berth.exec-cpus": "shared"});
+    cluster.create_pod(
+        "web",
+        annotations,
+        json!({"runtimeClassName": "berth", "containers": [app]}),
+    )?;
+    cluster.await_field("pod/web", READY, "True")?;
+    let of_exec = cluster
+        .kubectl("exec web -- sh -c", &[&format!("rm /tmp/www/index.html; {MASK}")])?
+        .ok()?;
+    assert_eq!([cluster.mask(pid(cluster, "web", "app")?)?, of_exec], ["1", "0"]);
+    cluster.await_field("pod/web", READY, "False")?;
+    delete_all(cluster)
+}

@@ -117,3 +117,20 @@ fn an_agent_restart_with_fifty_tasks_leaves_no_logger_and_no_more_descriptors() 
     assert_eq!(docker.processes().iter().filter(|it| is_logger(&it.command)).count(), 0);
     Ok(())
 }
+
+#[test]
+fn berth_check_runs_through_alloc_exec_off_the_tasks_core() -> Result<()> {
+    let docker = docker()?;
+    docker.write("/run/config.d/engine.toml", "engine = 'native'")?;
+    let nomad = Nomad::start(&docker)?;
+    let stanzas = "resources { cores = 1 }\nmeta { berth_exec_cpus = \"shared\" }";
+    let web =
+        nomad.run_job("web", &job("web", 1, &format!("{MASK}; exec httpd -f -h /etc"), stanzas))?;
+    let exec =
+        |words: &[&str]| nomad.run("alloc exec -i=false -t=false", &[&[&*web], words].concat());
+    let masks = [first_line(&nomad, &web)?, exec(&["sh", "-c", MASK])?.ok()?];
+    assert!(masks == ["0", "1"] || masks == ["1", "0"], "{masks:?}");
+    eventually(|| exec(&["berth-check", "http://localhost/passwd"])?.ok())?;
+    assert_eq!(exec(&["berth-check", "http://localhost/absent"])?.status, 1);
+    Ok(())
+}
