@@ -25,7 +25,7 @@ pub use grpc::{Code, Status, with_deadline};
 pub use image::{IMAGE, ROOTFS};
 pub use kubernetes::Kubernetes;
 pub use nomad::Nomad;
-pub use paths::{is_guest, read_example, require_guest, shim_binary, workspace_dir};
+pub use paths::{is_guest, program_dir, read_example, require_guest, shim_binary, workspace_dir};
 pub use podman::Podman;
 pub use sandbox::{CommandOutput, Daemon, ProcessInfo, ResourceUsage, Sandbox};
 pub use task::{Io, Process, Task};

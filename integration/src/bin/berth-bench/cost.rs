@@ -59,7 +59,7 @@ pub fn run() -> Result<String> {
         ("CPU per exec", &exec_cpu),
         ("Memory per container", &pss),
     ];
-    let chart = chart::draw(names, &drawn.map(|(name, samples)| (name, medians(samples))));
+    let chart = chart::of_ratios(names, &drawn.map(|(name, samples)| (name, medians(samples))));
     std::fs::write(docs_dir().join("benchmarks.svg"), chart)?;
     Ok(table.0)
 }

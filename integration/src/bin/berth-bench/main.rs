@@ -6,17 +6,22 @@
 mod allocator;
 mod burst;
 mod chart;
+mod check;
 mod cost;
+mod latency;
 mod measure;
 mod output;
 mod page;
+mod redis;
 mod scale;
 
 use anyhow::{Result, bail};
 
 type Part = (&'static str, fn() -> Result<String>);
 
-const PARTS: [Part; 8] = [
+const PARTS: [Part; 10] = [
+    ("latency", latency::run),
+    ("check", check::run),
     ("cost", cost::run),
     ("scale", scale::run),
     ("burst", burst::run),

@@ -2,12 +2,13 @@
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{BERTH, Io, RUNC, ResourceUsage, Task, TestEnv};
-use serde_json::Value;
+use berth_integration::{BERTH, Io, RUNC, ResourceUsage, Task, TestEnv, program_dir};
+use serde_json::{Value, json};
 
 /// The pause between operations. Without it, consecutive operations share one wait for an RCU grace
 /// period, which hides that cost.
@@ -40,7 +41,11 @@ impl Samples {
     }
 
     pub fn p99(&self) -> f64 {
-        self.0[(self.0.len() * 99).div_ceil(100) - 1]
+        self.per_mille(990)
+    }
+
+    pub fn per_mille(&self, rank: usize) -> f64 {
+        self.0[(self.0.len() * rank).div_ceil(1000) - 1]
     }
 }
 
@@ -102,8 +107,13 @@ impl Rig {
 
     /// The milliseconds from Exec to Delete of `true`.
     pub fn time_exec(&self, task: &Task<'_>) -> Result<f64> {
+        self.time_command(task, &["true"])
+    }
+
+    /// The same for any command that succeeds.
+    pub fn time_command(&self, task: &Task<'_>, command: &[&str]) -> Result<f64> {
         let mut process = self.spec["process"].clone();
-        process["args"] = ["true"].into();
+        process["args"] = command.into();
         let began = Instant::now();
         let exec = task.add_exec("probe", &process, streams())?;
         let status = exec.start().and_then(|_| exec.wait()).and_then(|_| exec.delete())?;
@@ -150,4 +160,18 @@ fn streams() -> Io {
 
 pub fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
+}
+
+/// Mounts the fetched Redis and curl, and the host's C library, into a spec. Returns their directory.
+pub fn mount_programs(spec: &mut Value) -> Result<String> {
+    let bin = program_dir("redis")?.canonicalize()?;
+    let mounts = spec["mounts"].as_array_mut().context("the spec has no mounts")?;
+    for dir in
+        bin.parent().into_iter().chain(["/lib", "/lib64"].map(Path::new)).filter(|dir| dir.exists())
+    {
+        mounts.push(
+            json!({"type": "bind", "source": dir, "destination": dir, "options": ["rbind", "ro"]}),
+        );
+    }
+    Ok(bin.display().to_string())
 }

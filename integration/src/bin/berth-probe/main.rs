@@ -6,6 +6,7 @@
 //! - `hold FD FILE` makes a file, and then holds the lock of the pipe FD until it is killed.
 //! - `observe PATH...` prints how it is confined, and what it finds at each path.
 //! - `observe-and-stay PATH...` then prints `done`, and waits to be killed.
+//! - `spin` keeps a CPU busy. Each second it prints the share of that second in which it did not run.
 //! - `hook FILE` appends the same, and the state that it is given, to a file.
 
 #![allow(unsafe_code, reason = "its purpose is raw system calls")]
@@ -17,6 +18,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use rustix::pipe::SpliceFlags;
 
@@ -45,9 +47,25 @@ fn main() -> io::Result<()> {
             let text = format!("{}state: {state}\n", observe("/rootfs", &[]));
             std::fs::File::options().append(true).open(file)?.write_all(text.as_bytes())?;
         }
+        [verb] if verb == "spin" => spin(),
         _ => try_calls(),
     }
     Ok(())
+}
+
+fn spin() -> ! {
+    /// Reading the clock takes a small part of this.
+    const GAP: Duration = Duration::from_micros(1);
+    loop {
+        let began = Instant::now();
+        let (mut last, mut lost) = (began, Duration::ZERO);
+        while last - began < Duration::from_secs(1) {
+            let now = Instant::now();
+            lost += Some(now - last).filter(|&gap| gap > GAP).unwrap_or_default();
+            last = now;
+        }
+        println!("{}", lost.div_duration_f64(last - began));
+    }
 }
 
 /// A splice keeps a pipe locked while it waits for a socket: an idle one, or for stdin a full one.
