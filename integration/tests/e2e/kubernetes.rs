@@ -194,7 +194,10 @@ fn the_static_policys_cpu_is_adopted_and_empty_before_its_owner_starts() -> Resu
     cluster.create_pod("owner", json!({}), spec)?;
     await_eq(|| logs(cluster, "owner", "app"), "1 1 0")?;
     assert_eq!(pause_and_shim_masks(cluster)?, ["0"; 3]);
-    assert_contains(&cluster.berth("cores 1")?.ok()?, "(owner/app), reserved: kubelet chose them");
+    assert_contains(
+        &cluster.berth("cores 1")?.ok()?,
+        "(default/owner/app), reserved: kubelet chose them",
+    );
 
     // A kubelet that has restarted sends every container its cpuset again.
     cluster.restart_kubelet()?;
