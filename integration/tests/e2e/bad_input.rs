@@ -127,7 +127,6 @@ fn bad_specs_at_every_stage_of_a_create() -> Result<()> {
 #[test]
 fn what_the_native_engine_lacks_is_refused_by_name_if_it_may_not_delegate() -> Result<()> {
     let env = env_without_spec_validation()?;
-    let map = json!([{"containerID": 0, "hostID": 1, "size": 1}]);
     let on_v1 = [
         ("linux.resources.unified", json!({"memory.high": "1"}), "unified on cgroup v1"),
         ("linux.resources.blockIO", json!({"leafWeight": 10}), "blockIO.leafWeight"),
@@ -141,7 +140,6 @@ fn what_the_native_engine_lacks_is_refused_by_name_if_it_may_not_delegate() -> R
         ("linux.seccomp.syscalls.0.action", json!("SCMP_ACT_NOTIFY"), "SCMP_ACT_NOTIFY"),
         ("linux.namespaces", json!([{"type": "pid"}]), "without a new mount namespace"),
         ("linux.namespaces.0.type", json!("next"), r#""next" of linux.namespaces.0.type"#),
-        ("mounts.1.uidMappings", map, "idmapped mounts"),
         ("mounts.1.options", json!(["tmpcopyup"]), "tmpcopyup"),
     ]
     .into_iter()

@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixListener;
 
 use anyhow::Result;
-use berth_integration::{BERTH, Code, IMAGE, Io, Options, Status, TestEnv};
+use berth_integration::{BERTH, Code, Io, Options, Status, TestEnv};
 use serde_json::{Value, json};
 
 use crate::{IDLE, MASK, assert_contains, push, reserving};
@@ -34,7 +34,7 @@ fn auto_delegates_what_the_native_engine_lacks_and_says_why() -> Result<()> {
     let env = auto(&["runc-1.4"])?;
     assert_eq!(env.run_spec(BERTH, &beyond_native(&env)?)?.ok()?, "1\nroot");
     env.await_log("runc: the native engine lacks the mount option tmpcopyup")?;
-    assert_eq!(features(&env)?["mountExtensions"]["idmap"]["enabled"], true);
+    assert_eq!(features(&env)?["netDevices"]["enabled"], true);
     assert_eq!(env.list("/run/berth/runtime/default"), [""; 0]);
     env.assert_clean()
 }
@@ -52,7 +52,8 @@ fn without_a_runtime_the_error_says_what_is_needed_and_nothing_more_is_advertise
     let info = env
         .run(&["sh", "-c", WITHOUT_SYSTEM_PATH, "sh", "env", "containerd-shim-berth-v2", "-info"])?
         .ok()?;
-    assert_contains(&info, r#""idmap":{"enabled":false}"#);
+    assert_contains(&info, r#""netDevices":{"enabled":false}"#);
+    assert_contains(&info, r#""idmap":{"enabled":true}"#);
     env.assert_clean()
 }
 
@@ -106,24 +107,6 @@ fn delegated_to(engine: &str) -> Result<()> {
     owner.remove()?;
     assert_eq!(env.mask(shared.pid)?, "0-1");
     shared.remove()?;
-    env.assert_clean()
-}
-
-#[test]
-fn idmapped_volumes_and_snapshots_show_the_containers_owners() -> Result<()> {
-    let env = auto(&["runc-1.4"])?;
-    env.sh("mkdir /run/volume; touch /run/volume/file")?;
-    let mut spec = env.spec("stat -c %u /tmp/mapped/file /tmp/plain/file")?;
-    crate::with_user_namespace(&mut spec);
-    push(&mut spec["mounts"], crate::bind("/run/volume", "/tmp/mapped", &["bind", "idmap"]));
-    push(&mut spec["mounts"], crate::bind("/run/volume", "/tmp/plain", &["bind"]));
-    assert_eq!(env.run_spec(BERTH, &spec)?.ok()?, "0\n65534");
-
-    env.import_image("default")?;
-    let run = format!(
-        "run --rm --runtime {BERTH} --remap-labels --uidmap 0:100000:65536 --gidmap 0:100000:65536 {IMAGE} c"
-    );
-    assert_eq!(env.ctr(&run, &["stat", "-c", "%u:%g", "/bin/busybox"])?.ok()?, "0:0");
     env.assert_clean()
 }
 

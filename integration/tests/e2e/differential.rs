@@ -3,10 +3,10 @@
 //! Whatever is left out of the comparison is listed in `docs/compatibility.md`.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Io, RUNC, TestEnv};
+use berth_integration::{BERTH, Io, RUNC, Status, TestEnv};
 use serde_json::{Value, json};
 
-use crate::{IDLE, bind, drop_namespace, push, with_user_namespace};
+use crate::{IDLE, assert_contains, bind, drop_namespace, push, with_user_namespace};
 
 /// Prints what a process can learn of its own confinement.
 pub const OBSERVE: &str = r#"exec 2>&1
@@ -18,6 +18,7 @@ for name in /dev/[a-z]*; do case $name in
     *) stat -c '%N %A %u %g %t:%T' $name ;;
 esac; done
 awk '{ printf $5 FS $6; for (i = 7; $i != "-"; i++) printf FS substr($i, 1, 6); print FS $(i + 1) }' /proc/self/mountinfo | sort
+for name in /tmp/ids/*; do [ -d $name ] && { stat -c '%n %u:%g' $name/file $name/sub/file; (: >$name/file); umount $name/sub; mount -o remount,bind,rw $name; }; done
 stat -c '%n %a' /tmp; head -c 1 /proc/timer_list | wc -c; ls /sys/firmware | wc -l
 cd /proc/sys; cat net/ipv4/ip_default_ttl net/ipv4/ip_unprivileged_port_start kernel/domainname /sys/class/net/lo/flags
 cd /sys/fs/cgroup; cat devices/devices.list 2>&- | sort; cat pids/pids.max pids.max 2>&-
@@ -157,4 +158,75 @@ fn mounts() -> Result<()> {
         })?;
     }
     env.assert_clean()
+}
+
+#[test]
+fn idmapped_mounts() -> Result<()> {
+    let env = TestEnv::native()?;
+    env.sh("mkdir -p /run/volume/sub /run/ro; mkdir -m 700 /run/private; mount -t tmpfs tmpfs /run/volume/sub
+        touch /run/volume/{,sub/}file; chown 7:8 /run/volume/sub/file; cp -a /run/volume /run/private
+        mount --rbind -o ro /run/volume /run/ro")?;
+    let mapped = |name: &str, source: &str, options: &[&str], host_id: Option<u32>| {
+        let mut mount = bind(source, &format!("/tmp/ids/{name}"), options);
+        let map = json!(host_id.map(|id| [json!({"containerID": 0, "hostID": id, "size": 1000})]));
+        (mount["uidMappings"], mount["gidMappings"]) = (map.clone(), map);
+        mount
+    };
+    let first = env.launch("first", &{
+        let mut spec = env.spec(IDLE)?;
+        with_user_namespace(&mut spec);
+        spec
+    })?;
+    for joins in [false, true] {
+        compare(&env, &format!("a user namespace, joined: {joins}"), |spec| {
+            with_user_namespace(spec);
+            if joins {
+                drop_namespace(spec, "user");
+                let path = format!("/proc/{}/ns/user", first.pid);
+                push(&mut spec["linux"]["namespaces"], json!({"type": "user", "path": path}));
+            }
+            // So that it can try to undo what the host's mounts have locked.
+            spec["linux"]["seccomp"] = Value::Null;
+            for set in ["bounding", "permitted", "effective"] {
+                push(&mut spec["process"]["capabilities"][set], "CAP_SYS_ADMIN".into());
+            }
+            let mut as_kubelet =
+                mapped("kubelet", "/run/volume", &["rbind", "rprivate", "rw"], None);
+            for key in ["uidMappings", "gidMappings"] {
+                as_kubelet[key] = spec["linux"][key].clone();
+            }
+            for mount in [
+                as_kubelet,
+                mapped("top", "/run/volume", &["rbind", "idmap"], None),
+                mapped("all", "/run/volume", &["rbind", "ridmap", "rro", "rslave"], None),
+                mapped("own", "/run/volume", &["rbind", "ridmap"], Some(100_005)),
+                mapped("locked", "/run/ro", &["rbind", "idmap"], None),
+                mapped("private", "/run/private/volume", &["bind", "idmap", "nosuid"], None),
+                mapped("file", "/run/volume/file", &["bind", "idmap"], None),
+            ] {
+                push(&mut spec["mounts"], mount);
+            }
+        })?;
+    }
+    let own = mapped("own", "/run/volume", &["rbind"], Some(5000));
+    compare(&env, "no user namespace", |spec| push(&mut spec["mounts"], own.clone()))?;
+    let mut spec = env.spec("stat -c %u /tmp/ids/own/file /tmp/ids/own/sub/file")?;
+    push(&mut spec["mounts"], own.clone());
+    assert_eq!(env.run_spec(BERTH, &spec)?.ok()?, "5000\n7");
+
+    let (mut no_groups, mut tmpfs) = (own.clone(), own);
+    no_groups["gidMappings"] = Value::Null;
+    (tmpfs["type"], tmpfs["options"]) = ("tmpfs".into(), json!([]));
+    for (mount, reason) in [
+        (no_groups, "needs both uidMappings and gidMappings"),
+        (mapped("none", "/run/volume", &["bind", "idmap"], None), "needs both"),
+        (tmpfs, "is not a bind mount"),
+        (mapped("sys", "/sys", &["bind"], Some(5000)), "which the filesystem may not support"),
+    ] {
+        let mut spec = env.spec(IDLE)?;
+        push(&mut spec["mounts"], mount);
+        assert_contains(&Status::of(env.create("c", &spec))?.message, reason);
+        assert!(env.create_with(RUNC, "c", &spec, Io::default()).is_err(), "{reason}");
+    }
+    first.remove().and(env.assert_clean())
 }

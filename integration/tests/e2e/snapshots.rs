@@ -1,9 +1,11 @@
 //! Root filesystems that are not a plain mount.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Io, Mount, Options, ROOTFS, RUNC, Status, TestEnv, require_guest};
+use berth_integration::{
+    BERTH, IMAGE, Io, Mount, Options, ROOTFS, RUNC, Status, TestEnv, require_guest,
+};
 
-use crate::assert_contains;
+use crate::{assert_contains, with_user_namespace};
 
 fn on(kind: &str, source: &str, options: &[&str]) -> Io {
     let options = options.iter().map(ToString::to_string).collect();
@@ -46,5 +48,36 @@ fn a_snapshot_in_a_file_gets_a_loop_device_for_as_long_as_it_is_mounted() -> Res
         assert_eq!(task.run()?.ok()?, expected);
         berth_integration::await_eq(|| env.sh("losetup -a"), "")?;
     }
+    env.assert_clean()
+}
+
+#[test]
+fn an_idmapped_snapshot_shows_the_containers_owners_even_if_its_layers_are_mounts() -> Result<()> {
+    const MAPS: [&str; 2] = ["uidmap=0:100000:1000", "gidmap=0:100000:1000"];
+    let env = TestEnv::new()?;
+    env.sh(&format!(
+        "mkdir -p /run/layers/{{1,2,upper,work}}; cd /run/layers; chown 100000:100000 upper
+        mount --bind {ROOTFS} 1; mount -t tmpfs tmpfs 2; touch 2/file; chown 7:8 2/file"
+    ))?;
+    let mut spec = env.spec("stat -c %u:%g /bin/busybox /file && echo text >/file")?;
+    with_user_namespace(&mut spec);
+    let dirs = [
+        "lowerdir=/run/layers/2:/run/layers/1",
+        "upperdir=/run/layers/upper",
+        "workdir=/run/layers/work",
+    ];
+    let overlay = on("overlay", "overlay", &[&dirs[..], &MAPS].concat());
+    assert_eq!(env.create_with(BERTH, "c", &spec, overlay)?.run()?.ok()?, "0:0\n7:8");
+    assert_eq!(env.sh("cd /run/layers; stat -c %u:%s 2/file upper/file")?, "7:0\n100007:5");
+
+    spec["process"]["args"][2] = "stat -c %u:%g /bin/busybox".into();
+    let bind = on("bind", ROOTFS, &[&["rbind"], &MAPS[..]].concat());
+    assert_eq!(env.create_with(BERTH, "c", &spec, bind)?.run()?.ok()?, "0:0");
+
+    env.import_image("default")?;
+    let run = format!(
+        "run --rm --runtime {BERTH} --remap-labels --uidmap 0:100000:65536 --gidmap 0:100000:65536 {IMAGE} c"
+    );
+    assert_eq!(env.ctr(&run, &["stat", "-c", "%u:%g", "/bin/busybox"])?.ok()?, "0:0");
     env.assert_clean()
 }

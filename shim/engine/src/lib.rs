@@ -13,6 +13,7 @@ mod delegate;
 mod error;
 mod exec_affinity;
 mod hooks;
+mod idmap;
 mod ids;
 mod interface;
 mod native;

@@ -16,7 +16,7 @@ use crate::spec::CheckedSpec;
 use crate::validate::{self, first_true};
 
 /// The keys under `linux` in the features document that are supported only by delegating.
-const DELEGATED_FEATURES: [&str; 4] = ["selinux", "intelRdt", "netDevices", "mountExtensions"];
+const DELEGATED_FEATURES: [&str; 3] = ["selinux", "intelRdt", "netDevices"];
 
 /// The engine that a container's record names.
 pub fn of(record: &Record) -> Box<dyn Engine> {

@@ -67,12 +67,18 @@ pub fn create(container: &Container, stdio: StdioFds) -> Result<CreatedProcess> 
     let (start_socket, master_receiver) =
         worker_fds.context("the start socket was closed in the worker")?;
     loop {
-        match SyncMessage::receive(&start_socket)? {
+        let (message, fds) = SyncMessage::receive_with_fds(&start_socket)?;
+        match message {
             SyncMessage::OpenMountSource(index) => {
                 let opened = rootfs::open_mount_source(container, pid, index);
                 let fds = Vec::from_iter(opened.iter().map(AsFd::as_fd));
                 start_socket
                     .send(&opened.as_ref().err().map(|errno| errno.raw_os_error()), &fds)?;
+            }
+            SyncMessage::IdmapMount(index) => {
+                let mount = fds.first().context("init sent no descriptor")?;
+                rootfs::idmap_mount(container, linux, pid, index, mount.as_fd())?;
+                start_socket.sync()?;
             }
             SyncMessage::HostSetup => {
                 Stage::Prestart.run(container, Some(pid))?;
@@ -136,7 +142,7 @@ fn init_main(
             .and_then(|mut links| links.set_up(LOOPBACK_INDEX))
             .context("bring up the loopback interface")?;
     }
-    rootfs.mount_all(|index| SyncMessage::request_mount_source(channel, index))?;
+    rootfs.mount_all(channel)?;
 
     if [Stage::Prestart, Stage::CreateRuntime]
         .iter()

@@ -23,8 +23,6 @@ pub fn unsupported_feature(spec: &Spec) -> Option<&'static str> {
     let has_option = |name: &str| {
         mounts().flat_map(|mount| mount.options()).flatten().any(|option| option == name)
     };
-    let is_idmapped =
-        mounts().any(|mount| mount.uid_mappings().is_some() || mount.gid_mappings().is_some());
     let has_new_mount_namespace = linux.namespaces().iter().flatten().any(|namespace| {
         namespace.typ() == LinuxNamespaceType::Mount && namespaces::path(namespace).is_none()
     });
@@ -35,7 +33,6 @@ pub fn unsupported_feature(spec: &Spec) -> Option<&'static str> {
         ("a kernel before 5.12", kernel_is_too_old()),
         ("support for a containerd that runs in a user namespace", is_in_user_namespace()),
         ("a container without a new mount namespace", !has_new_mount_namespace),
-        ("idmapped mounts", is_idmapped || has_option("idmap") || has_option("ridmap")),
         ("the mount option tmpcopyup", has_option("tmpcopyup")),
         ("the mount option remount", has_option("remount")),
         ("process.selinuxLabel", is_set(process.selinux_label())),
@@ -74,7 +71,12 @@ pub fn validate(spec: &Spec) -> Result<()> {
     namespaces::validate(spec, linux)?;
     rootfs::root_propagation(linux)?;
     for mount in spec.mounts().iter().flatten() {
-        if let Some(ignored) = MountOptions::parse(mount)?.ignored_options(mount) {
+        let options = MountOptions::parse(mount)?;
+        if options.idmap.is_some() {
+            rootfs::own_mappings(mount, linux)
+                .with_context(|| format!("mount {:?}", mount.destination()))?;
+        }
+        if let Some(ignored) = options.ignored_options(mount) {
             log::warn!("mount {:?}: ignoring {ignored}", mount.destination());
         }
     }
@@ -122,7 +124,7 @@ pub fn features() -> Value {
             "apparmor": {"enabled": true},
             "selinux": {"enabled": false},
             "intelRdt": {"enabled": false},
-            "mountExtensions": {"idmap": {"enabled": false}},
+            "mountExtensions": {"idmap": {"enabled": true}},
             "netDevices": {"enabled": false},
         },
     })

@@ -3,22 +3,18 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{Read, Seek};
-use std::os::fd::OwnedFd;
 use std::path::{Component, Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use berth_sys::files;
-use rustix::fs::CWD;
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, MoveMountFlags, UnmountFlags, mount_remount, move_mount};
+use rustix::mount::{MountFlags, UnmountFlags, mount_remount};
 use serde::{Deserialize, Serialize};
 
-use super::idmap::IdMap;
+use super::idmapped::{self, IdmappedLayers};
 use crate::error::Error;
-
-/// The directory beside `rootfs` on which idmapped layers are mounted while the overlay is created.
-const IDMAPPED_LAYERS_DIR: &str = "berth.layers";
+use crate::idmap::IdMap;
 
 /// The flags that snapshotters use, each with the option that sets it and the one that clears it.
 /// See containerd's `parseMountOptions`.
@@ -91,28 +87,23 @@ fn mount_one(mount: &Mount, rootfs: &Path) -> Result<()> {
     }
     // mount(2) truncates the options at one page, which about fifty layers fill.
     let fits_in_page = |data: &[String]| data.join(",").len() < rustix::param::page_size();
-    let is_overlay = mount.kind == "overlay";
-    let mut mapped_layers = None;
-    if is_overlay
-        && (!fits_in_page(&data) || idmap.is_set())
-        && let Some(dir) = data.iter_mut().find_map(compact_lowerdir)
-    {
-        // overlayfs clones the mounts of its layers, so this one is needed only during mount(2).
-        // See containerd's `prepareIDMappedOverlay`.
-        if idmap.is_set() {
-            mapped_layers = Some(TemporaryMount::new(
-                &idmap.idmapped_mount(&dir)?,
-                rootfs.with_file_name(IDMAPPED_LAYERS_DIR),
-            )?);
+    let is_idmapped = idmap != IdMap::default();
+    ensure!(!is_idmapped || idmap.is_complete(), "it needs both uidmap and gidmap, or neither");
+    let mut namespace = is_idmapped.then(|| idmap.user_namespace()).transpose()?;
+    let is_too_long = !fits_in_page(&data);
+    let lowerdir =
+        data.iter_mut().find(|it| mount.kind == "overlay" && it.starts_with("lowerdir="));
+    let mut layers = None;
+    if let Some(lowerdir) = lowerdir {
+        let dir = match namespace.take() {
+            Some(namespace) => {
+                Some(layers.insert(IdmappedLayers::new(lowerdir, &namespace, rootfs)?).dir().into())
+            }
+            None => is_too_long.then(|| compact_lowerdir(lowerdir)).flatten(),
+        };
+        if let Some(dir) = dir {
+            std::env::set_current_dir(&dir).with_context(|| format!("enter {dir:?}"))?;
         }
-        let dir = mapped_layers.as_ref().map_or(&dir, |layers| &layers.0);
-        std::env::set_current_dir(dir).with_context(|| format!("enter {dir:?}"))?;
-    }
-    if idmap.is_set() && mapped_layers.is_none() {
-        ensure!(
-            flags.contains(MountFlags::BIND),
-            "only overlay and bind snapshots can be idmapped"
-        );
     }
     ensure!(
         fits_in_page(&data),
@@ -126,13 +117,8 @@ fn mount_one(mount: &Mount, rootfs: &Path) -> Result<()> {
     });
     let device = device.transpose().context("attach it to a loop device")?;
     let source = device.as_ref().map_or(&mount.source, |(_, path)| path).as_str();
-    let (kind, data) = (mount.kind.as_str(), data.join(","));
-    if idmap.is_set() && !is_overlay {
-        attach(&idmap.idmapped_mount(Path::new(source))?, &target)?;
-    } else {
-        let data = CString::new(data).map_err(|_| Errno::INVAL)?;
-        rustix::mount::mount(source, &target, kind, flags, data.as_c_str())?;
-    }
+    let data = CString::new(data.join(",")).map_err(|_| Errno::INVAL)?;
+    rustix::mount::mount(source, &target, mount.kind.as_str(), flags, data.as_c_str())?;
     if flags.contains(MountFlags::BIND) && !(flags - MountFlags::BIND - MountFlags::REC).is_empty()
     {
         // mount(2) ignores the other flags when it creates a bind mount.
@@ -145,7 +131,8 @@ fn mount_one(mount: &Mount, rootfs: &Path) -> Result<()> {
             remount(flags | current & lockable)?;
         }
     }
-    Ok(())
+    // Any other filesystem gets an idmapped mount on top, as in containerd's `IDMapMount`.
+    namespace.map_or(Ok(()), |namespace| idmapped::bind(&target, &target, &namespace, 0))
 }
 
 /// Runs `mount.fuse` or `mount.fuse3` with the arguments that containerd's `mountWithHelper` gives
@@ -197,30 +184,9 @@ fn compact_lowerdir(option: &mut String) -> Option<PathBuf> {
     Some(common)
 }
 
-/// A mount that is unmounted on drop.
-struct TemporaryMount(PathBuf);
-
-impl TemporaryMount {
-    fn new(mount: &OwnedFd, dir: PathBuf) -> Result<Self> {
-        files::private_dir(&dir)?;
-        attach(mount, &dir)?;
-        Ok(Self(dir))
-    }
-}
-
-impl Drop for TemporaryMount {
-    fn drop(&mut self) {
-        let _ = unmount_all(&self.0);
-    }
-}
-
-fn attach(mount: &OwnedFd, target: &Path) -> Result<()> {
-    Ok(move_mount(mount, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
-}
-
 /// Undoes [`mount`], however far it got.
 pub fn unmount(rootfs: &Path) -> Result<(), Error> {
-    Ok(unmount_all(&rootfs.with_file_name(IDMAPPED_LAYERS_DIR)).and(unmount_all(rootfs))?)
+    Ok(unmount_all(&rootfs.with_file_name(idmapped::LAYERS_DIR)).and(unmount_all(rootfs))?)
 }
 
 /// Unmounts everything stacked at `rootfs`, with all that is mounted below.

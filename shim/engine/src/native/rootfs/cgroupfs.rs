@@ -28,7 +28,13 @@ pub fn mount(
     let unified = cgroup.layout().hierarchies().iter().find(|hierarchy| hierarchy.is_unified());
     let bind = |dir: Option<&Path>| {
         let source = mount::open_source(dir.context("the host has no cgroup2")?)?;
-        mount::bind(root, &source, destination, &as_new_mount(options.flags, &options.propagation))
+        mount::bind(
+            root,
+            &source,
+            destination,
+            &as_new_mount(options.flags, &options.propagation),
+            |_| Ok(()),
+        )
     };
     if !has_cgroupns && unified.is_some() {
         // A new mount from the host's cgroup namespace would show the same tree, but would also
@@ -68,7 +74,7 @@ fn mount_v1(
     {
         let name = hierarchy.controllers.trim_start_matches("name=");
         let source = mount::open_source(&cgroup.dir_in(hierarchy))?;
-        mount::bind(root, &source, &destination.join(name), &options)?;
+        mount::bind(root, &source, &destination.join(name), &options, |_| Ok(()))?;
         for controller in name.split(',').filter(|controller| *controller != name) {
             rustix::fs::symlinkat(name, &tmpfs, controller)?;
         }

@@ -11,8 +11,10 @@ mod options;
 mod restricted_paths;
 mod root;
 mod setup;
+mod sources;
 
 pub use self::dev::is_null_device;
 pub use self::mount::new_filesystem;
 pub use self::options::{MountOptions, root_propagation};
-pub use self::setup::{Rootfs, open_mount_source};
+pub use self::setup::Rootfs;
+pub use self::sources::{Worker, idmap_mount, open_mount_source, own_mappings};

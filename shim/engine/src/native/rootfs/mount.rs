@@ -62,12 +62,13 @@ fn open_with(open: impl Fn(OFlags) -> Result<OwnedFd, Errno>) -> Result<OwnedFd,
     }
 }
 
-/// Bind-mounts `source` at `destination`.
+/// Bind-mounts `source` at `destination`. `prepare` is called with the mount while that is detached.
 pub fn bind(
     root: &Root,
     source: &OwnedFd,
     destination: &Path,
     options: &MountOptions,
+    prepare: impl FnOnce(BorrowedFd<'_>) -> Result<()>,
 ) -> Result<()> {
     let kind = if is_directory(source)? { InodeKind::Directory } else { InodeKind::File };
     let is_proc = || fstatfs(source).is_ok_and(|fs| fs.f_type == PROC_SUPER_MAGIC);
@@ -78,6 +79,7 @@ pub fn bind(
         return Err(Errno::NOTDIR.into());
     }
     let mount = clone_tree(source.as_fd(), options.flags & MS_REC != 0)?;
+    prepare(mount.as_fd())?;
     // As in runc's `mountToRootfs`, giving any flag resets those that are not given.
     if options.flags & !(MS_BIND | MS_REC) != 0 || options.cleared != 0 {
         remount(mount.as_fd(), options.flags, options.cleared).context("set the mount's flags")?;

@@ -51,6 +51,15 @@ const PROPAGATIONS: [(&str, Propagation); 4] = [
     ("unbindable", Propagation::UNBINDABLE),
 ];
 
+/// Which mounts of a bind mount are idmapped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Idmap {
+    /// `idmap`, or mappings without an option: only the top one, even with `rbind`.
+    Top,
+    /// `ridmap`.
+    Recursive,
+}
+
 /// The parsed options of one mount.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct MountOptions {
@@ -59,6 +68,7 @@ pub struct MountOptions {
     pub cleared: Flags,
     pub recursive_attributes: MountAttr,
     pub propagation: Vec<Propagation>,
+    pub idmap: Option<Idmap>,
     /// For the filesystem: `key=value` or a flag.
     pub data: Vec<String>,
 }
@@ -66,7 +76,9 @@ pub struct MountOptions {
 impl MountOptions {
     pub fn parse(mount: &Mount) -> Result<Self> {
         let flags = if mount.typ().as_deref() == Some("bind") { MS_BIND } else { 0 };
-        let mut options = Self { flags, ..Self::default() };
+        let has_mappings = mount.uid_mappings().is_some() || mount.gid_mappings().is_some();
+        let idmap = has_mappings.then_some(Idmap::Top);
+        let mut options = Self { flags, idmap, ..Self::default() };
         let names = mount.options().iter().flatten().map(String::as_str);
         names.filter(|name| !["", "defaults"].contains(name)).for_each(|name| options.add(name));
         let destination = mount.destination();
@@ -77,6 +89,9 @@ impl MountOptions {
             // runc would bind-mount the bundle itself (`createLibcontainerMount`).
             _ if options.is_bind() && mount.source().is_none() => {
                 bail!("bind mount {destination:?} has no source")
+            }
+            _ if !options.is_bind() && options.idmap.is_some() => {
+                bail!("mount {destination:?} cannot be idmapped, since it is not a bind mount")
             }
             _ => Ok(options),
         }
@@ -101,6 +116,10 @@ impl MountOptions {
             }
         } else if let Some(flags) = propagation(option) {
             self.propagation.push(flags);
+        } else if option == "idmap" {
+            self.idmap = Some(Idmap::Top);
+        } else if option == "ridmap" {
+            self.idmap = Some(Idmap::Recursive);
         } else {
             self.data.push(option.to_owned());
         }
@@ -112,7 +131,8 @@ impl MountOptions {
         let propagations = PROPAGATIONS.map(|(name, _)| name);
         let recursive = recursive.chain(propagations).map(|name| format!("r{name}"));
         let plain = all_flags().flat_map(|(on, off, _)| [on, off]).filter(|name| !name.is_empty());
-        plain.chain(propagations).chain(["defaults"]).map(str::to_owned).chain(recursive)
+        let others = ["defaults", "idmap", "ridmap"];
+        plain.chain(propagations).chain(others).map(str::to_owned).chain(recursive)
     }
 
     /// The options of `mount` that have no effect on it.

@@ -1,7 +1,7 @@
 //! The steps from the bundle's root filesystem to the container's finished mount namespace.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use oci_spec::runtime::{Linux, LinuxNamespaceType, Mount};
@@ -11,6 +11,7 @@ use rustix::mount::{MountPropagationFlags as Propagation, UnmountFlags, mount_ch
 
 use super::options::{Flags, MountOptions, root_propagation};
 use super::root::{InodeKind, Root};
+use super::sources::{Worker, describe, mounts, source};
 use super::{cgroupfs, dev, mount, restricted_paths};
 use crate::container::Container;
 use crate::native::namespaces::Namespaces;
@@ -54,17 +55,13 @@ impl<'a> Rootfs<'a> {
         })
     }
 
-    /// Mounts what the spec lists, then fills `/dev`. `open_on_host` opens the source of the mount
-    /// with a given index, if the root of a user namespace is denied access to it.
-    pub fn mount_all(&mut self, open_on_host: impl Fn(usize) -> Result<OwnedFd>) -> Result<()> {
+    /// Mounts what the spec lists, then fills `/dev`.
+    pub fn mount_all(&mut self, worker: &impl Worker) -> Result<()> {
         let mut binds_dev = false;
         for (index, mount) in mounts(self.container).iter().enumerate() {
             let options = MountOptions::parse(mount)?;
             binds_dev |= options.is_bind() && is_dev(mount);
-            self.mount(mount, &options, || open_on_host(index)).with_context(|| {
-                let source = mount.source().as_deref().unwrap_or(Path::new(""));
-                format!("mount {source:?} on {:?}", mount.destination())
-            })?;
+            self.mount(index, mount, &options, worker).with_context(|| describe(mount))?;
         }
         // mknod(2) would apply the umask to the devices' modes.
         let mask = rustix::process::umask(Mode::empty());
@@ -145,18 +142,21 @@ impl<'a> Rootfs<'a> {
 
     fn mount(
         &mut self,
+        index: usize,
         spec: &'a Mount,
         options: &MountOptions,
-        open_on_host: impl FnOnce() -> Result<OwnedFd>,
+        worker: &impl Worker,
     ) -> Result<()> {
         let kind = spec.typ().as_deref().unwrap_or_default();
         let destination = spec.destination();
         if options.is_bind() {
             let source = match mount::open_source(&source(self.container, spec)) {
-                Err(Errno::ACCESS) => open_on_host()?,
+                Err(Errno::ACCESS) => worker.open_source(index)?,
                 opened => opened?,
             };
-            return mount::bind(&self.root, &source, destination, options);
+            return mount::bind(&self.root, &source, destination, options, |mount| {
+                options.idmap.map_or(Ok(()), |_| worker.idmap(index, mount))
+            });
         }
         if matches!(kind, "cgroup" | "cgroup2") {
             let namespaced = self.namespaces.has(LinuxNamespaceType::Cgroup);
@@ -177,24 +177,6 @@ impl<'a> Rootfs<'a> {
         let source = spec.source().as_deref().and_then(Path::to_str).unwrap_or_default();
         mount::mount_filesystem(&self.root, kind, source, destination, &options)
     }
-}
-
-/// Runs on the host. Opens the source of the spec's mount `index` in the mount namespace of init,
-/// which is process `pid`. See runc's `goCreateMountSources`.
-pub fn open_mount_source(container: &Container, pid: u32, index: usize) -> Result<OwnedFd, Errno> {
-    mount::open_source_in_namespace_of(
-        pid,
-        &source(container, mounts(container).get(index).ok_or(Errno::INVAL)?),
-    )
-}
-
-fn mounts(container: &Container) -> &[Mount] {
-    container.spec.mounts().as_deref().unwrap_or_default()
-}
-
-/// The source of a bind mount, which may be relative to the bundle.
-fn source(container: &Container, mount: &Mount) -> PathBuf {
-    container.bundle.dir().join(mount.source().as_deref().unwrap_or(Path::new("")))
 }
 
 fn is_dev(mount: &Mount) -> bool {
