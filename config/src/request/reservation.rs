@@ -17,6 +17,11 @@ pub enum Reservation {
 }
 
 impl Reservation {
+    /// A request for `count` CPUs, unless that is 0.
+    pub fn of(count: usize) -> Option<Self> {
+        NonZeroU32::new(count.try_into().unwrap_or(u32::MAX)).map(Self::Count)
+    }
+
     /// The number of CPUs requested.
     pub fn count(&self) -> usize {
         match self {

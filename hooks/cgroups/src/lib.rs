@@ -22,6 +22,7 @@ mod systemd;
 mod tree;
 
 pub use cgroup::{Cgroup, Driver};
+pub use cpuset::ManagersCpus;
 pub use devices::DevicePolicy;
 pub use error::Error;
 pub use layout::{Hierarchy, Layout, Version};

@@ -2,7 +2,7 @@
 
 use berth_cgroups::{Cgroup, ScopeStart, Version};
 use berth_config::CpuSet;
-use berth_config::request::CoresFull;
+use berth_config::request::{CoresFull, Scope};
 use berth_config::settings::Settings;
 use berth_sys::describe;
 
@@ -13,8 +13,8 @@ use crate::error::Error;
 use crate::events::record_refusal;
 use crate::ledger::Ledger;
 use crate::plan::{ContainerRef, Plan};
-use crate::pool;
 use crate::spec::RawSpec;
+use crate::{pod, pool};
 
 impl Ledger<'_> {
     /// The claim that a container in `cgroup` would get now, with the caller as its creator.
@@ -107,6 +107,9 @@ impl Ledger<'_> {
                 self.reconcile_cpuset(claim).map(|()| own)?
             }
         };
+        if let (Scope::InPod(name), true) = (spec.scope(), claim.is_reserved()) {
+            pod::mark_reserved(cgroup, name);
+        }
         plan.inject(spec, claim, &cpus).map(|()| cpus)
     }
 }

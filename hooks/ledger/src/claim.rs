@@ -12,6 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 use crate::hold_name::{HoldName, HoldTerms};
+use crate::pod;
 use crate::process_id::ProcessId;
 use crate::title::title;
 
@@ -93,6 +94,12 @@ pub struct Terms {
     /// Whether it is in a pod. kubelet sends a pod's containers its whole shared pool in updates.
     #[serde(skip_serializing_if = "is_default")]
     pub in_pod: bool,
+    /// The file of the device plugin's grant for which it has its CPUs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub grant: Option<PathBuf>,
+    /// Set if Nomad writes its cpuset too. The value is the cpuset of its spec, or empty.
+    #[serde(skip_serializing_if = "is_default")]
+    pub managed: Option<CpuSet>,
     /// Set until a runtime has created the container.
     #[serde(skip_serializing_if = "is_default")]
     pub lease: Option<Lease>,
@@ -189,6 +196,17 @@ impl Claim {
     /// Whether one kubelet, or one Nomad client, has chosen the CPUs of both.
     pub fn has_same_allocator(&self, other: &Self) -> bool {
         other.is_adopted_from(&self.namespace, self.terms.in_pod) && self.terms.adopted.is_some()
+    }
+
+    /// Whether both are containers of one pod.
+    pub fn has_same_pod(&self, other: &Self) -> bool {
+        other.terms.in_pod && self.is_beside_in_pod(&other.cgroup)
+    }
+
+    /// Whether it is of a container in the pod that has `cgroup`.
+    pub(crate) fn is_beside_in_pod(&self, cgroup: &CgroupPath) -> bool {
+        let pod = cgroup.parent().filter(pod::is_one_pods);
+        self.terms.in_pod && pod.is_some() && self.cgroup.parent() == pod
     }
 
     pub(crate) fn is_adopted_from(&self, namespace: &str, in_pod: bool) -> bool {

@@ -11,12 +11,12 @@ use berth_placement::{
 
 use crate::claim::{Claim, Execs, Terms};
 use crate::claims::Claims;
-use crate::demand::Demand;
+use crate::demand::{Demand, is_same_set_in_pod};
 use crate::error::Error;
 use crate::holds::Hold;
 use crate::plan::{ContainerRef, Plan};
 use crate::process_id::ProcessId;
-use crate::{pool, waiters};
+use crate::{grants, pool, waiters};
 
 /// The claim that a container would get now, with the caller as its creator. Changes nothing.
 /// `current` is the claim that it has, if it is being resized.
@@ -28,6 +28,8 @@ pub fn decide(
     cgroup: &Cgroup,
     current: Option<&Claim>,
 ) -> Result<Claim, Error> {
+    let adopting = plan.adopting_pods_set(&claims.reserved).filter(|_| current.is_none());
+    let plan = adopting.as_ref().unwrap_or(plan);
     let demand = Demand::new(claims, plan, cgroup, current)?;
     let reserve = || {
         if plan.isolation >= Isolation::Host {
@@ -54,10 +56,10 @@ pub fn decide(
         Some(reserved) => reserved,
         None => {
             let request = CpuRequest { reservation: None, ..demand.request };
-            (
-                share(claims, &settings.cores, &request, current)?,
-                Terms { unmet, ..Terms::default() },
-            )
+            let mut placement = share(claims, &settings.cores, &request, current)?;
+            // A task's own `cpuset_cpus` looks the same, and may name CPUs outside the pool.
+            placement.cpus = plan.managed.iter().chain([&placement.cpus]).sum();
+            (placement, Terms { unmet, managed: plan.managed.clone(), ..Terms::default() })
         }
     };
     let ContainerRef { namespace, id, bundle, .. } = container;
@@ -71,7 +73,8 @@ pub fn decide(
         ProcessId::current()?,
     );
     claim.log_dir = claim.is_reserved().then(|| settings.logs.dir.clone());
-    Ok(Claim { terms: Terms { execs, ..terms }, user_name: plan.user_name.clone(), ..claim })
+    let terms = Terms { execs, grant: plan.grant.clone(), ..terms };
+    Ok(Claim { terms, user_name: plan.user_name.clone(), ..claim })
 }
 
 /// Only a shim honours `berth.exec-cpus=shared`, and the caller is then its worker.
@@ -128,7 +131,7 @@ pub fn fits_empty_host(claims: &Claims<'_>, cores: &Cores, demand: &Demand) -> R
 fn may_go_without(plan: &Plan, reason: &Reason) -> bool {
     // An annotation for a whole pod leaves out the containers that request too few CPUs for it.
     let is_pods = !plan.request.reservation_is_targeted && !plan.is_adopted;
-    (is_pods && matches!(reason, Reason::AboveRequest { .. }))
+    (is_pods && matches!(reason, Reason::AboveRequest { .. } | Reason::AbovePodRequest { .. }))
         || (plan.request.cores_full == CoresFull::Share && reason.is_shortage())
 }
 
@@ -160,13 +163,22 @@ struct Chooser<'a> {
     topology: Topology,
     locality: Locality,
     holds: Vec<Hold>,
+    /// How many CPUs are granted and not reserved.
+    granted: usize,
 }
 
 impl<'a> Chooser<'a> {
     fn new(claims: &'a Claims<'a>, cores: &'a Cores) -> Result<Self, Error> {
         let topology = Topology::read()?;
         let (locality, holds) = (Locality::read(&topology.online)?, idle_holds(claims, cores)?);
-        Ok(Self { claims, cores, topology, locality, holds })
+        Ok(Self {
+            claims,
+            cores,
+            topology,
+            locality,
+            holds,
+            granted: grants::unused_count(claims)?,
+        })
     }
 
     fn reserve(
@@ -182,7 +194,13 @@ impl<'a> Chooser<'a> {
         // kubelet and Nomad give a CPU to its next owner while the last one is still stopping.
         let is_handed_over =
             |it: &Claim| plan.is_adopted && it.is_adopted_from(container.namespace, in_pod);
-        let others = pool::placed_containers(self.claims, |it| !is_own(it) && !is_handed_over(it))?;
+        let is_shared_in_pod = |it: &Claim| {
+            in_pod
+                && it.is_reserved()
+                && is_same_set_in_pod(it, &plan.location.path, &demand.request)
+        };
+        let counts = |it: &Claim| !is_own(it) && !is_handed_over(it) && !is_shared_in_pod(it);
+        let others = pool::placed_containers(self.claims, counts)?;
 
         let mut constraints = self.constraints_of(demand);
         let own_hold = self.holds.iter().find(|hold| Some(hold.name()) == demand.hold.as_ref());
@@ -201,6 +219,13 @@ impl<'a> Chooser<'a> {
         let shared = if current.is_none() { self.share_hold(demand, partition)? } else { None };
         let Allocation { placement, idle, node, .. } = match shared.or(own_cpus) {
             Some(allocation) => allocation,
+            // kubelet has decided, so a grant passes the waiters, and takes held CPUs if it must.
+            None if demand.has_grant => {
+                self.allocate(&others, &demand.request, &constraints).or_else(|_| {
+                    constraints.held.clear();
+                    self.allocate(&others, &demand.request, &constraints)
+                })?
+            }
             None => {
                 let can_wait = plan.request.cores_full == CoresFull::Wait;
                 constraints.held.extend(self.kept_for_waiters(can_wait)?);
@@ -292,16 +317,17 @@ impl<'a> Chooser<'a> {
         Ok(kept_for_waiters(&self.topology, &self.locality, self.cores, &all, &ahead, can_wait))
     }
 
-    /// Its own, and the holds of other names.
+    /// Its own, the holds of other names, and the grants if it has none.
     fn constraints_of(&self, demand: &Demand) -> Constraints {
         let of_others = self.holds.iter().filter(|hold| Some(hold.name()) != demand.hold.as_ref());
         let mut constraints = demand.constraints.clone();
         constraints.held = of_others.map(Hold::held).collect();
+        constraints.granted = if demand.has_grant { 0 } else { self.granted };
         constraints
     }
 
     /// The allocation, if it has only CPUs of `before`. Those count towards `cores.max_reserved`
-    /// already, which an adoption may have exceeded since.
+    /// already, which an adoption may have exceeded since, and are not granted.
     fn allocate_within(
         &self,
         before: &Claim,
@@ -309,10 +335,10 @@ impl<'a> Chooser<'a> {
         request: &CpuRequest,
         constraints: &Constraints,
     ) -> Option<Allocation> {
-        let mut cores = self.cores.clone();
-        cores.max_reserved = None;
+        let (mut cores, mut constraints) = (self.cores.clone(), constraints.clone());
+        (cores.max_reserved, constraints.granted) = (None, 0);
         let allocation =
-            allocate(&self.topology, &self.locality, &cores, others, request, constraints);
+            allocate(&self.topology, &self.locality, &cores, others, request, &constraints);
         allocation.ok().filter(|it| it.placement.cpus.is_subset(&before.placement.cpus))
     }
 

@@ -2,6 +2,7 @@
 
 use berth_cgroups::Cgroup;
 use berth_config::request::{Balance, Isolation, Reservation};
+use berth_config::{CgroupPath, CpuSet};
 use berth_placement::{Constraints, CpuRequest, Locality, huge_pages};
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,8 @@ pub struct Demand {
     pub request: CpuRequest,
     pub constraints: Constraints,
     pub hold: Option<HoldName>,
+    #[serde(default)]
+    pub has_grant: bool,
 }
 
 impl Demand {
@@ -56,7 +59,31 @@ impl Demand {
             constraints.without_huge_pages = &lacking - &present.collect();
         }
         constraints.requested = plan.requested;
+        if plan.requested.is_some() && request.reservation.is_some() {
+            constraints.left_in_pod = left_in_pod(claims, cgroup.path(), &request);
+        }
         constraints.is_adopted = plan.is_adopted;
-        Ok(Self { request, constraints, hold: plan.hold.as_ref().map(|hold| hold.name.clone()) })
+        let hold = plan.hold.as_ref().map(|hold| hold.name.clone());
+        Ok(Self { request, constraints, hold, has_grant: plan.grant.is_some() })
     }
+}
+
+/// Whether `other` is of the pod of `cgroup`, and has exactly the CPUs that `request` lists. The two then
+/// share them.
+pub fn is_same_set_in_pod(other: &Claim, cgroup: &CgroupPath, request: &CpuRequest) -> bool {
+    other.is_beside_in_pod(cgroup)
+        && request.reservation == Some(Reservation::Exact(other.own_cpus()))
+}
+
+/// A container with no request of its own has the shares of its pod's limit (kubelet's
+/// `generateLinuxContainerResources`), and the scheduler counts only the pod's request.
+fn left_in_pod(claims: &Claims<'_>, cgroup: &CgroupPath, request: &CpuRequest) -> Option<usize> {
+    let is_other = |it: &&Claim| {
+        it.is_beside_in_pod(cgroup)
+            && it.cgroup != *cgroup
+            && !is_same_set_in_pod(it, cgroup, request)
+    };
+    let others = claims.reserved.iter().filter(is_other).filter(|it| it.terms.moving.is_none());
+    let reserved: CpuSet = others.map(|claim| &claim.placement.cpus).sum();
+    Some(claims.host.request_of_pod(&cgroup.parent()?)?.saturating_sub(reserved.len()))
 }

@@ -58,6 +58,12 @@ pub enum Error {
     WaitTimedOut { waited: Duration, source: Refusal },
     #[error("berth.hold={name} is in use by {} and {}; one name is for one replica", users[0], users[1])]
     HoldInUse { name: String, users: [String; 2] },
+    #[error("cannot reserve {wanted} CPUs: the container's berth.local/cores is {granted}")]
+    AboveGrant { wanted: usize, granted: usize },
+    #[error("the grant {0:?} has been lost; berth device-plugin restores it when it runs")]
+    GrantLost(PathBuf),
+    #[error("cannot grant {wanted} CPUs: others have been reserved meanwhile, and {left} are left")]
+    NothingToGrant { wanted: usize, left: usize },
     #[error("cannot resize the container: {0}")]
     NotResizable(&'static str),
 }
@@ -75,6 +81,8 @@ impl Error {
                 | Self::Forbidden(_)
                 | Self::Near { .. }
                 | Self::NoCpusForExecs(_)
+                | Self::AboveGrant { .. }
+                | Self::GrantLost(_)
         )
     }
 

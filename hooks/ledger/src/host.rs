@@ -9,6 +9,7 @@ use berth_placement::Topology;
 use crate::claim::Claim;
 use crate::discovery::{self, Found};
 use crate::error::Error;
+use crate::pod;
 
 /// The host's CPUs, cgroups and processes. [`Layout`] is the real one, and the tests have a fake.
 pub trait Host {
@@ -36,6 +37,12 @@ pub trait Host {
     fn effective_cpus(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error>;
 
     fn cpus_of_parent(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error>;
+
+    /// Those of a claim's CPUs that its container manager has not taken out of its cpuset.
+    fn allowed_by_manager(&self, claim: &Claim) -> Result<CpuSet, Error>;
+
+    /// The whole CPUs that a pod requests, if its cgroup shows that.
+    fn request_of_pod(&self, pod: &CgroupPath) -> Option<usize>;
 
     /// Those of `cpus` that are in every ancestor's `cpuset.cpus`.
     fn allowed_by_ancestors(&self, cgroup: &CgroupPath, cpus: CpuSet) -> Result<CpuSet, Error>;
@@ -108,6 +115,19 @@ impl Host for Layout {
 
     fn cpus_of_parent(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error> {
         Ok(at(self, cgroup).cpus_of_parent()?)
+    }
+
+    fn allowed_by_manager(&self, claim: &Claim) -> Result<CpuSet, Error> {
+        Ok(match &claim.terms.managed {
+            Some(initial) => {
+                at(self, &claim.cgroup).managers_cpus(initial)?.limit(&claim.placement.cpus)
+            }
+            None => claim.placement.cpus.clone(),
+        })
+    }
+
+    fn request_of_pod(&self, path: &CgroupPath) -> Option<usize> {
+        pod::requested_cpus(&at(self, path))
     }
 
     fn allowed_by_ancestors(&self, cgroup: &CgroupPath, cpus: CpuSet) -> Result<CpuSet, Error> {

@@ -22,7 +22,7 @@ use crate::events::{Event, Kind};
 use crate::process_id::ProcessId;
 use crate::shims::{self, Shim};
 use crate::store::Folder;
-use crate::{corrupt_records, pool, rebuild};
+use crate::{corrupt_records, grants, pool, rebuild};
 
 /// The ledger, locked for as long as this value lives. A method that changes a claim gives the lock
 /// up while it calls systemd or walks a container's cgroups.
@@ -101,6 +101,7 @@ impl Ledger<'_> {
     ) -> Result<CpuSet, Error> {
         let mut cpus = pool::desired_cpus(&self.claims, claim)?;
         self.remove_record(&claim.cgroup)?;
+        grants::bind(claim)?;
         self.write_record(claim)?;
         if claim.is_reserved() {
             self.claims.reserved.push(claim.clone());
@@ -113,6 +114,11 @@ impl Ledger<'_> {
         }
         failpoint("ledger.prepare_cgroup")?;
         match claim.driver {
+            // From the first write on, Nomad's writes can be told from berth's.
+            Driver::Cgroupfs if claim.terms.managed.is_some() => {
+                prepare_cgroup(&cpus)?;
+                self.reconcile_cpuset(claim)?
+            }
             Driver::Cgroupfs => prepare_cgroup(&cpus)?,
             Driver::Systemd => cpus = self.prepare_scope(claim, &cpus, prepare_cgroup)?,
         }

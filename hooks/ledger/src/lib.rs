@@ -4,8 +4,8 @@
 //! [`Claim`], clears those CPUs, creates its cgroup and writes both into its [`RawSpec`].
 //! [`Ledger::release`] undoes that. A [`Snapshot`] reads the claims without the lock.
 //!
-//! Whatever a claim changes on the host is an effect, in `effects`. A [`Hold`] and a [`Waiter`]
-//! change nothing on the host, and only affect decisions. [`events`] keeps the history.
+//! Whatever a claim changes on the host is an effect, in `effects`. A [`Hold`], a [`Waiter`] and
+//! the device plugin's [`grants`] change nothing on the host, and only affect decisions. [`events`] keeps the history.
 
 mod admission;
 mod cgroup_parent;
@@ -21,9 +21,11 @@ mod demand;
 pub mod detached;
 mod discovery;
 pub mod docker;
+mod dra;
 mod effects;
 mod error;
 pub mod events;
+pub mod grants;
 mod hardware;
 mod hold_changes;
 mod hold_name;
@@ -35,6 +37,8 @@ mod locking;
 mod moving;
 pub mod names;
 mod plan;
+mod pod;
+mod pod_request;
 mod pool;
 mod process_id;
 mod rebuild;

@@ -1,14 +1,14 @@
 //! What follows from a container's spec and the settings alone: its request, and its cgroup.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use berth_cgroups::{Cgroup, Layout};
-use berth_config::CpuSet;
 use berth_config::request::{
     Balance, CoresFull, ExecCpus, Isolation, Numa, Request, RequestError, Reservation, Resize,
     Scope,
 };
 use berth_config::settings::Settings;
+use berth_config::{CgroupPath, CpuSet};
 use berth_placement::huge_pages::HugePages;
 use berth_placement::{Class, Reason, Refusal};
 use berth_sys::describe;
@@ -18,8 +18,9 @@ use crate::claim::Claim;
 use crate::error::Error;
 use crate::events::record_refusal;
 use crate::hold_name::{HoldName, HoldTerms};
+use crate::pod_request::{InPod, PodRequest};
 use crate::spec::RawSpec;
-use crate::{hardware, names};
+use crate::{dra, hardware, names};
 
 /// The container that is to be placed.
 #[derive(Debug, Clone, Copy)]
@@ -58,6 +59,10 @@ pub struct Plan {
     pub(crate) mems: Option<CpuSet>,
     /// In a pod, the CPUs that the container requests. The scheduler has set aside no more.
     pub(crate) requested: Option<usize>,
+    /// The file of its grant from the device plugin.
+    pub(crate) grant: Option<PathBuf>,
+    /// For a Nomad task without cores, the cpuset of its spec. Nomad will write others.
+    pub(crate) managed: Option<CpuSet>,
     /// Whether `pinned` is a reservation of kubelet's or Nomad's, which berth adopts.
     pub(crate) is_adopted: bool,
     /// `berth.isolation`, or else `cores.isolation`.
@@ -79,21 +84,34 @@ impl Plan {
         let ContainerRef { namespace, id, .. } = container;
         let scope = spec.scope();
         let mut request = spec.request()?;
-        let requested = matches!(scope, Scope::InPod(_)).then(|| spec.requested_cpus());
-        let mut unmet = None;
-        if let Some((reservation, requested)) = request.reservation.as_ref().zip(requested) {
-            let wanted = reservation.count();
-            if wanted > requested && request.reservation_is_targeted {
-                return Err(Refusal::from(Reason::AboveRequest { wanted, requested }).into());
-            } else if wanted > requested {
-                log::info!("{id} requests {requested} CPUs, so it reserves none");
-                unmet = Some(Reason::AboveRequest { wanted, requested }.to_string());
-                request.reservation = None;
-            }
+        let inputs = |reserves| Inputs {
+            namespace,
+            id,
+            cgroups_path: spec.cgroups_path(),
+            requested: None,
+            origin: spec.origin(),
+            reserves,
+        };
+        let (mut of_pod, mut pod) = (None, None);
+        if let Scope::InPod(name) = scope {
+            let own = cgroup_parent::choose(&settings.cgroups, inputs(false))?.path;
+            let in_pod =
+                InPod { pod: pod.insert(own.parent().unwrap_or_else(CgroupPath::root)), name };
+            let granted = PodRequest::with_grant(
+                settings,
+                in_pod,
+                spec,
+                spec.requested_cpus(),
+                &mut request,
+            )?;
+            of_pod = Some(granted.limit(in_pod, &mut request)?);
         }
 
-        let pinned = spec.cpuset()?;
-        let adopted = pinned.as_ref().filter(|cpus| spec.is_exclusive(cpus));
+        let mut pinned = spec.cpuset()?;
+        let is_managed = spec.origin() == Origin::Nomad { has_cores: false };
+        let managed = is_managed.then(|| pinned.take().unwrap_or_default());
+        let is_claimed = |cpus| pod.as_ref().is_some_and(|pod| dra::has_claimed(spec, pod, cpus));
+        let adopted = pinned.as_ref().filter(|cpus| spec.is_exclusive(cpus) || is_claimed(cpus));
         if let Some((adopted, annotated)) = adopted.zip(request.reservation.as_ref()) {
             check_adoption_satisfies(annotated, adopted)?;
         }
@@ -119,14 +137,9 @@ impl Plan {
             log::warn!("ignoring berth.hold of {id}: {why}");
         }
 
-        let inputs = Inputs {
-            namespace,
-            id,
-            cgroups_path: spec.cgroups_path(),
-            requested: request.cgroup_parent.as_ref(),
-            origin: spec.origin(),
-            reserves,
-        };
+        let inputs = Inputs { requested: request.cgroup_parent.as_ref(), ..inputs(reserves) };
+        let requested = of_pod.as_ref().map(|it| it.requested.max(adopted.map_or(0, CpuSet::len)));
+        let PodRequest { grant, unmet, .. } = of_pod.unwrap_or_default();
         let location = cgroup_parent::choose(&settings.cgroups, inputs)?;
         Ok(Self {
             request,
@@ -137,6 +150,8 @@ impl Plan {
             pinned,
             mems: spec.mems()?,
             requested,
+            grant,
+            managed,
             is_adopted,
             isolation,
             near,
@@ -160,8 +175,7 @@ impl Plan {
         plan
     }
 
-    /// The plan of a running container, with `keys` in place of its annotations. The cpuset and the
-    /// memory nodes in its `spec` are berth's own by now.
+    /// The plan of a running container, with `keys` in place of its annotations.
     pub(crate) fn of_resize(
         settings: &Settings,
         claim: &Claim,
@@ -184,6 +198,19 @@ impl Plan {
             return Err(RequestError::NoReservation(key).into());
         }
         check_is_allowed(settings, &request)?;
+        Self::of_running(settings, claim, spec, mems, request, names_near)
+    }
+
+    /// The plan of a running container that now asks for `request`. The cpuset and the memory nodes in
+    /// its `spec` are berth's own by now.
+    pub(crate) fn of_running(
+        settings: &Settings,
+        claim: &Claim,
+        spec: &RawSpec,
+        mems: Option<CpuSet>,
+        request: Request,
+        names_near: bool,
+    ) -> Result<Self, Error> {
         // A reservation keeps its isolation, even if the setting has changed since.
         let isolation = match claim.is_reserved() {
             true if claim.terms.quiet => Isolation::Quiet,
@@ -213,6 +240,8 @@ impl Plan {
             pinned: Some(pinned.clone()).filter(|cpus| !cpus.is_empty()),
             mems,
             requested: None,
+            grant: None,
+            managed: None,
             is_adopted: false,
             isolation,
             near: match claim.is_reserved() && !names_near {
@@ -225,9 +254,28 @@ impl Plan {
         })
     }
 
+    /// This plan with its cpuset adopted, if another container of its pod has adopted the same one.
+    /// kubelet may give a set to the whole pod, whatever each container requests.
+    pub(crate) fn adopting_pods_set(&self, reserved: &[Claim]) -> Option<Self> {
+        let cpus = self.pinned.as_ref().filter(|_| self.requested.is_some() && !self.reserves())?;
+        let has_them = |it: &Claim| {
+            it.is_beside_in_pod(&self.location.path)
+                && it.terms.adopted.is_some()
+                && it.own_cpus() == *cpus
+        };
+        let adopting = || Self { is_adopted: true, requested: Some(cpus.len()), ..self.clone() };
+        reserved.iter().any(has_them).then(adopting)
+    }
+
     /// Whether it asks for a reservation, or has one to be adopted.
     pub fn reserves(&self) -> bool {
         self.is_adopted || self.request.reservation.is_some()
+    }
+
+    /// Whether it is a pod's container that asks berth for CPUs, so that a resize of the pod can change them.
+    pub fn follows_request(&self) -> bool {
+        let asks = self.request.reservation.is_some() || self.unmet.is_some();
+        asks && self.requested.is_some() && !self.is_adopted
     }
 
     /// Whether its create may wait for CPUs.

@@ -46,13 +46,13 @@ impl<'a> SharedPool<'a> {
                 new.insert(self.claims.host.allowed_by_ancestors(&claim.cgroup, self.cpus.clone())?)
             }
         };
+        let wanted = self.claims.host.allowed_by_manager(claim)?;
         // A container does not leave the CPUs that are being cleared for itself.
         let Some(moving) = self.claims.reserved.iter().find(|other| other.moves(claim)) else {
-            return Ok(&claim.placement.cpus & allowed);
+            return Ok(&wanted & allowed);
         };
         let own = &moving.placement.cpus & &self.claims.host.online_cpus()?;
-        Ok(&claim.placement.cpus
-            & &(&*allowed | &self.claims.host.allowed_by_ancestors(&claim.cgroup, own)?))
+        Ok(&wanted & &(&*allowed | &self.claims.host.allowed_by_ancestors(&claim.cgroup, own)?))
     }
 }
 

@@ -16,7 +16,7 @@ use crate::host_values::Update;
 use crate::plan::{ContainerRef, Plan};
 use crate::store::{CorruptRecord, Store};
 use crate::waiters::{self, Waiter};
-use crate::{decision, pool, rebuild, shims};
+use crate::{decision, grants, pool, rebuild, shims};
 
 /// The ledger as it was at one moment. It takes no lock, so it can see a change halfway, and it
 /// answers even while a change hangs.
@@ -53,6 +53,11 @@ impl<'a> Snapshot<'a> {
         });
         holds.sort_by_key(|(hold, _)| hold.ends_at());
         Ok(holds.iter().map(|(hold, _)| Event::expired(hold)).collect())
+    }
+
+    /// How many CPUs the device plugin has granted to containers that have not reserved them now.
+    pub fn unused_grants(&self) -> Result<usize, Error> {
+        Ok(grants::unused_count(&self.claims)?)
     }
 
     /// The creates that wait for CPUs, in their order.

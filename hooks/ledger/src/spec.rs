@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use berth_config::names::GRANT_DESTINATION;
 use berth_config::request::{Request, Scope};
 use berth_config::{CpuListError, CpuSet};
 use berth_sys::files;
@@ -9,11 +10,10 @@ use serde_json::{Map, Value};
 
 use crate::cgroup_parent::{self, Origin};
 use crate::error::Error;
+use crate::pod::SHARES_PER_CPU;
 
 const CPU: [&str; 3] = ["linux", "resources", "cpu"];
 const DEFAULT_PERIOD_US: u64 = 100_000;
-/// kubelet gives a container this many for each CPU that it requests (`MilliCPUToShares`).
-pub(crate) const SHARES_PER_CPU: u64 = 1024;
 
 /// A `config.json`.
 #[derive(Debug, Clone, PartialEq)]
@@ -59,7 +59,7 @@ impl RawSpec {
             mount["destination"] == folder
                 && mount["source"].as_str().is_some_and(|source| source.ends_with("/alloc"))
         };
-        self.0["mounts"].as_array().into_iter().flatten().any(is_shared_folder)
+        self.mounts().any(is_shared_folder)
     }
 
     fn annotations(&self) -> Result<Vec<(&str, &str)>, Error> {
@@ -110,7 +110,9 @@ impl RawSpec {
         if self.scope() != Scope::Alone {
             Origin::Pod
         } else if self.env("NOMAD_ALLOC_ID").is_some() && self.has_allocation() {
-            Origin::Nomad { has_cores: !self.cpu("cpus").as_str().unwrap_or("").is_empty() }
+            // From 2.0.5 on, a task without cores has a cpuset too: Nomad's shared one.
+            let lists = [self.cpu("cpus").as_str(), self.env("NOMAD_CPU_CORES")];
+            Origin::Nomad { has_cores: lists.iter().all(|it| !it.unwrap_or("").trim().is_empty()) }
         } else if self.cpu("realtimeRuntime").as_i64().is_some_and(|budget| budget != 0) {
             Origin::Realtime
         } else {
@@ -125,6 +127,11 @@ impl RawSpec {
     }
 
     /// The entries of `mounts`.
+    pub fn mounts(&self) -> impl Iterator<Item = &Value> {
+        self.0["mounts"].as_array().into_iter().flatten()
+    }
+
+    /// The same, to be changed.
     pub fn mounts_mut(&mut self) -> impl Iterator<Item = &mut Value> {
         self.0.get_mut("mounts").and_then(Value::as_array_mut).into_iter().flatten()
     }
@@ -170,6 +177,11 @@ impl RawSpec {
             }
             _ => false,
         }
+    }
+
+    /// Whether something is mounted where the device plugin has its grant mounted.
+    pub fn has_grant_mount(&self) -> bool {
+        self.mounts().any(|mount| mount["destination"] == GRANT_DESTINATION)
     }
 
     /// Whole CPUs that a pod's container requests.
@@ -225,7 +237,7 @@ impl RawSpec {
         self.environment().rev().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     }
 
-    fn environment(&self) -> impl DoubleEndedIterator<Item = &str> {
+    pub(crate) fn environment(&self) -> impl DoubleEndedIterator<Item = &str> {
         self.0["process"]["env"].as_array().into_iter().flatten().filter_map(Value::as_str)
     }
 

@@ -12,7 +12,7 @@ use berth_placement::{
 use crate::claim::{Claim, Terms};
 use crate::error::Error;
 use crate::ledger::Ledger;
-use crate::spec::SHARES_PER_CPU;
+use crate::pod::SHARES_PER_CPU;
 use crate::{decision, pool};
 
 impl Ledger<'_> {
@@ -76,7 +76,8 @@ impl Ledger<'_> {
                 let request = CpuRequest { reservation: None, pinned: Some(to), within };
                 // No setting applies to a pinned set.
                 let placement = decision::share(&self.claims, &Cores::default(), &request, None)?;
-                self.update_claim(&Claim { placement, ..claim })
+                let terms = Terms { managed: None, ..claim.terms };
+                self.update_claim(&Claim { placement, terms, ..claim })
             }
         }
     }

@@ -21,6 +21,9 @@ use crate::store::{self, Folder};
 use crate::waiters::{self, Waiter};
 use crate::{holds, names};
 
+/// A grant ends when kubelet removes its pod's cgroup, which changes no file of the ledger.
+const GRANT_INTERVAL: Duration = Duration::from_secs(1);
+
 impl Ledger<'_> {
     /// Joins the waiters, and returns the container's claim once it has its turn and its CPUs.
     pub(crate) fn wait_for_cpus(
@@ -42,7 +45,7 @@ impl Ledger<'_> {
         let was_populated = self.claims.host.is_populated(cgroup.path())?;
         let mut wait = || loop {
             // This comes before the decision, so that nothing that ends after it is missed.
-            let deadline = Instant::now() + self.watch_for_changes(&waiter, &path)?;
+            let mut deadline = Instant::now() + self.watch_for_changes(&waiter, &path)?;
             let refusal = match self.decide(settings, container, plan, cgroup) {
                 Err(Error::Refused(refusal)) if refusal.reason.is_shortage() => refusal,
                 decided => return decided,
@@ -54,6 +57,9 @@ impl Ledger<'_> {
             // Other containers come and go all the time, and matter only for this reason.
             if matches!(refusal.reason, Reason::TakesLastCpu { .. }) {
                 watch.add(&self.claims.store.folder(Folder::Pooled));
+            }
+            if matches!(refusal.reason, Reason::Granted { .. }) {
+                deadline = deadline.min(Instant::now() + GRANT_INTERVAL);
             }
             let woken =
                 self.unlocked(|| watch.wait(deadline.saturating_duration_since(Instant::now())));

@@ -3,6 +3,7 @@
 use berth_config::CpuSet;
 use berth_config::settings::Cores;
 
+use crate::capacity::system_cpus;
 use crate::locality::Locality;
 use crate::placement::{Allocation, Class, PlacedContainer, Placement, reserved_cpus};
 use crate::refusal::{Reason, Refusal};
@@ -61,9 +62,4 @@ pub fn allocate(
         return Err(refuse(Reason::NothingLeft { of: placement.cpus }));
     }
     Ok(Allocation { placement, idle: CpuSet::default(), node: None })
-}
-
-/// The CPUs that berth never chooses for a reservation.
-pub fn system_cpus(topology: &Topology, settings: &Cores) -> CpuSet {
-    settings.system.clone().unwrap_or_else(|| topology.default_system())
 }

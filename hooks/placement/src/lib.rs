@@ -11,6 +11,7 @@
 
 mod allocate;
 mod best_fit;
+mod capacity;
 mod core_kinds;
 mod core_map;
 mod devices;
@@ -29,7 +30,8 @@ mod search;
 mod tests;
 mod topology;
 
-pub use allocate::{allocate, system_cpus};
+pub use allocate::allocate;
+pub use capacity::{count_reservable, system_cpus};
 pub use devices::Device;
 pub use explain::explain;
 pub use locality::Locality;

@@ -4,7 +4,8 @@ use berth_config::CpuSet;
 use berth_config::request::Reservation;
 use berth_config::settings::Cores;
 
-use crate::allocate::{allocate, system_cpus};
+use crate::allocate::allocate;
+use crate::capacity::system_cpus;
 use crate::locality::Locality;
 use crate::placement::{PlacedContainer, reserved_cpus};
 use crate::request::{Constraints, CpuRequest, Held};

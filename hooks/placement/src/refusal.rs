@@ -41,6 +41,10 @@ pub enum Reason {
     AboveHostLimit { wanted: usize, taken: usize, max: usize },
     #[error("cannot reserve {wanted} CPUs: the container's CPU request in its pod is {requested}")]
     AboveRequest { wanted: usize, requested: usize },
+    #[error("cannot reserve {wanted} CPUs: {left} are left of the CPU request of the whole pod")]
+    AbovePodRequest { wanted: usize, left: usize },
+    #[error("cannot reserve {wanted} CPUs: {granted} of the free ones are granted to pods")]
+    Granted { wanted: usize, granted: usize },
     #[error("cannot reserve {wanted} CPUs: kubelet or Nomad has chosen {own} for the container")]
     AboveAdoption { wanted: usize, own: CpuSet },
     #[error("cannot move to CPUs {to}: the container has reserved {own}")]
@@ -133,6 +137,7 @@ impl Reason {
                 | Self::TakesLastCpu { .. }
                 | Self::NothingLeft { .. }
                 | Self::AboveHostLimit { .. }
+                | Self::Granted { .. }
                 | Self::SearchLimitReached { .. }
         )
     }

@@ -38,6 +38,11 @@ pub struct Constraints {
     pub mems: Option<CpuSet>,
     /// In a pod, the CPUs that the container requests, which is the most that it may reserve.
     pub requested: Option<usize>,
+    /// The CPUs that its whole pod requests, less those that the pod's other containers have reserved.
+    pub left_in_pod: Option<usize>,
+    /// How many of the free CPUs the device plugin has granted to other containers.
+    #[serde(skip)]
+    pub granted: usize,
     /// kubelet or Nomad has chosen the CPUs. berth then ignores its own limits, the `system` CPUs
     /// and the unreserved containers; only another reservation is in the way.
     pub is_adopted: bool,

@@ -5,6 +5,7 @@ use berth_config::request::{CoreType, Numa, Reservation, Smt};
 use berth_config::settings::Cores;
 
 use crate::best_fit::{Requirements, best_fit};
+use crate::capacity::count_reservable;
 use crate::core_map::{CoreMap, threads};
 use crate::locality::Locality;
 use crate::placement::{Allocation, Class, PlacedContainer, Placement};
@@ -196,26 +197,36 @@ impl Reserver<'_> {
 
     fn max_reserved(&self) -> usize {
         let on_host = self.settings.max_reserved.map(|max| max.saturating_sub(self.reserved.len()));
-        let limits = [self.constraints.requested, self.settings.max_per_container, on_host];
+        let Constraints { requested, left_in_pod, .. } = *self.constraints;
+        let limits =
+            [requested, left_in_pod, self.settings.max_per_container, on_host, self.not_granted()];
         limits.into_iter().flatten().min().unwrap_or(usize::MAX)
     }
 
+    /// How many CPUs the grants leave, if there are any.
+    fn not_granted(&self) -> Option<usize> {
+        let granted = self.constraints.granted;
+        let free = || count_reservable(self.topology, self.settings, self.reserved);
+        (granted > 0).then(|| free().saturating_sub(granted))
+    }
+
     fn check_limits(&self, wanted: usize) -> Result<(), Reason> {
-        let reserved = self.reserved.len();
-        match (
-            self.constraints.requested,
-            self.settings.max_per_container,
-            self.settings.max_reserved,
-        ) {
-            (Some(requested), ..) if wanted > requested => {
-                Err(Reason::AboveRequest { wanted, requested })
-            }
-            _ if self.constraints.is_adopted => Ok(()),
-            (_, Some(max), _) if wanted > max => Err(Reason::AboveContainerLimit { wanted, max }),
-            (.., Some(max)) if wanted + reserved > max => {
-                Err(Reason::AboveHostLimit { wanted, taken: reserved, max })
-            }
-            _ => Ok(()),
+        let Constraints { requested, left_in_pod, granted, is_adopted, .. } = *self.constraints;
+        let (taken, exceeded) = (self.reserved.len(), |limit: &usize| wanted > *limit);
+        if let Some(requested) = requested.filter(exceeded) {
+            Err(Reason::AboveRequest { wanted, requested })
+        } else if is_adopted {
+            Ok(())
+        } else if let Some(left) = left_in_pod.filter(exceeded) {
+            Err(Reason::AbovePodRequest { wanted, left })
+        } else if let Some(max) = self.settings.max_per_container.filter(exceeded) {
+            Err(Reason::AboveContainerLimit { wanted, max })
+        } else if let Some(max) = self.settings.max_reserved.filter(|&max| wanted + taken > max) {
+            Err(Reason::AboveHostLimit { wanted, taken, max })
+        } else if self.not_granted().filter(exceeded).is_some() {
+            Err(Reason::Granted { wanted, granted })
+        } else {
+            Ok(())
         }
     }
 

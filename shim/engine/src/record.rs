@@ -92,6 +92,9 @@ pub struct Record {
     /// Whether its cgroup has a child for init and one for execs, under `berth.exec-cpus=shared`.
     #[serde(default)]
     pub is_split: bool,
+    /// Whether its reservation follows its CPU request in a pod.
+    #[serde(default)]
+    pub follows_request: bool,
 }
 
 /// A spec's `memory.limit` and `memory.swap`, where 0 is "not set".
@@ -150,6 +153,7 @@ impl Record {
             mems: None,
             node: None,
             is_split: false,
+            follows_request: false,
         }
     }
 

@@ -107,7 +107,7 @@ impl Container {
             init,
             execs: RefCell::default(),
             exec_counters: RefCell::default(),
-            may_be_reserved: Cell::new(created.is_reserved),
+            may_be_reserved: Cell::new(created.may_be_reserved),
             settings,
             created,
             shared,
@@ -187,7 +187,7 @@ impl Container {
         let _guard = self.cgroup_lock.lock().await;
         match self.init.phase() {
             phase if phase.has_exited() => Err(phase.refusal("update").into()),
-            _ => self.change_cpus(Job::Update(resources)).await,
+            _ => self.change_cpus(Job::Update(self.settings.clone(), resources)).await,
         }
     }
 

@@ -97,6 +97,7 @@ fn check_request(bundle: Bundle, request: &Create, stdio: &mut StdioFds) -> Resu
     record.runtime = runtime;
     record.mems = json.mems()?;
     record.is_waiting = plan.may_wait();
+    record.follows_request = plan.follows_request();
     record.mounts_rootfs = !request.rootfs.is_empty();
     record.pipes =
         stdio.each_ref().map(|pipe| Some(rustix::fs::fstat(pipe.as_ref()?).ok()?.st_ino));
@@ -252,7 +253,7 @@ fn response(
     Created {
         cgroup: container.record.cgroup.clone(),
         driver: container.record.driver,
-        is_reserved: container.record.reserved.is_some(),
+        may_be_reserved: container.record.reserved.is_some() || container.record.follows_request,
         // A restored container is running already.
         needs_start: request.checkpoint.is_none() && engine.needs_start(container),
         logs,

@@ -44,8 +44,8 @@ pub enum Job {
     Signal(u32),
     Freeze,
     Thaw,
-    /// Apply the JSON of OCI resources.
-    Update(String),
+    /// Apply the JSON of OCI resources, under the settings that the container was created with.
+    Update(Source, String),
     /// Change the reservation, under the settings that the container was created with.
     Resize(Source, Resize),
     /// Finish or undo a resize that has failed.
@@ -93,7 +93,8 @@ pub struct Response {
 pub struct Created {
     pub cgroup: CgroupPath,
     pub driver: Driver,
-    pub is_reserved: bool,
+    /// Whether it has a reservation, or may gain one in an update.
+    pub may_be_reserved: bool,
     /// Whether starting it takes a [`Job::Start`].
     pub needs_start: bool,
     pub logs: LogConfig,

@@ -1,4 +1,4 @@
-//! The worker's part of `berth resize`.
+//! The worker's part of `berth resize`, and of a pod's in-place resize.
 
 use anyhow::{Context, Result};
 use berth_cgroups::DevicePolicy;
@@ -10,7 +10,6 @@ use berth_sys::failpoint::reach as failpoint;
 use oci_spec::runtime::{LinuxCpu, LinuxResources};
 
 use super::recover;
-use super::update::period_of;
 
 /// `source` is the one that the container was created with.
 pub fn resize(container: Container, source: &Source, keys: &Resize) -> Result<()> {
@@ -21,6 +20,24 @@ pub fn resize(container: Container, source: &Source, keys: &Resize) -> Result<()
     drop(ledger);
     // An earlier resize may have failed to set the limits.
     follow_claim(container, true)
+}
+
+/// Fits the reservation of a pod's container to the `shares` of an update. Returns the container as it
+/// is afterwards.
+pub fn follow_request(container: Container, source: &Source, shares: u64) -> Result<Container> {
+    let Container { bundle, record, cgroup, .. } = &container;
+    let (settings, spec) = (Settings::load(source)?, RawSpec::from(bundle.read_spec()?));
+    let mut ledger = Ledger::lock(&record.state_dir, cgroup.layout())?;
+    let mems = record.mems.clone();
+    let has_changed =
+        ledger.follow_request(&settings, cgroup, bundle.dir(), &spec, mems, shares)?;
+    drop(ledger);
+    if !has_changed {
+        return Ok(container);
+    }
+    let bundle = bundle.clone();
+    follow_claim(container, true)?;
+    Ok(Container::load(bundle)?)
 }
 
 /// Gives the container what follows from its claim: `BERTH_CPUS` for its execs, its CFS quota and its
@@ -74,4 +91,25 @@ fn set_limits(container: &Container, claim: &Claim) -> Result<()> {
     resources.set_cpu(Some(cpu));
     let devices = DevicePolicy::new(created_with.devices().as_deref().unwrap_or_default())?;
     Ok(container.update_limits(&resources, &devices)?)
+}
+
+/// The CFS period that `resources` set. `unified` is written last.
+pub fn period_of(resources: &LinuxResources) -> Option<u64> {
+    let unified =
+        || resources.unified().as_ref()?.get("cpu.max")?.split_whitespace().nth(1)?.parse().ok();
+    unified().or_else(|| resources.cpu().as_ref()?.period()).filter(|&period| period > 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_period_in_unified_overrides_the_specs() {
+        let period = |max: &str| {
+            let json = serde_json::json!({"cpu": {"period": 7}, "unified": {"cpu.max": max}});
+            period_of(&serde_json::from_value(json).unwrap())
+        };
+        assert_eq!([period("500000 1000000"), period("max")], [Some(1_000_000), Some(7)]);
+    }
 }

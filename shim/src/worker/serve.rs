@@ -99,7 +99,9 @@ fn run(request: Request, fds: Vec<OwnedFd>) -> Result<(Response, Option<CreatedP
         Job::Signal(signal) => Container::load(bundle)?.cgroup.signal_all(signal)?,
         Job::Freeze => Container::load(bundle)?.cgroup.freeze()?,
         Job::Thaw => Container::load(bundle)?.cgroup.thaw()?,
-        Job::Update(resources) => update::update(Container::load(bundle)?, &resources)?,
+        Job::Update(source, resources) => {
+            update::update(Container::load(bundle)?, &source, &resources)?
+        }
         Job::Resize(source, keys) => resize::resize(Container::load(bundle)?, &source, &keys)?,
         Job::FollowClaim => resize::follow_claim(Container::load(bundle)?, false)?,
         Job::Release => delete::release(&bundle)?,

@@ -4,6 +4,7 @@
 use anyhow::Result;
 use berth_cgroups::{DevicePolicy, oom_group};
 use berth_config::CpuSet;
+use berth_config::settings::Source;
 use berth_engine::{Container, MemoryLimits, spec};
 use berth_ledger::{Claim, Ledger, quota_is_redundant};
 use berth_sys::describe;
@@ -11,9 +12,10 @@ use berth_sys::failpoint::reach as failpoint;
 use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
 
 use super::recover;
+use super::resize::{self, period_of};
 use crate::status::{Code, Status};
 
-pub fn update(mut container: Container, json: &str) -> Result<()> {
+pub fn update(mut container: Container, source: &Source, json: &str) -> Result<()> {
     let json = spec::parse::<LinuxResources>(json.as_bytes())?.into();
     let mut resources =
         spec::read::<LinuxResources>(&json)?.accept(container.record.native_only)?;
@@ -29,6 +31,11 @@ pub fn update(mut container: Container, json: &str) -> Result<()> {
     let (mut quota, mut old_claim) = (container.record.quota, None);
     if let Some(cpu) = resources.cpu_mut() {
         old_claim = update_placement(&mut container, cpu)?;
+        if let Some(shares) = cpu.shares().filter(|&it| it > 0 && container.record.follows_request)
+        {
+            container = resize::follow_request(container, source, shares)?;
+            old_claim.take_if(|old| old.is_reserved() || container.record.reserved.is_some());
+        }
         quota = cpu.quota().filter(|&quota| quota != 0).or(quota);
         if let Some(own) = &container.record.reserved {
             // A quota that was removed as redundant applies again once it is less than the CPUs deliver.
@@ -67,13 +74,6 @@ pub fn update(mut container: Container, json: &str) -> Result<()> {
         bundle.write_record(&record)?;
     }
     Ok(())
-}
-
-/// The CFS period that `resources` set. `unified` is written last.
-pub fn period_of(resources: &LinuxResources) -> Option<u64> {
-    let unified =
-        || resources.unified().as_ref()?.get("cpu.max")?.split_whitespace().nth(1)?.parse().ok();
-    unified().or_else(|| resources.cpu().as_ref()?.period()).filter(|&period| period > 0)
 }
 
 fn limits_of(memory: &Option<LinuxMemory>) -> MemoryLimits {
@@ -169,18 +169,4 @@ fn restore_cpus(container: &mut Container, old: &Claim) -> Result<()> {
 fn list(field: &str, text: &Option<String>) -> Result<CpuSet, Status> {
     let parsed = berth_ledger::parse_cpuset(field, text.as_deref().unwrap_or_default());
     parsed.map_err(|error| Status::new(Code::InvalidArgument, format_args!("cpu.{field}: {error}")))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_period_in_unified_overrides_the_specs() {
-        let period = |max: &str| {
-            let json = serde_json::json!({"cpu": {"period": 7}, "unified": {"cpu.max": max}});
-            period_of(&serde_json::from_value(json).unwrap())
-        };
-        assert_eq!([period("500000 1000000"), period("max")], [Some(1_000_000), Some(7)]);
-    }
 }

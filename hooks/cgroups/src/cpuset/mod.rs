@@ -1,5 +1,6 @@
 //! A cgroup's CPUs and memory nodes, which it has from its creation on.
 
+mod managed;
 mod partition;
 mod requested;
 mod v1;
@@ -12,6 +13,7 @@ use std::time::Duration;
 use berth_config::{CgroupPath, CpuSet};
 use berth_sys::files::{self, FileError, unless_gone};
 
+pub use self::managed::ManagersCpus;
 use crate::cgroup::Cgroup;
 use crate::error::Error;
 use crate::layout::Version;

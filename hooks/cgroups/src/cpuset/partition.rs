@@ -24,10 +24,14 @@ const MEMBER: &str = "member";
 impl Cgroup {
     /// Fails where no partition can be made, if that shows before the cgroup exists.
     pub fn check_partition_support(&self) -> Result<(), Error> {
-        match self.version() {
-            Version::V1 => Err(Error::NoPartition("this host has cgroup v1; it needs v2".into())),
-            Version::V2 => Ok(()),
+        if self.version() == Version::V1 {
+            return Err(Error::NoPartition("this host has cgroup v1; it needs v2".into()));
         }
+        // The root cgroup has neither file.
+        let top = &self.layout().cpuset().mount;
+        let below = fs::read_dir(top).into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut dirs = [top.clone()].into_iter().chain(below);
+        dirs.find(|dir| dir.join("cpuset.cpus").exists()).map_or(Ok(()), |dir| check_kernel(&dir))
     }
 
     /// Takes `own` and `idle` from the host. A partition with any CPU of `unbalanced` has no load
@@ -39,9 +43,7 @@ impl Cgroup {
         unbalanced: &CpuSet,
     ) -> Result<(), Error> {
         let (dir, held) = (self.cpuset_dir(), own | idle);
-        if !dir.join(EXCLUSIVE).exists() {
-            return Err(Error::NoPartition("it needs Linux 6.7 or later".into()));
-        }
+        check_kernel(&dir)?;
         for above in self.members_above()?.iter().rev() {
             let before = exclusive(above)?;
             if !held.is_subset(&before) {
@@ -116,6 +118,14 @@ impl Cgroup {
     /// No container's id has an `@`.
     fn idle_dir(&self) -> PathBuf {
         self.cpuset_dir().with_file_name(format!("{}@idle", self.path().leaf()))
+    }
+}
+
+/// A cgroup that is being removed has neither file.
+fn check_kernel(dir: &Path) -> Result<(), Error> {
+    match !dir.join(EXCLUSIVE).exists() && dir.join("cpuset.cpus").exists() {
+        true => Err(Error::NoPartition("it needs Linux 6.7 or later".into())),
+        false => Ok(()),
     }
 }
 

@@ -50,6 +50,20 @@ impl Cgroup {
     pub fn cpu_period(&self) -> Option<u64> {
         Writer::new(self).bandwidth().map(|(_, period)| period)
     }
+
+    /// How many CPUs' time its CFS quota allows, if it has one.
+    pub fn cpu_limit(&self) -> Option<f64> {
+        let (quota, period) = Writer::new(self).bandwidth()?;
+        (quota > 0).then(|| quota as f64 / period as f64)
+    }
+
+    /// Its `cpu.shares` on v1, or its `cpu.weight` on v2.
+    pub fn cpu_weight(&self) -> Option<u64> {
+        Writer::new(self).number(match self.version() {
+            Version::V1 => "cpu.shares",
+            Version::V2 => "cpu.weight",
+        })
+    }
 }
 
 /// What `resources` say of `memory.oom.group`.

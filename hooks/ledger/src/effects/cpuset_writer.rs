@@ -47,7 +47,8 @@ impl<'a> CpusetWriter<'a> {
         released: &CpuSet,
     ) -> Result<(), Error> {
         let cgroup = self.cgroup_of(claim);
-        let is_written = cgroup.try_set_cpus(cpus, released)?;
+        let (cpus, is_unknown_to_systemd) = within_managers(claim, &cgroup, cpus)?;
+        let is_written = !is_unknown_to_systemd && cgroup.try_set_cpus(&cpus, released)?;
         // A scope without processes is ending, or is reconciled once it has been started.
         if !is_written && (!cgroup.cpuset_needs_systemd() || cgroup.is_populated()?) {
             self.deferred.borrow_mut().insert(claim.cgroup.clone());
@@ -77,6 +78,17 @@ impl DeferredCpusets for CpusetWriter<'_> {
         if cgroup.cpuset_needs_systemd() && cgroup.exists() {
             systemd.connect(timeout).map_err(berth_cgroups::Error::from)?;
         }
-        Ok(cgroup.force_cpus(cpus, systemd, timeout)?)
+        Ok(cgroup.force_cpus(&within_managers(claim, &cgroup, cpus)?.0, systemd, timeout)?)
     }
+}
+
+/// Prepares a write of `cpus` to a cgroup that Nomad may have narrowed since they were computed.
+/// Returns those to write, and whether systemd has yet to be told of a write of Nomad's.
+fn within_managers(claim: &Claim, cgroup: &Cgroup, cpus: &CpuSet) -> Result<(CpuSet, bool), Error> {
+    let Some(initial) = &claim.terms.managed else { return Ok((cpus.clone(), false)) };
+    let managers = cgroup.managers_cpus(initial)?;
+    let cpus =
+        Some(managers.limit(cpus)).filter(|it| !it.is_empty()).unwrap_or_else(|| cpus.clone());
+    cgroup.save_managers_cpus(&managers, &cpus);
+    Ok((cpus, managers.is_new && cgroup.cpuset_needs_systemd()))
 }

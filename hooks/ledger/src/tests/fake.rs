@@ -227,6 +227,14 @@ impl Host for FakeHost {
         Ok(online())
     }
 
+    fn allowed_by_manager(&self, claim: &Claim) -> Result<CpuSet, Error> {
+        Ok(claim.placement.cpus.clone())
+    }
+
+    fn request_of_pod(&self, _: &CgroupPath) -> Option<usize> {
+        None
+    }
+
     fn allowed_by_ancestors(&self, _: &CgroupPath, cpus: CpuSet) -> Result<CpuSet, Error> {
         Ok(cpus)
     }
