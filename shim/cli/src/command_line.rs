@@ -14,7 +14,10 @@ use clap::{CommandFactory, Parser, Subcommand};
 use crate::host::process::is_root;
 use crate::output::print;
 use crate::shim_client::ShimClient;
-use crate::{cores, doctor, events, logs, metrics, noise, plan, ps, release, resize, setup, stats};
+use crate::{
+    cores, device_plugin, doctor, events, logs, metrics, noise, plan, ps, release, resize, setup,
+    stats,
+};
 
 /// Shows and checks the containers that berth runs, and the CPUs that they reserve
 #[derive(Parser)]
@@ -44,6 +47,7 @@ enum Command {
     Stats(stats::Arguments),
     Noise(noise::Arguments),
     Metrics(metrics::Arguments),
+    DevicePlugin(device_plugin::Arguments),
     Doctor(doctor::Arguments),
     Setup(setup::Arguments),
     /// Warns about configuration files that still refer to berth; run on package removal
@@ -107,6 +111,7 @@ fn run(Arguments { config, command }: Arguments, client: &dyn ShimClient) -> Res
         Command::Stats(arguments) => stats::run(&settings()?, &arguments, client)?,
         Command::Noise(arguments) => noise::run(&settings()?, &arguments)?,
         Command::Metrics(arguments) => metrics::run(&settings()?, &arguments, client)?,
+        Command::DevicePlugin(arguments) => device_plugin::run(&source, &arguments)?,
         Command::Doctor(arguments) => return doctor::run(&source, &arguments, client),
         Command::Setup(arguments) => setup::run(&source, &arguments)?,
         Command::BeforeRemoval => setup::references::warn(),

@@ -35,8 +35,8 @@ metrics! {
         |it| Some(it.container.cpus()?.len() as f64);
     CPU "cpu_seconds_total" "CPU time of all its processes, execs included."
         |it| seconds(it.usage().cpu_time());
-    THROTTLED "cpu_throttled_seconds_total" "Time for which its CPU quota has throttled it."
-        |it| seconds(it.usage().throttled_time());
+    THROTTLED "cpu_throttled_seconds_total" "Time for which its CPU quota, or its pod's, has throttled it."
+        |it| seconds(it.throttled_time());
     MEMORY "memory_bytes" "Memory charged to it, page cache included."
         |it| number(it.usage().memory());
     PEAK "memory_peak_bytes" "The most memory that has been charged to it."
@@ -93,6 +93,12 @@ pub fn metric_descriptions() -> impl Iterator<Item = MetricDescription> {
 impl MetricSource<'_> {
     fn usage(&self) -> Usage<'_> {
         self.container.cgroup.usage()
+    }
+
+    /// The kernel counts throttling in the cgroup whose quota has run out.
+    fn throttled_time(&self) -> Option<Duration> {
+        let of_pod = self.container.pod_cgroup().and_then(|pod| pod.usage().throttled_time());
+        self.usage().throttled_time().into_iter().chain(of_pod).reduce(Duration::saturating_add)
     }
 
     fn sum_streams(&self, field: fn(&StreamCounters) -> u64) -> Option<f64> {

@@ -1,8 +1,9 @@
 //! The host's containers, as the ledger, their bundles and the kernel describe them.
 
 use anyhow::Result;
-use berth_cgroups::{Cgroup, Layout, Part};
+use berth_cgroups::{Cgroup, Driver, Layout, Part};
 use berth_config::CpuSet;
+use berth_config::names::CORES_RESOURCE;
 use berth_config::request::{Balance, CoresFull, Numa, Request, Reservation, Smt};
 use berth_config::settings::Settings;
 use berth_engine::Bundle;
@@ -145,7 +146,13 @@ impl Container {
         }
     }
 
-    /// The effective CPUs of that cgroup; `None` until it exists.
+    /// The cgroup of its pod, if it has one.
+    pub fn pod_cgroup(&self) -> Option<Cgroup> {
+        let path = self.claim.cgroup.parent().filter(|_| self.identity.pod.is_some())?;
+        Some(Cgroup::new(self.cgroup.layout(), path, Driver::Cgroupfs))
+    }
+
+    /// The effective CPUs of [`cpuset_cgroup`](Self::cpuset_cgroup); `None` until it exists.
     pub fn cpus(&self) -> Option<CpuSet> {
         let cgroup = self.cpuset_cgroup();
         cgroup.effective_cpus().ok().filter(|_| cgroup.exists())
@@ -193,6 +200,9 @@ fn reason(claim: &Claim, request: Option<&Request>, is_unmet: bool) -> String {
         {
             "it could not reserve CPUs, and has berth.cores-full=share".to_owned()
         }
+        (Class::Shared, terms) if terms.grant.is_some() => {
+            "it requests less than one CPU".to_owned()
+        }
         (Class::Shared, _) if annotations.is_some() => {
             "it requests too few CPUs for its pod's annotation".to_owned()
         }
@@ -202,6 +212,7 @@ fn reason(claim: &Claim, request: Option<&Request>, is_unmet: bool) -> String {
         }
         (_, terms) if terms.adopted.is_some() && terms.in_pod => "kubelet chose them".to_owned(),
         (_, terms) if terms.adopted.is_some() => "Nomad chose them".to_owned(),
+        (_, terms) if terms.grant.is_some() => format!("kubelet granted it {CORES_RESOURCE}"),
         _ => annotations.unwrap_or_else(|| "it asked by annotation".into()),
     }
 }

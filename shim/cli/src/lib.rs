@@ -4,7 +4,7 @@
 //! for their counters through the [`ShimClient`] that the caller passes to [`main`].
 //!
 //! `command_line` dispatches to one module for each subcommand: `ps`, `cores`, `plan`, `resize`,
-//! `release`, `events`, `logs`, `stats`, `noise`, `metrics`, `doctor` and `setup`. The other modules are
+//! `release`, `events`, `logs`, `stats`, `noise`, `metrics`, `device_plugin`, `doctor` and `setup`. The other modules are
 //! shared by those.
 
 mod arguments;
@@ -12,6 +12,7 @@ mod command_line;
 mod container_metrics;
 mod cores;
 mod counters;
+mod device_plugin;
 mod doctor;
 mod events;
 mod host;

@@ -96,22 +96,30 @@ fn owners(containers: &[Container]) -> Vec<&Container> {
     owners
 }
 
-/// How many more CPUs can be reserved.
-pub fn count_reservable(settings: &Settings, map: &CpuMap) -> usize {
+/// How many more CPUs can be reserved without a grant.
+pub fn count_reservable(
+    settings: &Settings,
+    map: &CpuMap,
+    snapshot: &Snapshot<'_>,
+) -> Result<usize> {
     let uses = Vec::from_iter(map.topology.online.iter().map(|cpu| map.use_of(cpu)));
     let free = uses.iter().filter(|it| matches!(it, CpuUse::Free | CpuUse::Isolated)).count();
     let taken = uses.iter().filter(|&&it| it != CpuUse::System).count() - free;
-    settings.cores.max_reserved.map_or(free, |max| free.min(max.saturating_sub(taken)))
+    let free = settings.cores.max_reserved.map_or(free, |max| free.min(max.saturating_sub(taken)));
+    Ok(free.saturating_sub(snapshot.unused_grants()?))
 }
 
 /// How many CPUs are left, and who waits for some.
 fn summary(settings: &Settings, map: &CpuMap, snapshot: &Snapshot<'_>) -> Result<Vec<String>> {
-    let (left, all) = (count_reservable(settings, map), count(map.topology.online.len(), "CPU"));
+    let (left, all) =
+        (count_reservable(settings, map, snapshot)?, count(map.topology.online.len(), "CPU"));
     let free = format!("{left} of {all} can still be reserved.");
     let waits = |it: &Waiter| {
         format!("{} is waiting for CPUs, for {} s more.", it.title, it.remaining().as_secs())
     };
-    Ok([free].into_iter().chain(snapshot.waiters()?.iter().map(waits)).collect())
+    let granted = Some(snapshot.unused_grants()?).filter(|&it| it > 0);
+    let granted = granted.map(|it| format!("Pods have grants for {} more.", count(it, "CPU")));
+    Ok([free].into_iter().chain(granted).chain(snapshot.waiters()?.iter().map(waits)).collect())
 }
 
 fn entry<'a>(

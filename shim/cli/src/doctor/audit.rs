@@ -15,7 +15,7 @@ use berth_placement::Class;
 use berth_sys::lock;
 
 use super::finding::{Check, Finding, key_of};
-use super::{boot, interrupts, other_processes, requests};
+use super::{boot, interrupts, nomad, other_processes, pod_quota, requests};
 use crate::host::process;
 use crate::inventory::{self, Container};
 use crate::output::text::{count, short_list};
@@ -77,6 +77,8 @@ pub fn check(
     findings.extend(check_shims_respond(&snapshot, &containers, client)?);
     others.retain(|process| !berth_pids.contains(&process.pid));
     findings.extend(requests::check(&containers, &others, cri_sockets));
+    findings.extend(pod_quota::check(&containers));
+    findings.extend(nomad::check(settings, layout)?);
     findings.extend(check_events(settings)?);
     let context = noise::Context { layout, snapshot: &snapshot, containers: &containers };
     let noise = if owners.is_empty() {
@@ -138,7 +140,7 @@ fn check_ledger(
     Ok(findings)
 }
 
-/// Two reservations have the same CPU for a while in a hand-over, or under one hold.
+/// Two reservations have the same CPU in one pod, and for a while in a hand-over or under one hold.
 fn check_sharing(a: &Container, b: &Container) -> Finding {
     let (check, both) = (Check("ledger"), format!("{} and {}", a.title(), b.title()));
     let cpus = &a.claim.placement.cpus & &b.claim.placement.cpus;
@@ -149,6 +151,13 @@ fn check_sharing(a: &Container, b: &Container) -> Finding {
             format!("{both} have the hold {hold}, and share CPUs {cpus}{gap}"),
             "stop one of them, or give each replica its own berth.hold",
         ),
+        None if a.claim.has_same_pod(&b.claim) && has_partition => check.warn(
+            format!("{both} are in one pod, and share CPUs {cpus}{gap}"),
+            "give each container CPUs of its own",
+        ),
+        None if a.claim.has_same_pod(&b.claim) => {
+            check.ok(format!("{both} are in one pod, and share CPUs {cpus}"))
+        }
         None if a.claim.has_same_allocator(&b.claim) => check.warn(
             format!("{both} were both given CPUs {cpus} by their container manager{gap}"),
             "if the older one does not end by itself, stop it",
@@ -169,7 +178,7 @@ fn check_events(Settings { state_dir, logs, .. }: &Settings) -> Result<Option<Fi
 /// A thread may narrow its own affinity, so only a wider one is an error.
 fn check_placement(container: &Container, desired: &CpuSet, pids: &[u32]) -> Option<Finding> {
     let (title, cpus) = (container.title(), container.cpus()?);
-    // Nomad gives its shared tasks its own pool, which may be smaller.
+    // Nomad gives its shared tasks its own pool, and an older shim's claim does not follow that.
     let is_shared_nomad_task =
         container.identity.task.is_some() && container.claim.placement.class == Class::Shared;
     if cpus != *desired && !(is_shared_nomad_task && cpus.is_subset(desired)) {

@@ -68,11 +68,17 @@ pub fn settings(settings: &Settings, layout: &Layout) -> Vec<Finding> {
     }
     match Cgroup::new(layout, CgroupPath::root(), Driver::Cgroupfs).check_partition_support() {
         Err(error) if settings.cores.isolation >= Isolation::Host => {
-            findings.push(SETTINGS.fail(error, "use cgroup v2, or unset cores.isolation"));
+            findings.push(
+                SETTINGS.fail(error, "use cgroup v2 and Linux 6.7, or unset cores.isolation"),
+            );
         }
         Err(error) if settings.cores.allow_host_isolation => {
-            findings
-                .push(SETTINGS.warn(error, "use cgroup v2, or unset cores.allow_host_isolation"));
+            findings.push(
+                SETTINGS.warn(
+                    error,
+                    "use cgroup v2 and Linux 6.7, or unset cores.allow_host_isolation",
+                ),
+            );
         }
         _ => {}
     }

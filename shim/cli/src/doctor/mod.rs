@@ -10,7 +10,9 @@ mod handlers;
 mod host;
 mod interrupts;
 mod managers;
+mod nomad;
 mod other_processes;
+mod pod_quota;
 mod requests;
 mod upgrade;
 

@@ -1,9 +1,9 @@
 //! Finds the containers that have asked for CPUs and have none, under berth or another runtime.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
-use berth_config::names::SHIM_BINARY;
+use berth_config::names::{CORES_RESOURCE, SHIM_BINARY};
 use berth_config::request::Request;
 use berth_ledger::{RawSpec, names};
 
@@ -32,16 +32,25 @@ pub fn check(
         Some(CHECK.warn(message, "correct the container's name after the slash"))
     });
 
-    let mut others = BTreeMap::from_iter(processes.iter().filter_map(of_another_shim));
+    let bundles = Vec::from_iter(processes.iter().filter_map(bundle_of_another_shim));
+    let mut others = BTreeMap::from_iter(bundles.iter().filter_map(|it| describe(it, annotation)));
+    // A pod's shim is in the bundle of its pause container, beside those of the others.
+    let namespaces = BTreeSet::from_iter(bundles.iter().filter_map(|bundle| bundle.parent()));
+    let beside = namespaces.into_iter().flat_map(std::fs::read_dir).flatten().flatten();
+    let beside = beside.map(|entry| entry.path()).filter(|it| !it.join("berth.json").exists());
+    others.extend(beside.filter_map(|bundle| describe(&bundle, grant)));
     // Another handler does not pass a pod's annotations on to its spec.
     for pod in cri_sockets.iter().flat_map(|socket| cri::pods(socket)).flatten() {
         if let Some(key) = pod.annotations.keys().filter(|key| Request::is_key(key)).min() {
-            others.insert(pod.id.clone(), (format!("pod {}", pod.name()), key.clone()));
+            others.insert(
+                pod.id.clone(),
+                (format!("pod {}", pod.name()), format!("the annotation {key}")),
+            );
         }
     }
     others.retain(|id, _| containers.iter().all(|it| it.claim.id != *id));
-    let ignored = others.into_values().map(|(title, key)| {
-        let message = format!("{title} has the annotation {key}, but runs under another runtime");
+    let ignored = others.into_values().map(|(title, what)| {
+        let message = format!("{title} has {what}, but runs under another runtime");
         CHECK.warn(message, "create it again with berth as its runtime or its runtimeClassName")
     });
     let ok = CHECK.ok("every container that asks for CPUs has them");
@@ -50,6 +59,7 @@ pub fn check(
 
 fn fix_for(container: &Container) -> &'static str {
     match (container.falls_back, &container.identity.pod, &container.shim_version) {
+        _ if container.claim.terms.grant.is_some() => "request as many whole CPUs as it is granted",
         (false, ..) => {
             "name the container, as in berth.cores/NAME, and request as many whole CPUs for it"
         }
@@ -58,17 +68,28 @@ fn fix_for(container: &Container) -> &'static str {
     }
 }
 
-/// The id of the container of another runtime's shim, its title, and one of berth's annotations that
-/// it has. A shim's working directory is the bundle `NAMESPACE/ID`.
-fn of_another_shim(shim: &Process) -> Option<(String, (String, String))> {
+/// The working directory of another runtime's shim, which is the bundle `NAMESPACE/ID`.
+fn bundle_of_another_shim(shim: &Process) -> Option<PathBuf> {
     let is_berths = || shim.link("exe").to_string_lossy().contains(SHIM_BINARY);
-    if shim.name != SHIM_NAME || !shim.is_on_host() || is_berths() {
-        return None;
-    }
-    let bundle = shim.link("cwd");
+    (shim.name == SHIM_NAME && shim.is_on_host() && !is_berths()).then(|| shim.link("cwd"))
+}
+
+/// The id of a bundle's container, its title, and what `asks` finds in its spec.
+fn describe(
+    bundle: &Path,
+    asks: impl Fn(&RawSpec) -> Option<String>,
+) -> Option<(String, (String, String))> {
     let (id, namespace) = (bundle.file_name()?.to_str()?, bundle.parent()?.file_name()?.to_str()?);
     let spec = RawSpec::read(&bundle.join("config.json")).ok()?;
-    let key = spec.value()["annotations"].as_object()?.keys().find(|key| Request::is_key(key))?;
     let title = names::title(namespace, id, names::of(&spec, namespace, id).as_deref());
-    Some((id.to_owned(), (title, key.clone())))
+    Some((id.to_owned(), (title, asks(&spec)?)))
+}
+
+fn annotation(spec: &RawSpec) -> Option<String> {
+    let key = spec.value()["annotations"].as_object()?.keys().find(|key| Request::is_key(key))?;
+    Some(format!("the annotation {key}"))
+}
+
+fn grant(spec: &RawSpec) -> Option<String> {
+    spec.has_grant_mount().then(|| format!("a grant of {CORES_RESOURCE}"))
 }

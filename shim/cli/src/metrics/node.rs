@@ -15,7 +15,10 @@ use crate::inventory::Container;
 /// Each one's name without `berth_`, and its help text.
 const METRICS: [(&str, &str); 7] = [
     ("node_cpus", "Online CPUs, by their use."),
-    ("node_reservable_cpus", "CPUs that are free, as far as cores.max_reserved allows."),
+    (
+        "node_reservable_cpus",
+        "CPUs that are free and not granted to a pod, as far as cores.max_reserved allows.",
+    ),
     (
         "refusals_total",
         "Requests for CPUs that were refused, whether the container then failed or started shared.",
@@ -58,7 +61,7 @@ pub fn exposition(
     };
     let samples: [Vec<_>; METRICS.len()] = [
         CpuUse::NAMES.map(of_use).into(),
-        single(cores::count_reservable(settings, &map) as f64),
+        single(cores::count_reservable(settings, &map, snapshot)? as f64),
         single(events::count_refusals(&settings.state_dir)? as f64),
         single(containers.iter().filter(|it| it.unmet.is_some()).count() as f64),
         single(snapshot.waiters()?.len() as f64),

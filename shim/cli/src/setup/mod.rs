@@ -64,7 +64,7 @@ enum Manager {
     Docker,
     /// The cluster's RuntimeClass; with --write, also this host's handler
     Kubernetes,
-    /// The client's plugin block, as /etc/nomad.d/berth.hcl
+    /// The client's plugin block and reserved cores, as /etc/nomad.d/berth.hcl
     Nomad,
     /// Three hooks, in /etc/containers/oci/hooks.d
     Podman,
@@ -110,7 +110,7 @@ pub fn run(source: &Source, arguments: &Arguments) -> Result<()> {
             ensure!(!default, "Nomad has no default runtime; use berth setup docker --default");
             let (path, next_step) = (file_or(nomad::FILE), "systemctl restart nomad");
             match goal {
-                _ if print_only => print(nomad::plugin(source)?),
+                _ if print_only => print(nomad::blocks(source, true)?),
                 Goal::Add { .. } => {
                     apply_and_report(path, goal, next_step, nomad::add(path, source))
                 }
