@@ -1,3 +1,4 @@
+# For a cluster without Helm; config/chart does more.
 # Installs berth on every Linux node, and restarts containerd where it adds the handler.
 # Build the image with `make image IMAGE=NAME`, push it, and name it in both places below.
 apiVersion: apps/v1

@@ -7,5 +7,5 @@ set -euo pipefail
 here=$(dirname "$0")
 context=$(mktemp -d)
 trap 'rm -rf "$context"' EXIT
-cp "$here"/{Dockerfile,install-node.sh} "$1/$(grep -o 'berth-.*tar.gz' "$1/SHA256SUMS")" "$context"
+cp "$here"/{Dockerfile,install-node.sh,run-on-node.sh} "$1/$(grep -o 'berth-.*tar.gz' "$1/SHA256SUMS")" "$context"
 docker build "${@:2}" "$context"
