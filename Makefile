@@ -13,7 +13,7 @@ ENGINES := $(or $(BERTH_ENGINES),target/engines)
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core test-guest-newest soak soak-delegate soak-guest bench lint package install dist image
+.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core test-guest-newest test-guest-oldest check-arm64 soak soak-delegate soak-guest bench lint package install dist image
 
 build:
 	@integration/setup.sh build
@@ -41,12 +41,20 @@ test-delegate test-delegate-core:
 test-delegate-core: DELEGATE_TESTS = --skip berth_hook:: adoption:: bad_input:: execs:: hooks:: limits:: \
 	pool:: resize:: protocol:: statistics:: terminal:: spec_reading:: seccomp:: runtime_options:: docker_parity::
 
-# The first needs a boot of its own, and the others need programs that the guest lacks.
-GUEST_SKIPS := --skip isolcpus --skip kubernetes:: --skip packages:: --skip promtool --skip the_metrics_unit --skip compose:: --skip on_a_terminal
-test-guest:
-	@integration/setup.sh guest
-	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_SKIPS)' 'BERTH_TEST_DRIVER=systemd $(GUEST_SKIPS)'
+# The first two need a boot of their own, and the last needs cargo.
+GUEST_SKIPS := --skip isolcpus --skip on_an_old_kernel --skip packages::
+# Each part takes less than 30 minutes. `make test-guest PARTS=systemd-2` runs one.
+GUEST_PARTS := $(foreach driver,systemd cgroupfs,$(foreach part,1 2 3 4,$(driver)-$(part))) isolcpus
+test-guest: $(addprefix test-guest-part-,$(or $(PARTS),$(GUEST_PARTS)))
+
+test-guest-part-isolcpus:
+	@integration/setup.sh guest-trixie
 	BERTH_GUEST_KERNEL=isolcpus=6-7 integration/guest.sh 'BERTH_TEST_DRIVER=systemd isolcpus'
+
+test-guest-part-%:
+	$(if $(filter $*,$(GUEST_PARTS)),,$(error there is no part $*; there are $(GUEST_PARTS)))
+	@integration/setup.sh guest-trixie
+	integration/guest.sh 'BERTH_TEST_DRIVER=$(subst -, PART=,$*)/4 $(GUEST_SKIPS)'
 
 # The tests that need the guest, and those that differ most there. Each is part of a test's name.
 GUEST_CORE := an_exec_follows_init io_huge_page limits_reach an_oom_kill_is_announced \
@@ -54,14 +62,26 @@ GUEST_CORE := an_exec_follows_init io_huge_page limits_reach an_oom_kill_is_anno
 GUEST_SYSTEMD := generated::updates generated::everything a_snapshot_in_a_file
 GUEST_QUIET := after_several_owners pause_kill_and_statistics
 test-guest-core:
-	@integration/setup.sh guest
+	@integration/setup.sh guest-trixie
 	integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE) whole_cores_fill partitions_hold' \
 		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload apparmor differential::namespaces a_host_loop memory_is_bound every_statistic a_killed_worker a_partition_is_dissolved a_resize_moves $(GUEST_SYSTEMD) $(GUEST_QUIET)'
 
 # What changes the host's interrupts, on Debian's newest kernel.
 test-guest-newest:
-	@integration/setup.sh guest-newest
-	BERTH_GUEST_IMAGE=guest-newest integration/guest.sh 'BERTH_TEST_DRIVER=systemd quiet::'
+	@integration/setup.sh guest-forky
+	BERTH_GUEST_SUITE=forky integration/guest.sh 'BERTH_TEST_DRIVER=systemd quiet::'
+
+# On Linux 6.1, which has no remote partitions.
+test-guest-oldest:
+	@integration/setup.sh guest-bookworm
+	BERTH_GUEST_SUITE=bookworm integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE)' \
+		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload every_statistic on_an_old_kernel'
+
+# With conda-forge's Rust, since a distribution's has no other target. Nothing is linked or run.
+check-arm64:
+	@integration/setup.sh arm64
+	PATH="$(abspath $(ENGINES))/rust-arm64/bin:$$PATH" PKG_CONFIG_ALLOW_CROSS=1 \
+		$(CARGO) check --locked --workspace --all-targets --target aarch64-unknown-linux-gnu --target-dir target/arm64
 
 # Long runs of the property tests, the fuzzers and the fault injection tests, with a new seed unless
 # BERTH_SEED gives one.
@@ -82,7 +102,7 @@ soak-delegate:
 # The generated specs alone, on cgroup v2 with systemd.
 soak-guest: export BERTH_SEED ?= $(shell date +%s)
 soak-guest:
-	@integration/setup.sh guest
+	@integration/setup.sh guest-trixie
 	integration/guest.sh "BERTH_TEST_DRIVER=systemd BERTH_SOAK=1 BERTH_SEED=$$BERTH_SEED --nocapture generated::"
 
 bench:

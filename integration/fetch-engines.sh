@@ -5,8 +5,8 @@
 #
 # usage: fetch-engines.sh DIR NAME...
 #   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 compose
-#   runc-1.1 runc-1.4 crun youki podman nomad kubernetes cni promtool busybox redis guest guest-newest
-#   cargo-deny
+#   runc-1.1 runc-1.4 crun youki podman nomad kubernetes helm cni promtool busybox redis
+#   guest-bookworm guest-trixie guest-forky cargo-deny rust-arm64
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -113,7 +113,7 @@ guest() {
     # mmdebstrap does not read the host's configuration, and a mirror may be a snapshot.
     eval "$(apt-config shell checks_age Acquire::Check-Valid-Until/b)"
     unshare --mount mmdebstrap --quiet --variant=apt --keyring="$keyring" --aptopt="Acquire::Check-Valid-Until $checks_age" \
-        --include=systemd,systemd-sysv,dbus,udev,kmod,apparmor,iproute2,mawk,procps,criu,crun,strace,e2fsprogs,irqbalance,linux-image-cloud-amd64 \
+        --include=systemd,systemd-sysv,dbus,udev,kmod,apparmor,iproute2,mawk,procps,criu,crun,strace,e2fsprogs,irqbalance,openssl,tmux,linux-image-cloud-amd64 \
         "$suite" "$work/root" "deb $url $suite main"
     # Tests start their own.
     ln -sf /dev/null "$work/root/etc/systemd/system/irqbalance.service"
@@ -143,13 +143,14 @@ for program in "$@"; do
     podman) conda "$program" 'podman=5.8' ;;
     nomad) conda "$program" 'nomad=1.11' ;;
     kubernetes) conda "$program" kubernetes-{node,server,client}=1.34 etcd ;;
+    helm) conda "$program" 'kubernetes-helm=4' ;;
     cni) unpack bookworm "$program" containernetworking-plugins ;;
     promtool) unpack trixie "$program" promtool ;;
     cargo-deny) conda "$program" 'cargo-deny=0.19' ;;
     youki) crate "$program" youki@0.7.0 --features v1,v2,systemd,seccomp ;;
     redis) conda "$program" redis-server curl ;;
-    guest) guest trixie "$program" ;;
-    guest-newest) guest forky "$program" ;;
+    guest-bookworm | guest-trixie | guest-forky) guest "${program#guest-}" "$program" ;;
+    rust-arm64) conda "$program" rust=1.94 rust-std-aarch64-unknown-linux-gnu=1.94 ;;
     *) die "unknown program $program" ;;
     esac
 done

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prepares a Debian or Ubuntu host, and says what it installs.
 #
-# usage: setup.sh build | demo | test | soak | guest | guest-newest | bench | lint
+# usage: setup.sh build | demo | test | soak | guest-SUITE | arm64 | bench | lint
 set -euo pipefail
 
 here=$(dirname "$0")
@@ -42,22 +42,27 @@ for_sandboxes() {
     "$here/fetch-engines.sh" "$engines" "$@"
 }
 
-tested=(runc-1.4 crun podman nomad containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox)
+tested=(runc-1.4 crun podman nomad containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox
+    kubernetes helm cni promtool compose)
 case ${1:-} in
 build) build ;;
 demo) for_sandboxes containerd-1.6 runc-1.1 busybox ;;
 test)
     apt_install openssl procps strace systemd tmux
-    for_sandboxes "${tested[@]}" kubernetes cni promtool compose
+    for_sandboxes "${tested[@]}"
     ;;
 soak)
     # libFuzzer is written in C++.
     apt_install g++
     "$0" test
     ;;
-guest | guest-newest)
+guest-*)
     apt_install e2fsprogs mmdebstrap qemu-system-x86
     for_sandboxes "${tested[@]}" "$1"
+    ;;
+arm64)
+    build
+    "$here/fetch-engines.sh" "$engines" rust-arm64
     ;;
 bench) for_sandboxes runc-1.4 crun youki containerd-2.1 busybox redis ;;
 lint)
@@ -65,5 +70,5 @@ lint)
     apt_install g++ shellcheck
     "$here/fetch-engines.sh" "$engines" cargo-deny
     ;;
-*) die "usage: setup.sh build | demo | test | soak | guest | guest-newest | bench | lint" ;;
+*) die "usage: setup.sh build | demo | test | soak | guest-SUITE | arm64 | bench | lint" ;;
 esac

@@ -28,11 +28,13 @@ pub fn unpack(sandbox: &Sandbox) -> Result<()> {
 }
 
 pub fn archive(sandbox: &Sandbox) -> Result<()> {
-    if sandbox.path(ARCHIVE).exists() {
-        return Ok(());
-    }
+    if sandbox.path(ARCHIVE).exists() { Ok(()) } else { pack(sandbox, ROOTFS, IMAGE, ARCHIVE) }
+}
+
+/// Writes the image `name`, whose one layer is the directory `root`, to the file `archive`.
+pub fn pack(sandbox: &Sandbox, root: &str, name: &str, archive: &str) -> Result<()> {
     let pack = format!(
-        "mkdir /run/tmp/image; tar -C {ROOTFS} -cf - . | tee /run/tmp/image/layer.tar | sha256sum"
+        "mkdir -p /run/tmp/image; tar -C {root} -cf - . | tee /run/tmp/image/layer.tar | sha256sum"
     );
     let digest = sandbox.sh(&pack)?;
     let config = json!({
@@ -41,8 +43,8 @@ pub fn archive(sandbox: &Sandbox) -> Result<()> {
         "config": {"Env": ["PATH=/bin"], "Cmd": ["sleep", "86400"]},
         "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", &digest[..64])]},
     });
-    let manifest = json!([{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]);
+    let manifest = json!([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]);
     sandbox.write("/run/tmp/image/config.json", config.to_string())?;
     sandbox.write("/run/tmp/image/manifest.json", manifest.to_string())?;
-    sandbox.sh(&format!("cd /run/tmp/image; tar -cf {ARCHIVE} *")).map(drop)
+    sandbox.sh(&format!("cd /run/tmp/image; tar -cf {archive} *; rm *")).map(drop)
 }

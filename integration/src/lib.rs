@@ -23,9 +23,11 @@ pub use cri::{Pod, PodContainer};
 pub use docker::{DOCKERS, Docker};
 pub use grpc::{Code, Status, with_deadline};
 pub use image::{IMAGE, ROOTFS};
-pub use kubernetes::Kubernetes;
+pub use kubernetes::{ClusterOptions, Kubernetes};
 pub use nomad::Nomad;
-pub use paths::{is_guest, program_dir, read_example, require_guest, shim_binary, workspace_dir};
+pub use paths::{
+    examples_dir, is_guest, program_dir, read_example, require_guest, shim_binary, workspace_dir,
+};
 pub use podman::Podman;
 pub use sandbox::{CommandOutput, Daemon, ProcessInfo, ResourceUsage, Sandbox};
 pub use task::{Io, Process, Task};

@@ -44,6 +44,8 @@ pub struct Nomad<'a> {
 impl<'a> Nomad<'a> {
     /// Where its allocations are.
     pub const ALLOC_DIR: &'static str = "/var/lib/nomad/alloc";
+    /// The docker plugin's configuration: the shipped example, unless a test has written it first.
+    pub const PLUGIN_FILE: &'static str = "/run/nomad/plugin.hcl";
     /// The busybox image, by a tag that Nomad does not try to pull.
     pub const IMAGE: &'static str = "berth.test/busybox:1";
 
@@ -52,7 +54,9 @@ impl<'a> Nomad<'a> {
     pub fn start(docker: &'a Docker) -> Result<Self> {
         docker.docker("tag", &[IMAGE, Self::IMAGE])?.ok()?;
         docker.write("/run/nomad/agent.hcl", AGENT)?;
-        docker.write("/run/nomad/plugin.hcl", read_example("nomad.hcl")?)?;
+        if !docker.path(Self::PLUGIN_FILE).exists() {
+            docker.write(Self::PLUGIN_FILE, read_example("nomad.hcl")?)?;
+        }
         let mut nomad = Self { docker, agent: None };
         nomad.restart().map(|_| nomad)
     }

@@ -17,11 +17,15 @@ pub fn program_dir(name: &str) -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// Reads a shipped example from `config/examples`, or from `$BERTH_EXAMPLES` (set by `guest.sh`).
+/// `config/examples`, or `$BERTH_EXAMPLES` (set by `guest.sh`). The Helm chart is beside it.
+pub fn examples_dir() -> PathBuf {
+    std::env::var_os("BERTH_EXAMPLES")
+        .map_or_else(|| workspace_dir().join("config/examples"), PathBuf::from)
+}
+
+/// Reads a shipped example.
 pub fn read_example(name: &str) -> Result<String> {
-    let dir = std::env::var_os("BERTH_EXAMPLES")
-        .map_or_else(|| workspace_dir().join("config/examples"), PathBuf::from);
-    let path = dir.join(name);
+    let path = examples_dir().join(name);
     std::fs::read_to_string(&path).with_context(|| format!("read the example {path:?}"))
 }
 

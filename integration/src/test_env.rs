@@ -191,6 +191,13 @@ impl TestEnv {
         self.run(&["ctr", "-n", namespace, "image", "import", image::ARCHIVE])?.ok().map(drop)
     }
 
+    /// Imports the directory `root` into a containerd namespace, as the image `name`.
+    pub fn import_directory(&self, namespace: &str, root: &str, name: &str) -> Result<()> {
+        let archive = "/run/tmp/image.tar";
+        image::pack(self, root, name, archive)?;
+        self.sh(&format!("ctr -n {namespace} image import {archive}; rm {archive}")).map(drop)
+    }
+
     /// Runs `ctr` with `words`, split at spaces, followed by `rest` as it is.
     pub fn ctr(&self, words: &str, rest: &[&str]) -> Result<CommandOutput> {
         self.run(&[&["ctr"], &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())

@@ -19,7 +19,7 @@ pub fn nomad_task(env: &TestEnv, cpus: &str) -> Result<Value> {
 }
 
 /// What CRI sends for a container with one CPU under kubelet's static policy.
-fn pods_container(env: &TestEnv, id: &str, parents: &[&str]) -> Result<Value> {
+pub fn pods_container(env: &TestEnv, id: &str, parents: &[&str]) -> Result<Value> {
     let mut spec = env.spec(IDLE)?;
     spec["annotations"] = json!({"io.kubernetes.cri.container-type": "container"});
     spec["linux"]["resources"]["cpu"] = json!({"cpus": "1", "shares": 1024});

@@ -3,7 +3,7 @@
 use std::process::{Child, Command};
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{Events, Io, RUNC, TestEnv, eventually};
+use berth_integration::{Code, Events, Io, RUNC, Status, TestEnv, eventually};
 use serde_json::{Value, json};
 
 use crate::{IDLE, MASK, SIGKILL, annotated, assert_contains, findings};
@@ -179,4 +179,20 @@ fn a_resize_moves_the_neighbours_the_partition_and_the_memory() -> Result<()> {
     }
     assert_no_exclusive_cpus(&env)?;
     db.remove().and(web.remove()).and(env.assert_clean())
+}
+
+#[test]
+#[ignore = "needs the guest with Linux 6.1"]
+fn on_an_old_kernel_it_is_refused_with_the_reason_and_nothing_has_moved() -> Result<()> {
+    let env = TestEnv::whole_guest()?;
+    env.set_settings("allow_host_isolation = true")?;
+    assert_contains(&findings(&env, "warn")?, "it needs Linux 6.7 or later");
+    for isolation in ["host", "quiet"] {
+        let spec = annotated(&env, IDLE, &[("berth.cores", "1"), ("berth.isolation", isolation)])?;
+        let refusal = Status::of(env.create("c", &spec))?;
+        assert_eq!(refusal.code, Code::FAILED_PRECONDITION);
+        assert_contains(&refusal.message, "it needs Linux 6.7 or later");
+    }
+    assert!(!crate::history(&env, "")?.iter().any(|event| event.starts_with("reserved")));
+    env.assert_clean()
 }

@@ -4,20 +4,21 @@ use anyhow::{Context, Result, ensure};
 use berth_integration::{IMAGE, Kubernetes, await_eq, eventually, read_example};
 use serde_json::{Value, json};
 
+use crate::differential::{OBSERVE, assert_same};
 use crate::{IDLE, MASK, MEMORY_HOG, MIB, assert_contains};
 
-const READY: &str = r#"{.status.conditions[?(@.type=="Ready")].status}"#;
+pub const READY: &str = r#"{.status.conditions[?(@.type=="Ready")].status}"#;
 
-fn container(name: &str, script: &str) -> Value {
+pub fn container(name: &str, script: &str) -> Value {
     json!({"name": name, "command": ["sh", "-c", script]})
 }
 
-fn logs(cluster: &Kubernetes, pod: &str, container: &str) -> Result<String> {
+pub fn logs(cluster: &Kubernetes, pod: &str, container: &str) -> Result<String> {
     cluster.kubectl("logs", &[pod, "-c", container])?.ok()
 }
 
 /// The pid of a running container's init.
-fn pid(cluster: &Kubernetes, pod: &str, name: &str) -> Result<u32> {
+pub fn pid(cluster: &Kubernetes, pod: &str, name: &str) -> Result<u32> {
     let template = format!(r#"{{.status.containerStatuses[?(@.name=="{name}")].containerID}}"#);
     let id = cluster.field(&format!("pod/{pod}"), &template)?.replace("containerd://", "");
     let file = format!("/run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}/init.pid");
@@ -31,7 +32,7 @@ fn pause_and_shim_masks(cluster: &Kubernetes) -> Result<Vec<String>> {
     masks.chain(cluster.shim_masks()?.into_iter().map(Ok)).collect()
 }
 
-fn delete_all(cluster: &Kubernetes) -> Result<()> {
+pub fn delete_all(cluster: &Kubernetes) -> Result<()> {
     cluster.kubectl("delete pods --all", &[])?.ok()?;
     let left = || Ok(["reserved", "pooled", "shims"].map(|dir| cluster.ledger(dir).len()));
     await_eq(left, [0; 3]).and(await_eq(|| Ok(cluster.shim_processes()), []))
@@ -57,6 +58,7 @@ fn the_pod_lifecycle_works_without_a_cpu_manager() -> Result<()> {
         check_statistics,
         check_kubelet_restart,
         check_container_restart,
+        check_cpu_resize,
     ] {
         step(cluster)?;
     }
@@ -177,6 +179,34 @@ fn check_container_restart(cluster: &Kubernetes) -> Result<()> {
     await_eq(|| logs(cluster, "web", "app"), "1")
 }
 
+fn check_cpu_resize(cluster: &Kubernetes) -> Result<()> {
+    for (request, mask) in [("500m", "0-1"), ("1", "1")] {
+        let resources = json!({"requests": {"cpu": request}});
+        let patch = json!({"spec": {"containers": [{"name": "app", "resources": resources}]}});
+        cluster.kubectl("patch pod web --subresource resize -p", &[&patch.to_string()])?.ok()?;
+        let template = "{.status.containerStatuses[0].resources.requests.cpu}";
+        cluster.await_field("pod/web", template, request)?;
+        await_eq(|| cluster.mask(pid(cluster, "web", "app")?), mask)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pod_with_pod_level_resources_reserves_no_more_than_its_request() -> Result<()> {
+    let cluster = &Kubernetes::start("none")?;
+    cluster.override_cores("system = ''")?;
+    let containers = ["a", "b"].map(|name| container(name, IDLE));
+    let resources = json!({"requests": {"cpu": "1"}, "limits": {"cpu": "8"}});
+    let spec =
+        json!({"runtimeClassName": "berth", "resources": resources, "containers": containers});
+    cluster.create_pod("p", json!({"berth.cores": "1"}), spec)?;
+    cluster.await_field("pod/p", READY, "True")?;
+    let [a, b] = ["a", "b"].map(|name| cluster.berth_json(&format!("ps default/p/{name}")));
+    assert_eq!(a?[0]["class"], "reserved");
+    assert_contains(&b?[0]["unmet"].to_string(), "0 are left of the CPU request of the whole pod");
+    Ok(())
+}
+
 #[test]
 fn the_static_policys_cpu_is_adopted_and_empty_before_its_owner_starts() -> Result<()> {
     let cluster = &Kubernetes::start("static")?;
@@ -198,6 +228,10 @@ fn the_static_policys_cpu_is_adopted_and_empty_before_its_owner_starts() -> Resu
         &cluster.berth("cores 1")?.ok()?,
         "(default/owner/app), reserved: kubelet chose them",
     );
+
+    let _plugin = cluster.start_device_plugin()?;
+    cluster.await_offer(0)?;
+    assert_contains(&cluster.read("/var/log/plugin.log")?, "CPU manager has the static policy");
 
     // A kubelet that has restarted sends every container its cpuset again.
     cluster.restart_kubelet()?;
@@ -233,4 +267,39 @@ fn berth_check_is_an_exec_probe_that_runs_off_the_reserved_cpu() -> Result<()> {
     assert_eq!([cluster.mask(pid(cluster, "web", "app")?)?, of_exec], ["1", "0"]);
     cluster.await_field("pod/web", READY, "False")?;
     delete_all(cluster)
+}
+
+#[test]
+fn a_pod_with_its_own_user_namespace_is_native_and_looks_as_under_runc() -> Result<()> {
+    let cluster = &Kubernetes::start("none")?;
+    cluster.write("/run/config.d/engine.toml", "engine = 'native'")?;
+    cluster.sh("mkdir -p /run/volume/sub; touch /run/volume/{,sub/}file")?;
+    let view = |name: &str, class: Value| {
+        let mut app = container(
+            "app",
+            &format!("{OBSERVE}; stat -c %u /bin/sh /etc/hosts; echo done; {IDLE}"),
+        );
+        app["volumeMounts"] = json!([{"name": "v", "mountPath": "/tmp/ids/v"}]);
+        let volumes = json!([{"name": "v", "hostPath": {"path": "/run/volume"}}]);
+        let spec = json!({
+            "runtimeClassName": class, "hostUsers": false, "hostname": "pod", "volumes": volumes, "containers": [app],
+        });
+        cluster.create_pod(name, json!({}), spec)?;
+        let view = eventually(|| {
+            logs(cluster, name, "app").ok().filter(|it| it.ends_with("done")).context("no view")
+        });
+        let view = view.with_context(|| {
+            cluster.field(&format!("pod/{name}"), "{.status}").unwrap_or_default()
+        })?;
+        // Each pod has another range of the host's ids.
+        let is_mapping =
+            |line: &&str| line.ends_with(" 65536") && line.split_whitespace().count() == 3;
+        assert_eq!(view.lines().filter(is_mapping).count(), 2, "{view}");
+        anyhow::Ok(Vec::from_iter(view.lines().filter(|line| !is_mapping(line))).join("\n"))
+    };
+    let berths = view("ours", "berth-by-path".into())?;
+    assert_contains(&berths, "/tmp/ids/v/file 0:0");
+    assert_contains(&berths, "\n0\n0\ndone");
+    assert_same(&berths, &view("stock", Value::Null)?, "a pod with a user namespace");
+    Ok(())
 }

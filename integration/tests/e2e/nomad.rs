@@ -5,14 +5,14 @@ use berth_integration::{BERTH, DOCKERS, Docker, Nomad, await_eq, eventually, rea
 
 use crate::{IDLE, MASK, count_of, iterations};
 
-fn docker() -> Result<Docker> {
+pub fn docker() -> Result<Docker> {
     let docker = Docker::with_programs(DOCKERS[1], &["nomad"])?;
     docker.set_settings(&format!("[logs]\nnomad_alloc_dir = '{}'", Nomad::ALLOC_DIR))?;
     Ok(docker)
 }
 
 /// A job of `count` tasks that run a script in the host's PID namespace. `stanzas` go in the task.
-fn job(name: &str, count: usize, script: &str, stanzas: &str) -> String {
+pub fn job(name: &str, count: usize, script: &str, stanzas: &str) -> String {
     format!(
         r#"job "{name}" {{
           group "{name}" {{
@@ -39,7 +39,7 @@ fn job(name: &str, count: usize, script: &str, stanzas: &str) -> String {
     )
 }
 
-fn first_line(nomad: &Nomad<'_>, allocation: &str) -> Result<String> {
+pub fn first_line(nomad: &Nomad<'_>, allocation: &str) -> Result<String> {
     eventually(|| {
         let logs = nomad.run("alloc logs", &[allocation])?.stdout;
         ensure!(logs.ends_with('\n'), "no line yet");

@@ -1,6 +1,7 @@
 //! `berth.isolation=quiet`, `berth.balance`, `berth.wake-latency` and `berth.near`. All but the first
 //! test change the whole host, and so run only in the guest.
 
+mod allocators;
 mod host;
 
 use anyhow::Result;
