@@ -94,6 +94,8 @@ fn metrics_pass_promtool_name_their_owners_and_leave_out_what_was_not_measured()
     {
         assert_contains(&get(request)?, &format!("HTTP/1.1 {status}"));
     }
+    // Bytes that follow a request must not reset the connection.
+    assert_contains(&get("PUT /metrics HTTP/1.1\\r\\n\\r\\n%100000s")?, "HTTP/1.1 501");
     let answer = get("GET /metrics?x=1 HTTP/1.1\\r\\nHost: a")?;
     let (_, text) = answer.split_once("\r\n\r\n").context("no body")?;
     env.write("/run/tmp/served", format!("{text}\n"))?;

@@ -105,7 +105,18 @@ fn handle_connection(client: &Client, page: impl FnOnce() -> Page) -> Result<()>
             .set_write_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
         rest = &rest[(&client.stream).write(rest)?..];
     }
-    Ok(())
+    await_close(&client.stream, deadline)
+}
+
+/// Closing a socket that has unread bytes resets the connection, and the client may lose the response.
+fn await_close(mut client: &TcpStream, deadline: Instant) -> Result<()> {
+    client.shutdown(Shutdown::Write)?;
+    loop {
+        client.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
+        if client.read(&mut [0; 4096])? == 0 {
+            return Ok(());
+        }
+    }
 }
 
 /// Returns the method and the path, or `None` if the request is not HTTP.
