@@ -34,7 +34,7 @@ fn auto_delegates_what_the_native_engine_lacks_and_says_why() -> Result<()> {
     let env = auto(&["runc-1.4"])?;
     assert_eq!(env.run_spec(BERTH, &beyond_native(&env)?)?.ok()?, "1\nroot");
     env.await_log("runc: the native engine lacks the mount option tmpcopyup")?;
-    assert_eq!(features(&env)?["netDevices"]["enabled"], true);
+    assert_eq!(features(&env)?["intelRdt"]["enabled"], true);
     assert_eq!(env.list("/run/berth/runtime/default"), [""; 0]);
     env.assert_clean()
 }
