@@ -18,6 +18,9 @@ use crate::host::Host;
 use crate::pod;
 use crate::store::Store;
 
+/// Where a pod's cgroup would be, under each cgroup driver. It can reserve only what its parent has.
+const ANY_POD: [&str; 2] = ["/kubepods/pod", "/kubepods.slice/pod"];
+
 /// A grant, as kubelet has recorded it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Allocation {
@@ -65,7 +68,11 @@ fn granted_and_capacity(
     let holds = if cores.hold_for.is_zero() { Vec::new() } else { claims.idle_holds()? };
     let held: CpuSet = holds.iter().map(|hold| hold.cpus()).sum();
     let taken = &(&claims.reserved_cpus() - &of_grants) | &held;
-    let capacity = count_reservable(&Topology::read_outline()?, cores, &taken).max(granted.len());
+    let mut topology = Topology::read_outline()?;
+    for pod in ANY_POD.iter().filter_map(|path| path.parse().ok()) {
+        topology.online = &topology.online & &claims.cpus_below_parent(&pod)?;
+    }
+    let capacity = count_reservable(&topology, cores, &taken).max(granted.len());
     Ok((granted, capacity))
 }
 
