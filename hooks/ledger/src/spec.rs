@@ -42,6 +42,11 @@ impl RawSpec {
         &self.0
     }
 
+    /// The same, by value.
+    pub fn into_value(self) -> Value {
+        self.0
+    }
+
     /// What the container asks of berth.
     pub fn request(&self) -> Result<Request, Error> {
         Ok(match self.origin() {

@@ -47,7 +47,11 @@ impl Bundle {
 
     /// `config.json`, as [`spec::parse`] reads it.
     pub fn read_spec(&self) -> Result<Map<String, Value>, Error> {
-        spec::parse::<Spec>(&files::read_bounded(&self.0.join(SPEC), MAX_SPEC_BYTES)?)
+        spec::parse::<Spec>(&self.spec_bytes()?)
+    }
+
+    pub(crate) fn spec_bytes(&self) -> Result<Vec<u8>, FileError> {
+        files::read_bounded(&self.0.join(SPEC), MAX_SPEC_BYTES)
     }
 
     /// The spec's annotations, without the cost of keeping the rest.
@@ -56,8 +60,7 @@ impl Bundle {
         struct Annotated {
             annotations: BTreeMap<String, String>,
         }
-        let json = files::read_bounded(&self.0.join(SPEC), MAX_SPEC_BYTES)?;
-        Ok(serde_json::from_slice::<Annotated>(&json).context(SPEC)?.annotations)
+        Ok(serde_json::from_slice::<Annotated>(&self.spec_bytes()?).context(SPEC)?.annotations)
     }
 
     /// Replaces `config.json`.

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::bundle::Bundle;
 use crate::error::{Error, ErrorKind};
 use crate::record::Record;
-use crate::spec;
+use crate::spec::{self, CheckedSpec};
 
 /// A container that has been placed.
 #[derive(Debug)]
@@ -21,30 +21,39 @@ pub struct Container {
     pub bundle: Bundle,
     /// Its `berth.json`.
     pub record: Record,
-    /// Its `config.json`, with its cgroup and its CPUs injected.
+    /// Its `config.json`, with its cgroup and its CPUs injected. It has `linux.seccomp` only during
+    /// the create.
     pub spec: Spec,
     /// Its cgroup.
     pub cgroup: Cgroup,
 }
 
 impl Container {
-    /// A container that is being created, whose injected spec is `json`.
+    /// A container that is being created. `json` is the `checked` spec after the injection.
     pub fn new(
         bundle: Bundle,
         record: Record,
-        json: &Value,
+        mut checked: CheckedSpec,
+        mut json: Value,
         cgroup: Cgroup,
     ) -> Result<Self, Error> {
-        Ok(Self { bundle, record, spec: spec::reread(json)?, cgroup })
+        // The injection leaves the profile alone, so it is not decoded again.
+        json["linux"].as_object_mut().map(|linux| linux.remove("seccomp"));
+        let mut spec = spec::reread(&json)?;
+        if let (Some(linux), Some(checked)) = (spec.linux_mut(), checked.spec.linux_mut()) {
+            linux.set_seccomp(checked.seccomp_mut().take());
+        }
+        Ok(Self { bundle, record, spec, cgroup })
     }
 
     /// A container that has been created. Also [enters its bundle](Bundle::enter).
     pub fn load(bundle: Bundle) -> Result<Self, Error> {
         let gone = || Error::new(ErrorKind::NotFound, "the container is gone");
         let record = bundle.read_record()?.ok_or_else(gone)?;
+        let cgroup = record.cgroup_in(&Layout::detect()?);
         bundle.enter()?;
-        let (json, cgroup) = (bundle.read_spec()?.into(), record.cgroup_in(&Layout::detect()?));
-        Self::new(bundle, record, &json, cgroup)
+        let spec = spec::reread(&spec::parse_without_seccomp(&bundle.spec_bytes()?)?.into())?;
+        Ok(Self { bundle, record, spec, cgroup })
     }
 
     /// The cgroup that init is in, and that the container sees as its own.

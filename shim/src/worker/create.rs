@@ -12,11 +12,12 @@ use berth_config::CpuSet;
 use berth_config::request::ExecCpus;
 use berth_config::settings::Settings;
 use berth_engine::snapshot::{self, Mount};
+use berth_engine::spec::CheckedSpec;
 use berth_engine::{Bundle, Container, CreatedProcess, Engine, Record, StdioFds, spec};
 use berth_io::logs::LogConfig;
 use berth_ledger::{Claim, ContainerRef, Ledger, Plan, RawSpec};
 use berth_sys::failpoint::reach as failpoint;
-use oci_spec::runtime::{LinuxResources, Spec};
+use oci_spec::runtime::Spec;
 
 use super::job::{Create, Created};
 use super::recover;
@@ -58,7 +59,8 @@ struct Checked {
     settings: Settings,
     /// `config.json`, into which the placement is injected.
     json: RawSpec,
-    resources: Option<LinuxResources>,
+    /// `config.json` as it came.
+    spec: CheckedSpec,
     plan: Plan,
     record: Record,
     cgroup: Cgroup,
@@ -87,9 +89,9 @@ fn check_request(bundle: Bundle, request: &Create, stdio: &mut StdioFds) -> Resu
     prepare_pipes(stdio, spec, &logs, request)?;
 
     let cgroup = plan.cgroup_in(&Layout::detect()?);
-    let resources = spec::resources(spec).cloned();
+    let resources = spec::resources(spec);
     resources.iter().try_for_each(|resources| cgroup.check_limits(resources))?;
-    let rules = resources.as_ref().and_then(|resources| resources.devices().as_deref());
+    let rules = resources.and_then(|resources| resources.devices().as_deref());
     let devices = DevicePolicy::new(rules.unwrap_or_default())?;
 
     let mut record =
@@ -101,7 +103,7 @@ fn check_request(bundle: Bundle, request: &Create, stdio: &mut StdioFds) -> Resu
     record.mounts_rootfs = !request.rootfs.is_empty();
     record.pipes =
         stdio.each_ref().map(|pipe| Some(rustix::fs::fstat(pipe.as_ref()?).ok()?.st_ino));
-    Ok(Checked { bundle, settings, json, resources, plan, record, cgroup, devices, logs })
+    Ok(Checked { bundle, settings, json, spec: checked, plan, record, cgroup, devices, logs })
 }
 
 fn check_terminal(spec: &Spec, request: &Create) -> Result<(), Status> {
@@ -146,8 +148,8 @@ fn prepare_pipes(
 /// Under the ledger's lock: writes `berth.json`, records the claim, moves the neighbours and the
 /// shims, and creates the cgroup with its cpuset. A wait for CPUs is without the lock.
 fn place(checked: &mut Checked, engine: &mut dyn Engine, shim_affinity: &CpuSet) -> Result<Claim> {
-    let Checked { bundle, settings, json, resources, plan, record, cgroup, devices, .. } = checked;
-    let scope_start = engine.prepare_scope(cgroup, resources.as_ref(), devices)?;
+    let Checked { bundle, settings, json, spec, plan, record, cgroup, devices, .. } = checked;
+    let scope_start = engine.prepare_scope(cgroup, spec::resources(&spec.spec), devices)?;
 
     let mut ledger = Ledger::lock(&settings.state_dir, cgroup.layout())?;
     // Once the record exists, a delete kills whatever is in the cgroup. So this check comes first.
@@ -188,12 +190,12 @@ fn write_spec(
     checked: Checked,
     engine: &dyn Engine,
 ) -> Result<(Container, DevicePolicy, LogConfig)> {
-    let Checked { bundle, mut json, record, cgroup, devices, logs, .. } = checked;
+    let Checked { bundle, mut json, spec, record, cgroup, devices, logs, .. } = checked;
     for (key, value) in engine.annotations(&cgroup) {
         json.annotate(key, value)?;
     }
     bundle.write_spec(json.value())?;
-    Ok((Container::new(bundle, record, json.value(), cgroup)?, devices, logs))
+    Ok((Container::new(bundle, record, spec, json.into_value(), cgroup)?, devices, logs))
 }
 
 fn mount_rootfs(container: &mut Container, mounts: &[Mount]) -> Result<()> {

@@ -50,13 +50,11 @@ pub struct Confinement<'a> {
 
 impl<'a> Confinement<'a> {
     pub fn new(container: &'a Container, process: &'a Process, role: Role) -> Result<Self> {
-        let profile = process_and_linux(&container.spec)?.1.seccomp().as_ref();
-        let filter = profile.map(|profile| Filter::cached(profile, &container.record.state_dir));
         Ok(Self {
             container,
             process,
             role,
-            filter: filter.transpose().context("linux.seccomp")?,
+            filter: filter_of(container, role).context("linux.seccomp")?,
             apparmor_profile: support::apparmor_profile(process)?,
             built_in: open_built_in(process, role)?,
         })
@@ -168,4 +166,14 @@ impl<'a> Confinement<'a> {
                 }
         })
     }
+}
+
+/// An exec gets the very filter that init has.
+fn filter_of(container: &Container, role: Role) -> Result<Option<Filter>> {
+    if role == Role::Exec {
+        return Filter::saved(container.bundle.dir());
+    }
+    let profile = process_and_linux(&container.spec)?.1.seccomp().as_ref();
+    let filter = profile.map(|it| Filter::cached(it, &container.record.state_dir)).transpose()?;
+    Filter::save(filter.as_ref(), container.bundle.dir()).map(|()| filter)
 }

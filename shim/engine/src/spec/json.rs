@@ -4,16 +4,23 @@
 use std::fmt;
 
 use berth_config::Quoted;
-use serde::de::{Deserialize, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::map::Entry;
 use serde_json::{Map, Value};
 
 use super::schema::Schema;
 
 /// Parses an object, so that each field of `schema` occurs once and is spelt as in the runtime
-/// specification. Unknown fields are kept.
-pub fn parse(json: &[u8], schema: &Schema) -> serde_json::Result<Map<String, Value>> {
-    let Merged(mut value) = serde_json::from_slice(json)?;
+/// specification. Unknown fields are kept. The field at the path `skipped`, if that is not empty, is
+/// left out.
+pub fn parse(
+    json: &[u8],
+    schema: &Schema,
+    skipped: &[&str],
+) -> serde_json::Result<Map<String, Value>> {
+    let mut input = serde_json::Deserializer::from_slice(json);
+    let mut value = Merging { skipped }.deserialize(&mut input)?;
+    input.end()?;
     normalize_keys(&mut value, schema)?;
     match value {
         Value::Object(fields) => Ok(fields),
@@ -74,16 +81,20 @@ fn insert<E: Error>(fields: &mut Map<String, Value>, key: String, value: Value) 
     Ok(())
 }
 
-/// A `Value` in which the objects of a repeated key are merged. `Value` itself keeps only the last.
-struct Merged(Value);
-
-impl<'de> Deserialize<'de> for Merged {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_any(MergingVisitor).map(Self)
-    }
+/// Reads a `Value` in which the objects of a repeated key are merged. `Value` itself keeps only the
+/// last.
+#[derive(Default)]
+struct Merging<'a> {
+    skipped: &'a [&'a str],
 }
 
-struct MergingVisitor;
+impl<'de> DeserializeSeed<'de> for Merging<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Value, D::Error> {
+        input.deserialize_any(self)
+    }
+}
 
 macro_rules! scalars {
     ($($method:ident: $kind:ty),*) => {
@@ -93,7 +104,7 @@ macro_rules! scalars {
     };
 }
 
-impl<'de> Visitor<'de> for MergingVisitor {
+impl<'de> Visitor<'de> for Merging<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -108,7 +119,7 @@ impl<'de> Visitor<'de> for MergingVisitor {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
         let mut items = Vec::new();
-        while let Some(Merged(item)) = input.next_element()? {
+        while let Some(item) = input.next_element_seed(Merging::default())? {
             items.push(item);
         }
         Ok(items.into())
@@ -116,8 +127,16 @@ impl<'de> Visitor<'de> for MergingVisitor {
 
     fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
         let mut fields = Map::new();
-        while let Some((key, Merged(value))) = input.next_entry()? {
-            insert(&mut fields, key, value)?;
+        while let Some(key) = input.next_key::<String>()? {
+            let skipped = match self.skipped {
+                [name] if name.eq_ignore_ascii_case(&key) => {
+                    input.next_value::<IgnoredAny>()?;
+                    continue;
+                }
+                [name, rest @ ..] if name.eq_ignore_ascii_case(&key) => rest,
+                _ => &[],
+            };
+            insert(&mut fields, key, input.next_value_seed(Merging { skipped })?)?;
         }
         Ok(fields.into())
     }

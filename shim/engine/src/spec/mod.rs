@@ -8,5 +8,5 @@ mod schema;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::read::reread;
 pub use self::read::{CheckedSpec, Decoded, Document, check, parse, read, resources};
+pub(crate) use self::read::{parse_without_seccomp, reread};

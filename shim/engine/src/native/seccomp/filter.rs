@@ -2,12 +2,19 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use berth_sys::files;
 use oci_spec::runtime::{LinuxSeccomp, LinuxSeccompFilterFlag};
 
 use super::{cache, profile};
 
+/// The file in the bundle that has init's filter, for its execs. Only the workers of the server that
+/// wrote it read it, and they are of one build.
+const SAVED: &str = "berth.seccomp";
+const NO_FILTER: &[u8] = b"none";
+
 /// A compiled filter.
+#[derive(Debug, PartialEq, Eq)]
 pub struct Filter {
     program: Vec<u8>,
     flags: u32,
@@ -21,6 +28,30 @@ impl Filter {
         let allows_start_socket = profile::always_allows(profile, &["read", "write"]);
         let allows_prctl = profile::always_allows(profile, &["prctl"]);
         Ok(Self { program, flags: flags(profile), allows_start_socket, allows_prctl })
+    }
+
+    /// Stores a container's filter, or that it has none, in its bundle.
+    pub fn save(filter: Option<&Self>, bundle: &Path) -> Result<()> {
+        let encode = |it: &Self| {
+            let allows = [it.allows_start_socket, it.allows_prctl].map(u8::from);
+            [&it.flags.to_ne_bytes()[..], &allows, &it.program].concat()
+        };
+        Ok(files::replace(&bundle.join(SAVED), &filter.map_or(NO_FILTER.into(), encode), 0o600)?)
+    }
+
+    /// What [`save`](Self::save) has stored. Without that file it fails, so that no exec goes unfiltered.
+    pub fn saved(bundle: &Path) -> Result<Option<Self>> {
+        let path = bundle.join(SAVED);
+        match &files::read_bounded(&path, u32::MAX.into())?[..] {
+            NO_FILTER => Ok(None),
+            &[a, b, c, d, start_socket, prctl, ref program @ ..] => Ok(Some(Self {
+                program: program.to_vec(),
+                flags: u32::from_ne_bytes([a, b, c, d]),
+                allows_start_socket: start_socket == 1,
+                allows_prctl: prctl == 1,
+            })),
+            _ => bail!("{path:?} is cut short"),
+        }
     }
 
     /// Whether a process can send sync messages and wait on its start socket under this filter.
@@ -53,4 +84,27 @@ fn flags(profile: &LinuxSeccomp) -> u32 {
     let default = [LinuxSeccompFilterFlag::SeccompFilterFlagSpecAllow];
     profile.flags().as_deref().unwrap_or(&default).iter().map(flag).fold(0, |all, bit| all | bit)
         as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_saved_filter_is_read_back_and_a_missing_or_empty_file_is_an_error() {
+        let bundle = tempfile::tempdir().unwrap();
+        assert!(Filter::saved(bundle.path()).is_err());
+        std::fs::write(bundle.path().join(SAVED), "").unwrap();
+        assert!(Filter::saved(bundle.path()).is_err());
+        let filter = Filter {
+            program: vec![7; 16],
+            flags: 6,
+            allows_start_socket: false,
+            allows_prctl: true,
+        };
+        for filter in [None, Some(filter)] {
+            Filter::save(filter.as_ref(), bundle.path()).unwrap();
+            assert_eq!(Filter::saved(bundle.path()).unwrap(), filter);
+        }
+    }
 }
