@@ -57,13 +57,13 @@ pub fn fork() -> io::Result<Fork> {
     check(unsafe { libc::fork() }).map(Fork::from)
 }
 
-/// Forks a process that is born inside a v2 cgroup.
-pub fn fork_into(cgroup: BorrowedFd<'_>) -> io::Result<Fork> {
-    clone3(CloneFlags::empty(), libc::SIGCHLD, Some(cgroup))
+/// Forks a process in a new PID namespace if asked and, if one is given, born inside that v2 cgroup.
+pub fn clone_child(new_pids: bool, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Fork> {
+    let namespaces = if new_pids { CloneFlags::CLONE_NEWPID } else { CloneFlags::empty() };
+    clone3(namespaces, libc::SIGCHLD, cgroup)
 }
 
-/// Forks a process whose parent is the caller's parent, in a new PID namespace if asked and, if
-/// one is given, born inside that v2 cgroup.
+/// The same, but its parent is the caller's parent.
 pub fn clone_sibling(new_pids: bool, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Fork> {
     let namespaces = if new_pids { CloneFlags::CLONE_NEWPID } else { CloneFlags::empty() };
     // With CLONE_PARENT the exit signal must be 0, and is taken from the caller.

@@ -46,7 +46,6 @@ pub fn create(container: &Container, stdio: StdioFds) -> Result<CreatedProcess> 
     delegate_cgroup(container, &namespaces)?;
     let (start_socket, init_end) = Channel::pair()?;
 
-    // The worker has to run hooks on the host, so an intermediate process enters the namespaces.
     let configure = |intermediate_pid| namespaces::configure(&namespaces, linux, intermediate_pid);
     let needs_host_setup = linux.uid_mappings().is_some()
         || linux.gid_mappings().is_some()
@@ -58,12 +57,13 @@ pub fn create(container: &Container, stdio: StdioFds) -> Result<CreatedProcess> 
         let Err(error) = init_main(container, &namespaces, console, &confinement, channel);
         error
     };
-    let pid = spawner.fork_via_intermediate(
-        process,
-        needs_host_setup.then_some(&configure),
-        init_end,
-        child_main,
-    )?;
+    // The worker has to run hooks on the host, so it enters no namespace itself.
+    let pid = if needs_host_setup || namespaces.needs_parent() {
+        let configure = needs_host_setup.then_some(&configure as _);
+        spawner.fork_via_intermediate(process, configure, init_end, child_main)?
+    } else {
+        spawner.fork_child(process, init_end, child_main)?
+    };
     let (start_socket, master_receiver) =
         worker_fds.context("the start socket was closed in the worker")?;
     loop {

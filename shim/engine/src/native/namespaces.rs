@@ -121,6 +121,12 @@ impl Namespaces {
         self.creates(kind) || self.joins(kind)
     }
 
+    /// Whether a process must be born in one of them, or have one set up from the host.
+    pub fn needs_parent(&self) -> bool {
+        use LinuxNamespaceType::{Pid, Time, User};
+        self.joins(Pid) || self.has(Time) || self.has(User)
+    }
+
     /// Runs in the parent, since the PID and time namespaces apply only to children. The user
     /// namespace is joined last: inside it, the caller has no capabilities over the namespaces that
     /// the host owns (user_namespaces(7)).

@@ -4,6 +4,7 @@
 //! enters those first. Where the worker must stay on the host, that parent is a short-lived
 //! intermediate process, like stage 1 (`STAGE_CHILD`) of runc's `nsexec`.
 
+use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
@@ -40,15 +41,23 @@ impl Spawner<'_> {
     /// Moves the caller, irreversibly, into the namespaces that its child must inherit. Before
     /// that, it sets what needs privileges on the host.
     pub fn prepare_parent(&self, process: &Process) -> Result<()> {
-        if let Some(score) = process.oom_score_adj() {
-            files::write(Path::new("/proc/self/oom_score_adj"), score)?;
-        }
-        attributes::raise_hard_limits(process)?;
-        // Until the process executes its program, /proc/PID/environ would show containerd's
-        // environment.
-        berth_sys::process::erase_environment().context("clear the environment")?;
-        self.namespaces.enter_before_fork()?;
+        leave_host(self.namespaces, process)?;
         credentials::protect_process()
+    }
+
+    /// Forks a child of the caller, which stays on the host. The child does for itself what
+    /// [`prepare_parent`](Self::prepare_parent) would, so no namespace may
+    /// [need its parent](Namespaces::needs_parent). The caller must not be dumpable, which the child inherits.
+    pub fn fork_child(
+        self,
+        process: &Process,
+        channel: Channel,
+        child_main: impl FnOnce(&Channel) -> anyhow::Error,
+    ) -> Result<u32> {
+        let namespaces = self.namespaces;
+        let new_pids = namespaces.creates(LinuxNamespaceType::Pid);
+        let forked = berth_sys::process::clone_child(new_pids, self.cgroup_fds.unified());
+        self.after_fork(forked, || leave_host(namespaces, process), channel, child_main)
     }
 
     /// Runs [`prepare_parent`](Self::prepare_parent) and [`fork`](Self::fork) in an intermediate
@@ -73,9 +82,8 @@ impl Spawner<'_> {
             is_visible_in_userns || namespaces.has(User) && namespaces.joins(Cgroup);
         let (intermediate, intermediate_end) = Channel::pair()?;
         let forked = match starts_in_cgroup.then(|| self.cgroup_fds.take_unified()).flatten() {
-            Some(cgroup) => {
-                berth_sys::process::fork_into(cgroup.as_fd()).context("fork into the cgroup")?
-            }
+            Some(cgroup) => berth_sys::process::clone_child(false, Some(cgroup.as_fd()))
+                .context("fork into the cgroup")?,
             None => berth_sys::process::fork()?,
         };
         let Fork::Parent { child: intermediate_pid } = forked else {
@@ -112,19 +120,25 @@ impl Spawner<'_> {
         channel: Channel,
         child_main: impl FnOnce(&Channel) -> anyhow::Error,
     ) -> Result<u32> {
-        let cgroup = self.cgroup_fds.unified();
-        match berth_sys::process::clone_sibling(
-            self.namespaces.creates(LinuxNamespaceType::Pid),
-            cgroup,
-        )
-        .context("fork into the cgroup")?
-        {
+        let new_pids = self.namespaces.creates(LinuxNamespaceType::Pid);
+        let forked = berth_sys::process::clone_sibling(new_pids, self.cgroup_fds.unified());
+        self.after_fork(forked, || Ok(()), channel, child_main)
+    }
+
+    fn after_fork(
+        self,
+        forked: io::Result<Fork>,
+        first: impl FnOnce() -> Result<()>,
+        channel: Channel,
+        child_main: impl FnOnce(&Channel) -> anyhow::Error,
+    ) -> Result<u32> {
+        match forked.context("fork into the cgroup")? {
             Fork::Parent { child } => Ok(child),
             Fork::Child => {
                 // Standard error is about to become the container's.
                 log::set_max_level(log::LevelFilter::Off);
-                let error =
-                    self.set_up_child().map_or_else(|error| error, |()| child_main(&channel));
+                let set_up = first().and_then(|()| self.set_up_child());
+                let error = set_up.map_or_else(|error| error, |()| child_main(&channel));
                 SyncMessage::exit_with_error(&channel, &error)
             }
         }
@@ -150,4 +164,15 @@ impl Spawner<'_> {
         rustix::process::setsid().context("start a session")?;
         self.namespaces.enter_after_fork()
     }
+}
+
+/// Sets what needs privileges on the host, and then enters the first of the namespaces.
+fn leave_host(namespaces: &Namespaces, process: &Process) -> Result<()> {
+    if let Some(score) = process.oom_score_adj() {
+        files::write(Path::new("/proc/self/oom_score_adj"), score)?;
+    }
+    attributes::raise_hard_limits(process)?;
+    // Until the process executes its program, /proc/PID/environ would show containerd's environment.
+    berth_sys::process::erase_environment().context("clear the environment")?;
+    namespaces.enter_before_fork()
 }
