@@ -59,6 +59,7 @@ async fn run(setup: Setup) -> Result<()> {
     spawn_local(Rc::clone(&events).run());
     let workers = Workers::new(Rc::clone(&reaper), socket.dir());
     let tasks = Registry::new(Shared { namespace, reaper, workers, events });
+    tasks.shared.expect_job();
     let bundles = bundle.parent().unwrap_or(&bundle).to_owned();
     let service = Rc::new(Service { tasks, socket, bundles });
     service.tasks.lifetime.add_pending(id, Some(Bundle::new(bundle)));

@@ -51,6 +51,7 @@ impl Container {
         self.execs
             .borrow_mut()
             .insert(id.clone(), Rc::new(Process::new(id, endpoints, definition)));
+        self.shared.expect_job();
         Ok(())
     }
 

@@ -20,6 +20,12 @@ pub struct Shared {
 }
 
 impl Shared {
+    /// Has a worker started once the present call has been answered.
+    pub fn expect_job(self: &Rc<Self>) {
+        let shared = Rc::clone(self);
+        tokio::task::spawn_local(async move { shared.workers.start_spare().await });
+    }
+
     /// Who reads the containers' output.
     pub(super) fn client(&self) -> Client {
         match is_dockers(&self.namespace) || self.namespace == CRI_NAMESPACE {

@@ -1,5 +1,6 @@
 //! The server's side of a worker.
 
+use std::cell::RefCell;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -21,6 +22,7 @@ use rustix::event::PollFlags;
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::Interest;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::job::{ACTION, Created, Job, Request, Response};
@@ -31,6 +33,8 @@ use crate::status::Status;
 
 /// How long a worker that has been killed is waited for.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a worker that was started ahead waits for a job.
+const SPARE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Starts workers.
 pub struct Workers {
@@ -39,6 +43,13 @@ pub struct Workers {
     executable: Option<OwnedFd>,
     open_files: Option<u64>,
     affinity: CpuSet,
+    spare: RefCell<Option<Spare>>,
+}
+
+/// A worker that has no job yet.
+struct Spare {
+    worker: (Child, Channel),
+    _in_use: oneshot::Sender<()>,
 }
 
 /// A process that a worker has created.
@@ -60,7 +71,25 @@ impl Workers {
         let limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
         let affinity = affinity::get(0).unwrap_or_else(|_| CpuSet::every());
-        Self { reaper, executable: executable.ok(), open_files: limit.current, affinity }
+        let (executable, spare) = (executable.ok(), RefCell::default());
+        Self { reaper, executable, open_files: limit.current, affinity, spare }
+    }
+
+    /// Starts a worker for a job that containerd is about to ask for, so that its `execve` is over by
+    /// then. Returns when it has a job, or has waited long enough.
+    pub async fn start_spare(&self) {
+        if self.executable.is_none() || self.spare.borrow().is_some() {
+            return;
+        }
+        // The job will try again, and report the error.
+        let Ok(worker) = self.spawn() else { return };
+        let (_in_use, taken) = oneshot::channel();
+        self.spare.replace(Some(Spare { worker, _in_use }));
+        if timeout(SPARE_TIMEOUT, taken).await.is_err()
+            && let Some(Spare { worker: (child, _), .. }) = self.spare.take()
+        {
+            let _ = child.signal(SIGKILL);
+        }
     }
 
     /// Runs a job that creates no process.
@@ -103,7 +132,8 @@ impl Workers {
         init: Option<OwnedFd>,
         cancelled: impl Future<Output = Status>,
     ) -> Result<(Response, Vec<OwnedFd>)> {
-        let (worker, channel) = self.spawn().context("start a worker")?;
+        let spare = self.spare.take().map(|it| it.worker).filter(|(it, _)| !it.is_reaped());
+        let (worker, channel) = spare.map_or_else(|| self.spawn(), Ok).context("start a worker")?;
         let request = Request {
             bundle: bundle.clone(),
             debug: logger::is_debug(),

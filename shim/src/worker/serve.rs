@@ -32,7 +32,8 @@ pub fn serve() -> Result<()> {
     let _ = process::close_all_on_exec();
     let channel = Channel::from(rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3)?);
     rustix::stdio::dup2_stdin(std::io::stdout())?;
-    let (request, fds) = channel.receive::<Request>()?.context("the server sent no request")?;
+    // A worker that was started ahead may get no job.
+    let Some((request, fds)) = channel.receive::<Request>()? else { return Ok(()) };
     ensure!(peek(&channel, PollFlags::IN)?.is_empty(), "the server died before this worker began");
     // containerd names a bundle after its container.
     logger::init_for_shim(
