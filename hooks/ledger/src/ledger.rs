@@ -276,8 +276,7 @@ impl Ledger<'_> {
         }
     }
 
-    /// Undoes what the kernel shows of a reservation whose record is unreadable, or has been removed
-    /// by a release of berth that knows no partitions.
+    /// Undoes what the kernel shows of a reservation whose record is unreadable or missing.
     fn release_unrecorded(&mut self, cgroup: &CgroupPath) -> Result<(), Error> {
         let host = self.claims.host;
         // The container may have written another's CPUs to its own `cpuset.cpus.exclusive`.

@@ -19,8 +19,7 @@ pub struct ProcessId {
 }
 
 impl ProcessId {
-    /// No process: the creator of a claim that has a lease. To a release that knows no leases it is
-    /// in another PID namespace, so that release keeps the record for as long as its cgroup exists.
+    /// No process: the creator of a claim that has a lease.
     pub const NONE: Self = Self { pid: 0, start_time: 0, pid_namespace: 0 };
 
     /// The calling process.

@@ -228,12 +228,15 @@ pub(crate) fn file_name(label: &str, key: &[u8]) -> String {
 
 pub(crate) fn write_file(path: &Path, value: &impl Serialize) -> Result<(), FileError> {
     let json = serde_json::to_vec(value).map_err(FileError::at("encode", path))?;
-    path.parent().map_or(Ok(()), files::private_dir)?;
-    files::replace(path, &json, 0o600)
+    let write = || files::replace(path, &json, 0o600);
+    match unless_gone(write())? {
+        Some(()) => Ok(()),
+        None => path.parent().map_or(Ok(()), files::private_dir).and_then(|()| write()),
+    }
 }
 
 fn read(path: &Path) -> Result<Result<Claim, CorruptRecord>, FileError> {
-    let bytes = fs::read(path).map_err(FileError::at("read", path))?;
+    let bytes = files::read_bytes(path)?;
     let problem = match serde_json::from_slice::<Claim>(&bytes) {
         Ok(claim) if claim.version == Claim::VERSION => return Ok(Ok(claim)),
         Ok(claim) => format!("format {} is unknown to this release", claim.version),

@@ -9,6 +9,9 @@ use std::str::FromStr;
 
 use berth_config::Quoted;
 
+/// Most files that are read whole are shorter.
+const USUAL_BYTES: usize = 1024;
+
 /// An operation on a file that failed.
 #[derive(Debug, thiserror::Error)]
 #[error("{action} {path:?}")]
@@ -50,12 +53,25 @@ pub fn unless_gone<T>(result: Result<T, FileError>) -> Result<Option<T>, FileErr
 
 /// Reads a text file.
 pub fn read(path: &Path) -> Result<String, FileError> {
-    // Kernel files report a false size, so asking for it would only cost system calls.
-    let mut text = String::with_capacity(1024);
-    File::open(path)
-        .and_then(|file| file.take(u64::MAX).read_to_string(&mut text))
+    let mut text = String::with_capacity(USUAL_BYTES);
+    open_unsized(path)
+        .and_then(|mut file| file.read_to_string(&mut text))
         .map_err(FileError::at("read", path))?;
     Ok(text)
+}
+
+/// Reads a small file that need not be text.
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>, FileError> {
+    let mut bytes = Vec::with_capacity(USUAL_BYTES);
+    open_unsized(path)
+        .and_then(|mut file| file.read_to_end(&mut bytes))
+        .map_err(FileError::at("read", path))?;
+    Ok(bytes)
+}
+
+/// Kernel files report a false size, so asking for it, as `File` does, would only cost system calls.
+fn open_unsized(path: &Path) -> io::Result<impl Read> {
+    Ok(File::open(path)?.take(u64::MAX))
 }
 
 /// Reads a file, and fails if that is larger than `max_bytes` bytes.
@@ -83,12 +99,19 @@ pub fn parse<T: FromStr<Err: Display>>(path: &Path) -> Result<T, FileError> {
 
 /// Writes `value` to a kernel file in a single call.
 pub fn write(path: &Path, value: impl Display) -> Result<(), FileError> {
-    let value = value.to_string();
-    OpenOptions::new()
-        .write(true)
-        .open(path)
-        .and_then(|mut file| file.write_all(value.as_bytes()))
-        .map_err(|error| FileError::at(&format!("write {} to", Quoted::new(&value)), path)(error))
+    write_each(path, [value])
+}
+
+/// Writes each of `values` to a kernel file in a call of its own.
+pub fn write_each(path: &Path, values: impl IntoIterator<Item: Display>) -> Result<(), FileError> {
+    let mut opened = None;
+    values.into_iter().try_for_each(|value| {
+        let value = value.to_string();
+        let file = opened.take().map_or_else(|| OpenOptions::new().write(true).open(path), Ok);
+        file.and_then(|file| opened.insert(file).write_all(value.as_bytes())).map_err(|error| {
+            FileError::at(&format!("write {} to", Quoted::new(&value)), path)(error)
+        })
+    })
 }
 
 /// Replaces `path` by renaming, so that a reader sees the old content or the new, never a part.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::files::{FileError, unless_gone};
+use crate::files::{FileError, read_bytes, unless_gone};
 
 /// The line of a process or a thread.
 #[derive(Debug)]
@@ -12,7 +12,7 @@ impl ProcStat {
     /// `who` is a pid, or `PID/task/TID`. `None` if that is gone.
     pub fn read(who: impl std::fmt::Display) -> Result<Option<Self>, FileError> {
         let path = PathBuf::from(format!("/proc/{who}/stat"));
-        let bytes = unless_gone(std::fs::read(&path).map_err(FileError::at("read", &path)))?;
+        let bytes = unless_gone(read_bytes(&path))?;
         Ok(bytes.map(|bytes| Self(String::from_utf8_lossy(&bytes).into_owned())))
     }
 

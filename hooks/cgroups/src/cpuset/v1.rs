@@ -18,25 +18,21 @@ const ATTEMPTS: u32 = 5;
 
 /// A new cpuset has no CPUs and no memory, and takes no process until it and its parents have both.
 pub(super) fn prepare(cgroup: &Cgroup, cpus: &CpuSet) -> Result<(), FileError> {
-    let mut dir = cgroup.layout().cpuset().mount.clone();
-    let mut names = cgroup.path().components().peekable();
-    while let Some(name) = names.next() {
-        let parent = dir.clone();
-        dir.push(name);
-        inherit(&parent, &dir, MEMS)?;
-        match names.peek() {
-            Some(_) => inherit(&parent, &dir, CPUS)?,
-            None => files::write(&dir.join(CPUS), cpus)?,
-        }
-    }
-    Ok(())
+    let (dir, depth) = (cgroup.cpuset_dir(), cgroup.path().components().count());
+    inherit(&dir, depth, MEMS)?;
+    dir.parent().map(|parent| inherit(parent, depth.saturating_sub(1), CPUS)).transpose()?;
+    files::write(&dir.join(CPUS), cpus)
 }
 
-fn inherit(parent: &Path, dir: &Path, file: &str) -> Result<(), FileError> {
-    if files::read(&dir.join(file))?.trim().is_empty() {
-        files::write(&dir.join(file), files::read(&parent.join(file))?)?;
-    }
-    Ok(())
+/// Returns the `file` of a cgroup that is `depth` below the root, after filling it from the parent's if
+/// it is empty. The ancestors of one that is not empty are not either.
+fn inherit(dir: &Path, depth: usize, file: &str) -> Result<String, FileError> {
+    let own = files::read(&dir.join(file))?;
+    let Some(parent) = dir.parent().filter(|_| depth > 0 && own.trim().is_empty()) else {
+        return Ok(own);
+    };
+    let inherited = inherit(parent, depth - 1, file)?;
+    files::write(&dir.join(file), &inherited).map(|()| inherited)
 }
 
 /// Grows parents first and shrinks leaves first. A child that had all of its parent's CPUs follows

@@ -30,8 +30,7 @@ fn write_rules(cgroup: &Cgroup, policy: &DevicePolicy) -> Result<(), Error> {
         false => ("devices.deny", "devices.allow"),
     };
     files::write(&cgroup.file(default)?, "a")?;
-    let exceptions = cgroup.file(exceptions)?;
-    Ok(policy.exceptions.iter().try_for_each(|rule| files::write(&exceptions, rule))?)
+    Ok(files::write_each(&cgroup.file(exceptions)?, &policy.exceptions)?)
 }
 
 fn attach_filter(cgroup: &Cgroup, policy: &DevicePolicy) -> Result<(), FileError> {
