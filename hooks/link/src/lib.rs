@@ -3,6 +3,8 @@
 //! A shim runs once per container and is executed again for every worker. With no dynamic loader
 //! and no relocations, each of those starts sooner and shares every page of code and constants.
 //!
+//! With `BERTH_PIE=1` in the environment they are position-independent instead, and still static.
+//!
 //! Rust's own switch, `crt-static`, cannot be set for one package, and `cargo install` would not
 //! see it in a `.cargo/config.toml`. So the libraries that rustc asks for are put first on the
 //! linker's path in their static form.
@@ -25,6 +27,8 @@ const SECCOMP: (&str, &[&str]) = ("seccomp", &["libseccomp.a"]);
 pub enum Error {
     /// The linker does not find this archive.
     MissingArchive(&'static str),
+    /// `BERTH_PIE` is neither 0 nor 1.
+    BadSwitch,
     /// The linker could not be run, or a linker script could not be written.
     Io(io::Error),
 }
@@ -55,7 +59,13 @@ fn link(libraries: &[(&str, &[&'static str])]) -> Result<(), Error> {
         }
         fs::write(dir.join(format!("lib{library}.a")), script + " )\n").map_err(Error::Io)?;
     }
-    for argument in [&format!("-L{}", dir.display()), "-static", "-no-pie"] {
+    println!("cargo::rerun-if-env-changed=BERTH_PIE");
+    let kind = match env::var_os("BERTH_PIE").unwrap_or_default().to_str() {
+        Some("" | "0") => &["-static", "-no-pie"][..],
+        Some("1") => &["-static-pie"],
+        _ => return Err(Error::BadSwitch),
+    };
+    for argument in [&*format!("-L{}", dir.display())].iter().chain(kind) {
         println!("cargo::rustc-link-arg-bins={argument}");
     }
     Ok(())
@@ -73,6 +83,7 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::MissingArchive(archive) => write!(f, "{archive} is missing"),
+            Self::BadSwitch => f.write_str("BERTH_PIE must be 0 or 1"),
             Self::Io(_) => f.write_str("prepare static linking"),
         }
     }
@@ -81,7 +92,7 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         match self {
-            Self::MissingArchive(_) => None,
+            Self::MissingArchive(_) | Self::BadSwitch => None,
             Self::Io(error) => Some(error),
         }
     }
