@@ -5,7 +5,7 @@
 #
 # usage: fetch-engines.sh DIR NAME...
 #   containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 compose
-#   runc-1.1 runc-1.4 crun youki podman nomad kubernetes helm cni promtool busybox redis
+#   runc-1.1 runc-1.4 crun youki rust-shim podman nomad kubernetes helm cni promtool busybox redis
 #   guest-bookworm guest-trixie guest-forky cargo-deny rust-arm64
 set -euo pipefail
 shopt -s inherit_errexit
@@ -148,6 +148,7 @@ for program in "$@"; do
     promtool) unpack trixie "$program" promtool ;;
     cargo-deny) conda "$program" 'cargo-deny=0.19' ;;
     youki) crate "$program" youki@0.7.0 --features v1,v2,systemd,seccomp ;;
+    rust-shim) crate "$program" containerd-runc-shim@0.2.0 ;;
     redis) conda "$program" redis-server curl ;;
     guest-bookworm | guest-trixie | guest-forky) guest "${program#guest-}" "$program" ;;
     rust-arm64) conda "$program" rust=1.94 rust-std-aarch64-unknown-linux-gnu=1.94 ;;

@@ -37,7 +37,7 @@ strip -o "$payload/failpoints/containerd-shim-berth-v2" "${BERTH_FAILPOINT_SHIM:
 cp -r config/{examples,chart} "$payload"
 for program in "$engines"/*; do
     case ${program##*/} in
-    conda | guest* | redis | keys-* | rust-* | cargo-deny | youki) ;;
+    conda | guest* | redis | keys-* | rust-* | cargo-deny | youki | rust-shim) ;;
     # conda-forge builds it without the support that cgroup v2 and systemd need.
     crun) mkdir -p "$payload/engines/crun/bin" && ln -s /usr/bin/crun "$payload/engines/crun/bin" ;;
     *) cp -al "$program/." "$payload/engines/${program##*/}" ;;

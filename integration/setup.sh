@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prepares a Debian or Ubuntu host, and says what it installs.
 #
-# usage: setup.sh build | demo | test | soak | guest-SUITE | arm64 | bench | lint
+# usage: setup.sh build | demo | test | test-without-conda | soak | guest-SUITE | arm64 | bench | lint
 set -euo pipefail
 
 here=$(dirname "$0")
@@ -42,13 +42,14 @@ for_sandboxes() {
     "$here/fetch-engines.sh" "$engines" "$@"
 }
 
-tested=(runc-1.4 crun podman nomad containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox
-    kubernetes helm cni promtool compose)
+from_debian=(containerd-1.6 containerd-1.7 containerd-2.1 docker-26 docker-28 busybox cni promtool compose)
+tested=("${from_debian[@]}" runc-1.4 crun podman nomad kubernetes helm)
 case ${1:-} in
 build) build ;;
 demo) for_sandboxes containerd-1.6 runc-1.1 busybox ;;
-test)
+test | test-without-conda)
     apt_install openssl procps strace systemd tmux
+    [ "$1" = test ] || tested=("${from_debian[@]}" runc-1.1)
     for_sandboxes "${tested[@]}"
     ;;
 soak)
@@ -64,11 +65,11 @@ arm64)
     build
     "$here/fetch-engines.sh" "$engines" rust-arm64
     ;;
-bench) for_sandboxes runc-1.4 crun youki containerd-2.1 busybox redis ;;
+bench) for_sandboxes runc-1.4 crun youki rust-shim containerd-2.1 busybox redis ;;
 lint)
     build
     apt_install g++ shellcheck
     "$here/fetch-engines.sh" "$engines" cargo-deny
     ;;
-*) die "usage: setup.sh build | demo | test | soak | guest-SUITE | arm64 | bench | lint" ;;
+*) die "usage: setup.sh build | demo | test | test-without-conda | soak | guest-SUITE | arm64 | bench | lint" ;;
 esac

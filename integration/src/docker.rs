@@ -7,7 +7,9 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::test_env::SOCKET;
-use crate::{BERTH, CommandOutput, Daemon, Options, TestEnv, eventually, image, read_example};
+use crate::{
+    BERTH, CommandOutput, Daemon, Options, RUNC_PROGRAM, TestEnv, eventually, image, read_example,
+};
 
 /// Every Docker that berth is tested with, and the containerd that ships with it.
 pub const DOCKERS: [(&str, &str); 2] =
@@ -37,7 +39,7 @@ impl Docker {
 
     /// Like [`start`](Self::start), with further programs on `PATH`.
     pub fn with_programs((docker, containerd): (&str, &str), programs: &[&str]) -> Result<Self> {
-        let programs = &[&[docker, "runc-1.4"], programs].concat();
+        let programs = &[&[docker, RUNC_PROGRAM], programs].concat();
         let env = TestEnv::with(Options { containerd, programs, ..Options::default() })?;
         let mut configuration = json!({
             "containerd": SOCKET,

@@ -26,7 +26,8 @@ pub use image::{IMAGE, ROOTFS};
 pub use kubernetes::{ClusterOptions, Kubernetes};
 pub use nomad::Nomad;
 pub use paths::{
-    examples_dir, is_guest, program_dir, read_example, require_guest, shim_binary, workspace_dir,
+    RUNC_PROGRAM, examples_dir, is_guest, program_dir, read_example, require_guest, shim_binary,
+    workspace_dir,
 };
 pub use podman::Podman;
 pub use sandbox::{CommandOutput, Daemon, ProcessInfo, ResourceUsage, Sandbox};

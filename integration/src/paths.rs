@@ -8,6 +8,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 const SHIM: &str = "containerd-shim-berth-v2";
 
+/// The runc that tests use, as `fetch-engines.sh` names it.
+pub const RUNC_PROGRAM: &str =
+    if cfg!(feature = "without-conda") { "runc-1.1" } else { "runc-1.4" };
+
 /// The `bin` directory of a program that `fetch-engines.sh` has fetched under `name`.
 pub fn program_dir(name: &str) -> Result<PathBuf> {
     let root = std::env::var_os("BERTH_ENGINES")

@@ -31,7 +31,8 @@ pub struct Io {
     pub checkpoint: Option<Vec<u8>>,
     /// The runtime's options.
     pub options: api::RuncOptions,
-    /// The root filesystem. By default, an overlay on the busybox root.
+    /// The root filesystem. By default an overlay on the busybox root, unless the spec's root is an
+    /// absolute path.
     pub snapshot: Option<api::Mount>,
 }
 
@@ -190,7 +191,8 @@ impl TestEnv {
             init.container_call("Create", &api::CreateContainer { container })
         })?;
         let Io { stdin, stdout, stderr, terminal, checkpoint, options, snapshot } = io;
-        let rootfs = vec![snapshot.unwrap_or(overlay)];
+        let has_own_root = spec["root"]["path"].as_str().is_some_and(|path| path.starts_with('/'));
+        let rootfs = Vec::from_iter(snapshot.or((!has_own_root).then_some(overlay)));
         // The stock shim has to be told the driver.
         let systemd_cgroup =
             spec["linux"]["cgroupsPath"].as_str().is_some_and(|path| path.contains(':'));

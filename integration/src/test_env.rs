@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::grpc::Connection;
 use crate::sandbox::{CommandOutput, Daemon, ProcessInfo};
-use crate::{Sandbox, eventually, image, paths, read_example};
+use crate::{RUNC_PROGRAM, Sandbox, eventually, image, paths, read_example};
 
 /// berth's runtime type.
 pub const BERTH: &str = "io.containerd.berth.v2";
@@ -63,7 +63,7 @@ impl Default for Options<'_> {
             engine: &ENGINE,
             systemd: std::env::var("BERTH_TEST_DRIVER").is_ok_and(|driver| driver == "systemd"),
             containerd: "containerd-2.1",
-            programs: &["runc-1.4"],
+            programs: &[RUNC_PROGRAM],
             cpus: "0-1",
             cri: false,
             wrapper: &[],
@@ -117,7 +117,7 @@ impl TestEnv {
         let shims = with_failpoints.iter().chain([&shim]);
         let mut dirs = Vec::from_iter(shims.filter_map(|shim| Some(shim.parent()?.to_owned())));
         let delegate = match options.engine {
-            "runc" => Some("runc-1.4"),
+            "runc" => Some(RUNC_PROGRAM),
             "crun" => Some("crun"),
             _ => None,
         };

@@ -64,18 +64,31 @@ pub fn configure(env: &TestEnv, cpu_policy: &str) -> Result<()> {
         "failSwapOn": false,
         "localStorageCapacityIsolation": false,
         "makeIPTablesUtilChains": false,
-        "nodeStatusUpdateFrequency": "2s",
+        "nodeStatusUpdateFrequency": if paths::is_guest() { "10s" } else { "2s" },
         "oomScoreAdj": 0,
         "resolvConf": "",
+        "tlsCertFile": "/run/kube/certificate",
+        "tlsPrivateKeyFile": "/run/kube/key",
         "volumePluginDir": "/run/kube/plugins",
     });
     env.write("/run/kube/kubelet.json", kubelet.to_string())?;
-    let mut script =
-        "openssl ecparam -name prime256v1 -genkey -noout -out /run/kube/key".to_owned();
+    // The daemons would otherwise make RSA keys, which is slow in the guest.
+    let mut script = format!(
+        "openssl ecparam -name prime256v1 -genkey -noout -out /run/kube/key
+        openssl req -x509 -key /run/kube/key -subj /CN=test -addext subjectAltName=IP:{API_SERVICE_IP} -out /run/kube/certificate"
+    );
     for (at, (name, value)) in SYSCTLS.iter().enumerate() {
         script += &format!(
             "; echo {value} >/run/kube/{at}; mount --bind /run/kube/{at} /proc/sys/{name}"
         );
+    }
+    if env.systemd {
+        // systemd enables the cpuset controller, which kubelet needs, only while a unit delegates it.
+        // On a node, containerd's does.
+        let unit =
+            "[Unit]\nDefaultDependencies=no\n[Service]\nDelegate=yes\nExecStart=sleep infinity\n";
+        env.write("/run/systemd/system/delegate.service", unit)?;
+        script += "; systemctl start delegate";
     }
     env.sh(&script).map(drop)
 }

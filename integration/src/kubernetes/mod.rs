@@ -5,26 +5,31 @@ mod files;
 
 use std::cell::RefCell;
 use std::ops::Deref;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use self::files::{KUBECONFIG, NODE_IP};
 use crate::{
-    CommandOutput, Daemon, IMAGE, Options, SETTINGS, TestEnv, default_timeout, eventually,
+    CommandOutput, Daemon, IMAGE, Options, RUNC_PROGRAM, SETTINGS, TestEnv, eventually, is_guest,
     read_example,
 };
 
 const NODE: &str = "node";
+const ETCD: &str = "etcd --data-dir /var/lib/etcd --unsafe-no-fsync --heartbeat-interval 1000 --election-timeout 5000";
+/// Collecting garbage less often saves time, which counts in the guest.
+const GO_ENV: &str = "env GOGC=800";
 /// The sandbox's network leads nowhere, so every address of it will do.
 const API_SERVER: &str = "kube-apiserver --etcd-servers http://127.0.0.1:2379 --secure-port 443 \
     --advertise-address 127.0.0.1 --endpoint-reconciler-type none --enable-priority-and-fairness=false \
-    --cert-dir /run/kube --token-auth-file /run/kube/tokens --authorization-mode RBAC --allow-privileged \
+    --tls-cert-file /run/kube/certificate --tls-private-key-file /run/kube/key --watch-cache=false \
+    --token-auth-file /run/kube/tokens --authorization-mode RBAC --allow-privileged \
     --service-account-key-file /run/kube/key --service-account-signing-key-file /run/kube/key \
     --service-account-issuer test --service-cluster-ip-range 10.96.0.0/24 \
     --kubelet-preferred-address-types InternalIP --disable-admission-plugins TaintNodesByCondition";
 /// Without the controller of nodes' lifecycles, a test can add a node that has no kubelet.
-const CONTROLLER_MANAGER: &str = "kube-controller-manager --root-ca-file /run/kube/apiserver.crt \
+const CONTROLLER_MANAGER: &str = "kube-controller-manager --root-ca-file /run/kube/certificate \
     --controllers deployment,replicaset,daemonset,job,garbagecollector,serviceaccount,root-ca-cert-publisher";
 
 /// The configuration of a [`Kubernetes`].
@@ -53,6 +58,7 @@ pub struct Kubernetes {
     kubelet: RefCell<Option<Daemon>>,
     control_plane: Vec<Daemon>,
     has_controllers: bool,
+    last_kubectl: RefCell<String>,
 }
 
 impl Deref for Kubernetes {
@@ -72,7 +78,7 @@ impl Kubernetes {
     /// Starts one with the given options.
     pub fn with(options: ClusterOptions<'_>) -> Result<Self> {
         let ClusterOptions { cpu_policy, controllers, cpus, wrapper } = options;
-        let programs = &["runc-1.4", "kubernetes", "helm"];
+        let programs = &[RUNC_PROGRAM, "kubernetes", "helm"];
         let env =
             TestEnv::with(Options { programs, cri: true, cpus, wrapper, ..Options::default() })?;
         env.import_image("k8s.io")?;
@@ -83,8 +89,9 @@ impl Kubernetes {
             kubelet: RefCell::default(),
             control_plane: Vec::new(),
             has_controllers: controllers,
+            last_kubectl: RefCell::default(),
         };
-        cluster.add_daemon("etcd", "etcd --data-dir /var/lib/etcd")?;
+        cluster.add_daemon("etcd", ETCD)?;
         // Only a controller would make the service account that this admission plugin asks for.
         let without = if controllers { "" } else { ",ServiceAccount" };
         cluster.add_daemon("apiserver", &format!("{API_SERVER}{without}"))?;
@@ -108,6 +115,7 @@ impl Kubernetes {
     }
 
     fn add_daemon(&mut self, name: &str, command: &str) -> Result<()> {
+        let command = format!("{GO_ENV} {command}");
         let daemon = self.daemon(name, &Vec::from_iter(command.split_whitespace()))?;
         self.control_plane.push(daemon);
         Ok(())
@@ -135,7 +143,7 @@ impl Kubernetes {
     pub fn restart_kubelet(&self) -> Result<()> {
         self.kubelet.take().map_or(Ok(()), |kubelet| self.stop(kubelet, "KILL"))?;
         let command = format!(
-            "kubelet --config /run/kube/kubelet.json --kubeconfig {KUBECONFIG} \
+            "{GO_ENV} kubelet --config /run/kube/kubelet.json --kubeconfig {KUBECONFIG} \
             --hostname-override {NODE} --node-ip {NODE_IP}"
         );
         let kubelet = self.daemon("kubelet", &Vec::from_iter(command.split_whitespace()))?;
@@ -145,8 +153,13 @@ impl Kubernetes {
 
     /// Runs `kubectl` with `words`, split at spaces, followed by `rest` as it is.
     pub fn kubectl(&self, words: &str, rest: &[&str]) -> Result<CommandOutput> {
-        let kubectl = ["kubectl", "--kubeconfig", KUBECONFIG];
-        self.run(&[&kubectl, &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat())
+        let kubectl = ["env", "GOGC=off", "kubectl", "--kubeconfig", KUBECONFIG];
+        let command = [&kubectl, &words.split_whitespace().collect::<Vec<_>>()[..], rest].concat();
+        // kubectl is slow to start, so a poll without a pause would leave the daemons no CPU.
+        if self.last_kubectl.replace(command.join(" ")) == command.join(" ") {
+            std::thread::sleep(Duration::from_millis(if is_guest() { 4000 } else { 100 }));
+        }
+        self.run(&command)
     }
 
     /// Creates the objects of a manifest.
@@ -195,14 +208,8 @@ impl Kubernetes {
     }
 
     /// Like [`eventually`], but adds the end of a daemon's log to the error.
-    fn eventually_or_log<T>(
-        &self,
-        daemon: &str,
-        mut attempt: impl FnMut() -> Result<T>,
-    ) -> Result<T> {
+    fn eventually_or_log<T>(&self, daemon: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let log = || self.sh(&format!("tail -n 15 /var/log/{daemon}.log")).unwrap_or_default();
-        // kubectl is slow to start, and would leave the daemons no CPU if it ran without a pause.
-        let paced = || attempt().inspect_err(|_| std::thread::sleep(default_timeout() / 200));
-        eventually(paced).with_context(log)
+        eventually(attempt).with_context(log)
     }
 }

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use berth_integration::{
-    CommandOutput, IMAGE, Options, Podman, ROOTFS, SETTINGS, Status, TestEnv, eventually,
+    CommandOutput, IMAGE, Options, Podman, ROOTFS, RUNC_PROGRAM, SETTINGS, Status, TestEnv,
+    eventually,
 };
 use serde_json::{Value, json};
 
@@ -54,7 +55,7 @@ impl Standalone<'_> {
 
 #[test]
 fn standalone_runc_shares_the_ledger_with_the_shim() -> Result<()> {
-    without_a_container_manager("runc", "runc-1.4")
+    without_a_container_manager("runc", RUNC_PROGRAM)
 }
 
 #[test]
@@ -197,8 +198,9 @@ fn what_a_hook_cannot_do_is_an_error_that_leaves_nothing() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Podman")]
 fn podman_with_runc_starts_containers_placed_on_the_same_ledger() -> Result<()> {
-    under_podman("runc", "runc-1.4")
+    under_podman("runc", RUNC_PROGRAM)
 }
 
 #[test]

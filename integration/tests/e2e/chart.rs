@@ -54,6 +54,7 @@ fn start_without_berth(cluster: &Kubernetes) -> Result<String> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Kubernetes")]
 fn it_installs_upgrades_under_a_running_pod_and_removes_everything() -> Result<()> {
     let options =
         ClusterOptions { controllers: true, wrapper: SUPERVISOR, ..ClusterOptions::default() };

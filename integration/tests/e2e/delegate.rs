@@ -3,7 +3,7 @@
 use std::os::unix::net::UnixListener;
 
 use anyhow::Result;
-use berth_integration::{BERTH, Code, Io, Options, Status, TestEnv};
+use berth_integration::{BERTH, Code, Io, Options, RUNC_PROGRAM, Status, TestEnv};
 use serde_json::{Value, json};
 
 use crate::{IDLE, MASK, assert_contains, push, reserving};
@@ -30,8 +30,9 @@ fn features(env: &TestEnv) -> Result<Value> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn auto_delegates_what_the_native_engine_lacks_and_says_why() -> Result<()> {
-    let env = auto(&["runc-1.4"])?;
+    let env = auto(&[RUNC_PROGRAM])?;
     assert_eq!(env.run_spec(BERTH, &beyond_native(&env)?)?.ok()?, "1\nroot");
     env.await_log("runc: the native engine lacks the mount option tmpcopyup")?;
     assert_eq!(features(&env)?["intelRdt"]["enabled"], true);
@@ -67,7 +68,7 @@ fn the_option_binary_name_chooses_the_runtime_unless_the_settings_forbid_any() -
         io.options.binary_name = "runc".into();
         env.create_with(BERTH, "c", &reserving(env, IDLE)?, io).map(|task| task.pid)
     };
-    let env = auto(&["runc-1.4"])?;
+    let env = auto(&[RUNC_PROGRAM])?;
     assert_eq!(env.mask(create(&env)?)?, "1");
     assert_eq!(env.list("/run/berth/runtime/default"), ["c"]);
     drop(env);
@@ -111,8 +112,9 @@ fn delegated_to(engine: &str) -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn a_seccomp_listener_and_a_network_device_are_delegated() -> Result<()> {
-    let env = auto(&["runc-1.4"])?;
+    let env = auto(&[RUNC_PROGRAM])?;
     let agent = UnixListener::bind(env.path("/run/agent"))?;
     let mut spec = reserving(&env, MASK)?;
     spec["linux"]["seccomp"] = json!({
@@ -147,7 +149,7 @@ fn a_checkpoint_that_cannot_be_delegated_says_why() -> Result<()> {
 #[test]
 #[ignore = "needs the guest: CRIU"]
 fn a_checkpoint_is_restored_with_its_memory_on_a_reserved_cpu() -> Result<()> {
-    let env = auto(&["runc-1.4"])?;
+    let env = auto(&[RUNC_PROGRAM])?;
     berth_integration::require_guest()?;
     // CRIU writes the restored namespaces' sysctls through these.
     env.sh("umount /proc/sys/kernel /proc/sys/fs; mkdir /run/volume; echo kept >/run/volume/file")?;
@@ -180,7 +182,7 @@ fn a_checkpoint_is_restored_with_its_memory_on_a_reserved_cpu() -> Result<()> {
 #[test]
 #[ignore = "needs the guest: CRIU"]
 fn a_checkpoint_that_ends_a_native_task_frees_its_cpu() -> Result<()> {
-    let env = auto(&["runc-1.4"])?;
+    let env = auto(&[RUNC_PROGRAM])?;
     let mut spec = reserving(&env, IDLE)?;
     crate::drop_namespace(&mut spec, "network");
     let task = env.launch("c", &spec)?;

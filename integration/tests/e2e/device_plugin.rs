@@ -56,6 +56,7 @@ fn example() -> Result<String> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Kubernetes")]
 fn a_deployment_rolls_out_on_a_full_node_and_survives_an_eviction() -> Result<()> {
     let cluster = &with_scheduler()?;
     cluster.create(&example()?)?;
@@ -108,6 +109,7 @@ fn a_deployment_rolls_out_on_a_full_node_and_survives_an_eviction() -> Result<()
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Kubernetes")]
 fn a_grant_lasts_for_its_pods_life_through_restarts_of_kubelet_and_the_plugin() -> Result<()> {
     let cluster = &with_scheduler()?;
     let plugin = cluster.start_device_plugin()?;
@@ -171,6 +173,7 @@ fn a_grant_lasts_for_its_pods_life_through_restarts_of_kubelet_and_the_plugin() 
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Kubernetes")]
 fn no_pod_can_forge_a_grant_or_have_more_than_it_requests() -> Result<()> {
     let cluster = &Kubernetes::start("none")?;
     let _plugin = cluster.start_device_plugin()?;

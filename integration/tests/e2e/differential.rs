@@ -83,6 +83,7 @@ fn with_cgroups(spec: &mut Value, access: &str) {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn identities() -> Result<()> {
     let env = TestEnv::native()?;
     compare(&env, "default", |_| {})?;
@@ -105,6 +106,7 @@ fn identities() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn namespaces() -> Result<()> {
     let env = TestEnv::native()?;
     compare(&env, "the host's PID and network", |spec| {
@@ -137,6 +139,7 @@ fn namespaces() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn mounts() -> Result<()> {
     let env = TestEnv::native()?;
     env.sh("mkdir -p /run/volume/sub; mount -t tmpfs -o noexec tmpfs /run/volume/sub; touch /run/volume/file")?;
@@ -161,6 +164,7 @@ fn mounts() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn idmapped_mounts() -> Result<()> {
     let env = TestEnv::native()?;
     env.sh("mkdir -p /run/volume/sub /run/ro; mkdir -m 700 /run/private; mount -t tmpfs tmpfs /run/volume/sub

@@ -45,6 +45,7 @@ fn docker_run_starts_on_the_reserved_cpu_with_the_neighbour_gone() -> Result<()>
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn docker_reports_the_same_exit_codes_as_with_runc() -> Result<()> {
     each_docker(|env| {
         env.write("/run/tmp/script", "#!/missing\n")?;
@@ -120,6 +121,7 @@ fn docker_learns_of_an_exit_that_happened_while_containerd_was_down() -> Result<
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn a_container_looks_the_same_from_inside_as_under_runc() -> Result<()> {
     each_docker(|env| {
         // The containers write there, so it must not be the host's.

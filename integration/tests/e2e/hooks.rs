@@ -87,6 +87,7 @@ fn a_hook_that_fails_or_hangs_fails_the_task_with_its_reason() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn a_bad_hook_stops_the_same_stages_as_under_runc() -> Result<()> {
     let env = TestEnv::native()?;
     let stages = ["prestart", "createRuntime", "createContainer", "startContainer", "poststop"];

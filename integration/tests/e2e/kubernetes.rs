@@ -40,6 +40,7 @@ pub fn delete_all(cluster: &Kubernetes) -> Result<()> {
 
 /// A cluster is slow to start, so this one test checks many things.
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Kubernetes")]
 fn the_pod_lifecycle_works_without_a_cpu_manager() -> Result<()> {
     let cluster = &Kubernetes::start("none")?;
     create_web(cluster)?;
@@ -192,6 +193,7 @@ fn check_cpu_resize(cluster: &Kubernetes) -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Kubernetes")]
 fn a_pod_with_pod_level_resources_reserves_no_more_than_its_request() -> Result<()> {
     let cluster = &Kubernetes::start("none")?;
     cluster.override_cores("system = ''")?;
@@ -208,6 +210,7 @@ fn a_pod_with_pod_level_resources_reserves_no_more_than_its_request() -> Result<
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Kubernetes")]
 fn the_static_policys_cpu_is_adopted_and_empty_before_its_owner_starts() -> Result<()> {
     let cluster = &Kubernetes::start("static")?;
     let spec = json!({"runtimeClassName": "berth", "containers": [container("app", IDLE)]});
@@ -246,6 +249,7 @@ fn the_static_policys_cpu_is_adopted_and_empty_before_its_owner_starts() -> Resu
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Kubernetes")]
 fn berth_check_is_an_exec_probe_that_runs_off_the_reserved_cpu() -> Result<()> {
     let cluster = &Kubernetes::start("none")?;
     cluster.write("/run/config.d/engine.toml", "engine = 'native'")?;
@@ -270,6 +274,7 @@ fn berth_check_is_an_exec_probe_that_runs_off_the_reserved_cpu() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Kubernetes")]
 fn a_pod_with_its_own_user_namespace_is_native_and_looks_as_under_runc() -> Result<()> {
     let cluster = &Kubernetes::start("none")?;
     cluster.write("/run/config.d/engine.toml", "engine = 'native'")?;

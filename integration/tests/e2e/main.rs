@@ -75,6 +75,7 @@ mod support;
 mod terminal;
 mod tool;
 mod topology;
+mod tutorial;
 mod unmet;
 
 use self::support::*;

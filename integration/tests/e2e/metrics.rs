@@ -1,7 +1,7 @@
 //! `berth stats` and `berth metrics`.
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{BERTH, Io, Options, Pod, TestEnv, await_eq, eventually};
+use berth_integration::{BERTH, Io, Options, Pod, RUNC_PROGRAM, TestEnv, await_eq, eventually};
 use serde_json::json;
 
 use crate::{IDLE, MIB, annotated, assert_contains, await_file, cgroup_file, fifo, limited, push};
@@ -69,7 +69,7 @@ fn output_is_counted_as_it_is_read_spooled_and_dropped() -> Result<()> {
 #[test]
 fn metrics_pass_promtool_name_their_owners_and_leave_out_what_was_not_measured() -> Result<()> {
     let env = TestEnv::with(Options {
-        programs: &["runc-1.4", "promtool"],
+        programs: &[RUNC_PROGRAM, "promtool"],
         cri: true,
         ..Options::default()
     })?;

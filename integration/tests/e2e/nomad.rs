@@ -48,6 +48,7 @@ pub fn first_line(nomad: &Nomad<'_>, allocation: &str) -> Result<String> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Nomad")]
 fn a_tasks_core_is_adopted_and_shared_tasks_are_off_it_from_the_start() -> Result<()> {
     let docker = docker()?;
     let nomad = Nomad::start(&docker)?;
@@ -82,6 +83,7 @@ fn a_tasks_core_is_adopted_and_shared_tasks_are_off_it_from_the_start() -> Resul
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Nomad")]
 fn an_agent_restart_with_fifty_tasks_leaves_no_logger_and_no_more_descriptors() -> Result<()> {
     let docker = docker()?;
     let mut nomad = Nomad::start(&docker)?;
@@ -119,6 +121,7 @@ fn an_agent_restart_with_fifty_tasks_leaves_no_logger_and_no_more_descriptors() 
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Nomad")]
 fn berth_check_runs_through_alloc_exec_off_the_tasks_core() -> Result<()> {
     let docker = docker()?;
     docker.write("/run/config.d/engine.toml", "engine = 'native'")?;

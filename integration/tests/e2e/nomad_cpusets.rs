@@ -73,6 +73,7 @@ fn a_scope_that_nomad_narrowed_first_stays_narrow_through_a_reload() -> Result<(
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Nomad")]
 fn the_cores_of_a_task_outside_berth_are_not_given_back_to_a_shared_one() -> Result<()> {
     let docker = docker()?;
     let nomad = Nomad::start(&docker)?;
@@ -96,6 +97,7 @@ fn the_cores_of_a_task_outside_berth_are_not_given_back_to_a_shared_one() -> Res
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Nomad")]
 fn setup_keeps_the_system_cpu_from_tasks_and_doctor_compares_the_two() -> Result<()> {
     let docker = docker()?;
     docker.sh("mkdir /run/nomad")?;

@@ -7,6 +7,7 @@ use serde_json::Value;
 use crate::{assert_contains, await_file, bind, numbers, on_signals, push};
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Nomad")]
 fn alloc_logs_follows_through_rotations_and_a_restart_with_no_logger_process() -> Result<()> {
     let docker = Docker::with_programs(DOCKERS[1], &["nomad"])?;
     docker.set_settings(&format!(
@@ -99,6 +100,7 @@ fn assert_untouched(env: &TestEnv) -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Nomad")]
 fn entries_in_the_log_directory_that_are_not_regular_files_are_skipped() -> Result<()> {
     let env = allocation()?;
     for command in [
@@ -124,6 +126,7 @@ fn entries_in_the_log_directory_that_are_not_regular_files_are_skipped() -> Resu
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Nomad")]
 fn a_task_that_removes_the_log_directory_is_still_logged() -> Result<()> {
     let env = allocation()?;
     run_task(&env, "app", "/run/nomad/alloc/1/alloc", "rm -r /alloc/*; echo after")?;
@@ -132,6 +135,7 @@ fn a_task_that_removes_the_log_directory_is_still_logged() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Nomad")]
 fn neither_a_tasks_name_nor_its_directories_lead_outside_the_root() -> Result<()> {
     let env = allocation()?;
     let refusal = |name| {

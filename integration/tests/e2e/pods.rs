@@ -66,6 +66,7 @@ fn a_probe_that_leaves_a_background_child_answers_within_its_timeout() -> Result
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn a_pods_container_looks_the_same_from_inside_as_under_runc() -> Result<()> {
     let env = test_env("containerd-2.1")?;
     let view = |handler| {

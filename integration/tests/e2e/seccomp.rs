@@ -89,6 +89,7 @@ fn a_profile_may_be_empty_lack_names_or_list_a_foreign_architecture() -> Result<
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn a_rule_for_a_call_newer_than_libseccomp_is_enforced() -> Result<()> {
     let env = TestEnv::new()?;
     let mseal = |runtime, spec: &Value| {

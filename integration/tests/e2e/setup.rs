@@ -167,6 +167,7 @@ fn a_file_that_cannot_be_parsed_or_written_is_left_as_it_is() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's Nomad")]
 fn nomad_accepts_its_file_and_podmans_hooks_name_the_installed_program() -> Result<()> {
     let env = TestEnv::with(Options { programs: &["nomad"], ..Options::default() })?;
     let write = "setup nomad --write --file /run/nomad.d/berth.hcl";

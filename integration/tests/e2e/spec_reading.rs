@@ -112,6 +112,7 @@ fn a_cpuset_may_use_all_of_the_kernels_syntax() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn a_memory_policy_reaches_init_and_execs_as_under_runc() -> Result<()> {
     const SHOW: &str = "head -n 1 /proc/self/numa_maps | cut -d' ' -f2";
     let env = TestEnv::new()?;

@@ -5,17 +5,26 @@ use std::io::Read;
 use anyhow::{Result, ensure};
 use berth_integration::{
     BERTH, CONTAINERDS, DOCKERS, Docker, IMAGE, Io, Options, Pod, Task, TestEnv, eventually,
+    is_guest,
 };
 
 use crate::{
     annotated, await_exit, await_file, fifo, iterations, numbers, on_signals, reader, without_gaps,
 };
 
+/// The last number of the first outage, and the padding of each line. The emulated guest is too slow
+/// for so many lines, and gets as many bytes in fewer.
+fn lines() -> (u32, String) {
+    if is_guest() { (5000, "-".repeat(250)) } else { (200_000, String::new()) }
+}
+
 /// A script that prints consecutive numbers. At SIGUSR1 it prints more than the pipes hold. At
 /// SIGUSR2 it does so again, and exits.
 fn counter() -> String {
-    let script = on_signals("seq 101 200000; touch /tmp/said", "seq 200001 400000; exit 7");
-    format!("seq 100; {script}")
+    let (half, padding) = lines();
+    let first = format!("count 101 {half}; touch /tmp/said");
+    let script = on_signals(&first, &format!("count {} {}; exit 7", half + 1, half * 2));
+    format!("count() {{ seq $1 $2 | sed s/$/{padding}/; }}; count 1 100; {script}")
 }
 
 /// Stops the container manager twice. The container keeps running during the first outage, and
@@ -26,8 +35,9 @@ fn count_through_outages(
     [stop, start]: [&dyn Fn() -> Result<()>; 2],
     log: impl Fn() -> Result<String>,
 ) -> Result<()> {
+    let (half, padding) = lines();
     let await_log = |last| {
-        let expected = numbers(last);
+        let expected = numbers(last).replace('\n', &format!("{padding}\n"));
         eventually(|| {
             let log = log()?;
             ensure!(log == expected, "the log has {} of {last} lines", log.lines().count());
@@ -40,7 +50,7 @@ fn count_through_outages(
     env.kill("USR1", init)?;
     await_file(env, init, "/tmp/said")?;
     start()?;
-    await_log(200_000)?;
+    await_log(half)?;
 
     stop()?;
     env.kill("USR2", init)?;
@@ -48,7 +58,7 @@ fn count_through_outages(
     // The outage must last longer than an exit waits for a reader.
     std::thread::sleep(std::time::Duration::from_secs(1));
     start()?;
-    await_log(400_000)
+    await_log(half * 2)
 }
 
 #[test]

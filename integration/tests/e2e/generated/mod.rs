@@ -64,31 +64,37 @@ fn compare<S: Strategy<Value = Vec<Edit>>>(
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn mounts() -> Result<()> {
     compare(|_| Ok(strategies::mounts()))
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn masked_and_read_only_paths() -> Result<()> {
     compare(|_| Ok(strategies::protected_paths()))
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn fields() -> Result<()> {
     compare(strategies::fields)
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn identities_and_filters() -> Result<()> {
     compare(strategies::confinement)
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn updates() -> Result<()> {
     compare(|_| Ok(strategies::updates()))
 }
 
 #[test]
+#[cfg_attr(feature = "without-conda", ignore = "needs conda-forge's runc 1.4")]
 fn everything_at_once() -> Result<()> {
     compare(|env| {
         let parts = vec![

@@ -2,7 +2,7 @@
 //! test change the whole host, and so run only in the guest.
 
 mod allocators;
-mod host;
+pub mod host;
 
 use anyhow::Result;
 use berth_config::CpuSet;
