@@ -13,20 +13,17 @@ ENGINES := $(or $(BERTH_ENGINES),target/engines)
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core test-guest-newest test-guest-oldest check-arm64 soak soak-delegate soak-guest bench lint package install dist image
+.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core test-guest-newest test-guest-oldest check-arm64 soak soak-delegate soak-guest bench lint advisories package install dist image
 
 build:
 	@integration/setup.sh build
 	$(CARGO) build --release --locked
 
 demo:
-	@integration/setup.sh demo
-	$(CARGO) run --locked --quiet -p berth-integration --bin berth-demo
+	@integration/demo.sh
 
 test:
-	@integration/setup.sh test
-	$(CARGO) build --release --locked
-	$(CARGO) test --locked --workspace
+	@integration/test.sh
 
 DELEGATE_TESTS = --skip berth_hook::
 # The guest has only cgroup v2, so these also run on the host, with a systemd in their sandbox.
@@ -118,6 +115,11 @@ lint:
 	$(CARGO) check --locked --workspace
 	$(ENGINES)/cargo-deny/bin/cargo-deny --locked check --hide-inclusion-graph bans licenses sources
 	shellcheck .ci/run integration/*.sh integration/*/*.sh
+
+# Not part of `lint`, since it fetches RustSec's database, and can fail on unchanged code.
+advisories:
+	@integration/setup.sh lint
+	$(ENGINES)/cargo-deny/bin/cargo-deny --locked check --hide-inclusion-graph advisories
 
 # PACKAGE_FLAGS=--no-verify leaves out the build of each packaged crate.
 package:

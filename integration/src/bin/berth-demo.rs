@@ -1,10 +1,14 @@
 //! Runs a container that forks at once beside a shared neighbour, under the stock shim and under
-//! berth, and prints what the kernel says of each process.
+//! berth, and prints what the kernel says of each process. Then it measures the time that an
+//! application loses to busy neighbours under each.
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use berth_integration::{BERTH, Io, Options, ProcessInfo, RUNC, ResourceUsage, Task, TestEnv};
+use berth_integration::{
+    BERTH, Io, Options, ProcessInfo, RUNC, ResourceUsage, Task, TestEnv, eventually,
+};
 use serde_json::{Value, json};
 
 /// Each process prints its name, CPUs and cgroup with shell builtins, before doing anything else.
@@ -17,6 +21,8 @@ report() {
     echo "$1 $cpus $cgroup"
 }
 report fork-1 & report fork-2 & report init; wait; echo ready; exec sleep 600"#;
+/// How long the lost time is measured for.
+const SECONDS: usize = 3;
 
 fn main() -> Result<()> {
     let env = TestEnv::with(Options {
@@ -36,11 +42,43 @@ fn main() -> Result<()> {
     db["annotations"] = json!({"berth.cores": "1"});
     show(&env, "berth, with --annotation berth.cores=1", BERTH, &db)?;
 
-    env.assert_clean()?;
-    println!(
-        "\nTimes are of one run, not a benchmark. The sandbox and everything in it is being removed."
-    );
-    Ok(())
+    println!("\nTime that a spinning application loses, in one run of {SECONDS} s each");
+    let mut pinned = env.spec("exec berth-probe spin")?;
+    let mut reserved = pinned.clone();
+    pinned["linux"]["resources"]["cpu"]["cpus"] = "1".into();
+    reserved["annotations"] = json!({"berth.cores": "1"});
+    show_lost_time(&env, "alone", RUNC, &pinned, 0)?;
+    show_lost_time(&env, "two busy neighbours, runc, --cpuset-cpus 1", RUNC, &pinned, 2)?;
+    show_lost_time(&env, "two busy neighbours, berth, berth.cores=1", BERTH, &reserved, 2)?;
+    env.assert_clean()
+}
+
+fn show_lost_time(
+    env: &TestEnv,
+    title: &str,
+    runtime: &str,
+    application: &Value,
+    neighbours: usize,
+) -> Result<()> {
+    print!("  {title:<46}");
+    std::io::stdout().flush()?;
+    let launch = |id: &str, spec: &Value| {
+        let task = env.create_with(runtime, id, spec, Io::to_file())?;
+        task.start().map(|_| task)
+    };
+    let busy = env.spec("while :; do :; done")?;
+    let neighbours = (0..neighbours).map(|index| launch(&format!("busy{index}"), &busy));
+    let neighbours = neighbours.collect::<Result<Vec<_>>>()?;
+    let application = launch("application", application)?;
+    // It prints the share of each second that it has lost. Polling for that would disturb it.
+    std::thread::sleep(Duration::from_secs(SECONDS as u64));
+    let shares = eventually(|| {
+        let shares =
+            application.output()?.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+        Ok(shares.get(..SECONDS).context("the application has not reported")?.to_vec())
+    })?;
+    println!("{:5.1}%", shares.iter().sum::<f64>() / SECONDS as f64 * 100.0);
+    neighbours.into_iter().chain([application]).try_for_each(Task::remove)
 }
 
 fn show(env: &TestEnv, title: &str, runtime: &str, db: &Value) -> Result<()> {
