@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  # For new advisories.
+  schedule:
+    - cron: "17 5 * * 1"
 
 permissions:
   contents: read
@@ -15,13 +18,16 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-delegate-core, test-guest-core, dist]
+        target: [lint, advisories, test, test-delegate-core, test-guest-core, dist]
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /home/runner/.local/bin/micromamba
           init-shell: none
+      # It fails without micromamba, where `make test` would skip tests.
+      - if: matrix.target == 'test'
+        run: sudo env PATH="$PATH" integration/setup.sh test
       - run: sudo make ${{ matrix.target }}
       - if: matrix.target == 'dist'
         uses: actions/upload-artifact@v4

@@ -35,7 +35,7 @@ done
 # Nothing enables it.
 install -D -m 644 -t "$tree/lib/systemd/system" config/examples/monitoring/berth-metrics.service
 mkdir -p "$doc"
-cp -r --parents --no-preserve=mode README.md LICENSE docs config/chart config/examples "$doc"
+cp -r --parents --no-preserve=mode README.md SECURITY.md LICENSE docs config/chart config/examples "$doc"
 {
     echo "berth is licensed under Apache-2.0. Its programs also contain the GNU C Library and libseccomp,"
     echo "under LGPL-2.1, which building berth from its source links anew, and these crates:"
