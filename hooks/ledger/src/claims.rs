@@ -131,6 +131,15 @@ impl<'a> Claims<'a> {
         isolated.map(|claim| &claim.placement.cpus).sum()
     }
 
+    /// `pinned`, without the CPUs that its parent lacks, if the kernel would take it so and leave some.
+    /// kubelet's shared pool has such CPUs wherever `kubepods` has been narrowed.
+    pub fn fit_to_parent(&self, pinned: CpuSet, of_parent: &CpuSet) -> Result<CpuSet, Error> {
+        if !self.host.allows_wider_children() || !pinned.intersects(of_parent) {
+            return Ok(pinned);
+        }
+        Ok(&pinned - &(&self.host.online_cpus()? - of_parent))
+    }
+
     /// The CPUs that the parent of `cgroup` would pass down if no reservation had a partition.
     pub fn cpus_below_parent(&self, cgroup: &CgroupPath) -> Result<CpuSet, Error> {
         let (effective, partitions) = (self.host.cpus_of_parent(cgroup)?, self.partition_cpus());

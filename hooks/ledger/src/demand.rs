@@ -31,10 +31,11 @@ impl Demand {
         current: Option<&Claim>,
     ) -> Result<Self, Error> {
         let adopted = plan.pinned.clone().filter(|_| plan.is_adopted).map(Reservation::Exact);
+        let within = claims.cpus_below_parent(cgroup.path())?;
         let request = CpuRequest {
             reservation: adopted.or_else(|| plan.request.reservation.clone()),
-            pinned: plan.pinned.clone(),
-            within: claims.cpus_below_parent(cgroup.path())?,
+            pinned: plan.pinned.clone().map(|it| claims.fit_to_parent(it, &within)).transpose()?,
+            within,
         };
         let numa = plan.request.numa;
         let of_parent = if numa.binds_memory() { cgroup.mems_of_parent()? } else { None };

@@ -18,6 +18,11 @@ pub trait Host {
     /// The CPUs that `isolcpus` names.
     fn isolated_cpus(&self) -> Result<CpuSet, Error>;
 
+    /// Whether a cgroup's cpuset may name CPUs that its parent lacks, as on cgroup v2.
+    fn allows_wider_children(&self) -> bool {
+        false
+    }
+
     /// Whether a claim counts: its cgroup has processes, its creator lives or its lease runs.
     fn is_alive(&self, claim: &Claim) -> Result<bool, Error>;
 
@@ -52,6 +57,10 @@ pub trait Host {
 }
 
 impl Host for Layout {
+    fn allows_wider_children(&self) -> bool {
+        self.version() == Version::V2
+    }
+
     fn online_cpus(&self) -> Result<CpuSet, Error> {
         Ok(berth_sys::online_cpus()?)
     }

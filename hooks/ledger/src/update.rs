@@ -73,7 +73,8 @@ impl Ledger<'_> {
             Class::Pinned if own == to => self.update_claim(&claim),
             Class::Pinned | Class::Shared => {
                 let within = self.claims.cpus_below_parent(cgroup)?;
-                let request = CpuRequest { reservation: None, pinned: Some(to), within };
+                let pinned = Some(self.claims.fit_to_parent(to, &within)?);
+                let request = CpuRequest { reservation: None, pinned, within };
                 // No setting applies to a pinned set.
                 let placement = decision::share(&self.claims, &Cores::default(), &request, None)?;
                 let terms = Terms { managed: None, ..claim.terms };

@@ -2,7 +2,7 @@
 //! afterwards.
 
 use anyhow::{Context, Result};
-use berth_integration::{BERTH, IMAGE, Options, Pod, TestEnv, eventually};
+use berth_integration::{BERTH, IMAGE, Io, Options, Pod, RUNC, TestEnv, eventually};
 use serde_json::json;
 
 use crate::{IDLE, MASK, SIGKILL, move_to_nested_cgroup, reserving};
@@ -144,6 +144,21 @@ fn a_neighbour_under_a_parent_that_was_narrowed_later_is_not_starved() -> Result
     env.sh("echo 2-3 >/sys/fs/cgroup/team.slice/cpuset.cpus")?;
     let owner = env.launch("owner", &crate::annotated(&env, IDLE, &[("berth.cores", "2")])?)?;
     assert_eq!([env.mask(owner.pid)?, env.mask(web.pid)?], ["4-5", "2-3"]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the guest: cgroup v2"]
+fn a_cpuset_that_is_wider_than_the_parents_is_cut_down_as_under_runc() -> Result<()> {
+    let env = TestEnv::new()?;
+    let mut spec = env.spec(IDLE)?;
+    spec["linux"]["resources"]["cpu"]["cpus"] = "1-7".into();
+    for (id, runtime) in [("stock", RUNC), ("ours", BERTH)] {
+        let task = env.create_with(runtime, id, &spec, Io::default())?;
+        assert_eq!(env.mask(task.start()?)?, "1", "{id}");
+        task.update(&json!({"cpu": {"cpus": "0,2-7"}}))?;
+        assert_eq!(env.mask(task.pid)?, "0", "{id}");
+    }
     Ok(())
 }
 

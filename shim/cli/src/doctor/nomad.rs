@@ -15,15 +15,15 @@ const CHECK: Check = Check("nomad");
 pub fn check(settings: &Settings, layout: &Layout) -> Result<Option<Finding>> {
     let parent = if layout.version() == Version::V1 { "/nomad" } else { "/nomad.slice" };
     let below = Cgroup::new(layout, format!("{parent}/task").parse()?, Driver::Cgroupfs);
-    if !Cgroup::new(layout, parent.parse()?, Driver::Cgroupfs).exists()
-        || Daemon::all("nomad").is_empty()
-    {
+    let parent = Cgroup::new(layout, parent.parse()?, Driver::Cgroupfs);
+    if !parent.exists() || Daemon::all("nomad").is_empty() {
         return Ok(None);
     }
     let topology = Topology::read()?;
-    let (online, system) = (&topology.online, system_cpus(&topology, &settings.cores));
-    let of_tasks = below.allowed_by_ancestors(online.clone())?;
-    let unknown = &(online - &of_tasks) - &system;
+    let system = system_cpus(&topology, &settings.cores);
+    let of_nomad = parent.allowed_by_ancestors(topology.online)?;
+    let of_tasks = below.allowed_by_ancestors(of_nomad.clone())?;
+    let unknown = &(&of_nomad - &of_tasks) - &system;
     Ok(Some(if of_tasks.intersects(&system) {
         let all: CpuSet = &system | &unknown;
         CHECK.warn(
