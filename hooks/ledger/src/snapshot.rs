@@ -3,9 +3,9 @@
 use std::fmt;
 use std::path::Path;
 
-use berth_cgroups::Layout;
-use berth_config::CpuSet;
+use berth_cgroups::{Cgroup, Driver, Layout};
 use berth_config::settings::Settings;
+use berth_config::{CgroupPath, CpuSet};
 
 use crate::claim::Claim;
 use crate::claims::Claims;
@@ -58,6 +58,13 @@ impl<'a> Snapshot<'a> {
     /// How many CPUs the device plugin has granted to containers that have not reserved them now.
     pub fn unused_grants(&self) -> Result<usize, Error> {
         Ok(grants::unused_count(&self.claims)?)
+    }
+
+    /// The CPUs of the root cgroup, with those of berth's partitions. In a container they may be fewer
+    /// than are online.
+    pub fn cpus_of_root(&self) -> Result<CpuSet, Error> {
+        let root = Cgroup::new(self.layout, CgroupPath::root(), Driver::Cgroupfs);
+        Ok(&root.effective_cpus()? | &self.claims.partition_cpus())
     }
 
     /// The creates that wait for CPUs, in their order.

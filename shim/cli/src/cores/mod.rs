@@ -102,7 +102,8 @@ pub fn count_reservable(
     map: &CpuMap,
     snapshot: &Snapshot<'_>,
 ) -> Result<usize> {
-    let uses = Vec::from_iter(map.topology.online.iter().map(|cpu| map.use_of(cpu)));
+    let usable = &map.topology.online & &snapshot.cpus_of_root()?;
+    let uses = Vec::from_iter(usable.iter().map(|cpu| map.use_of(cpu)));
     let free = uses.iter().filter(|it| matches!(it, CpuUse::Free | CpuUse::Isolated)).count();
     let taken = uses.iter().filter(|&&it| it != CpuUse::System).count() - free;
     let free = settings.cores.max_reserved.map_or(free, |max| free.min(max.saturating_sub(taken)));
