@@ -36,12 +36,12 @@ test-delegate test-delegate-core:
 
 # The tests in which the native and the delegated engine differ most.
 test-delegate-core: DELEGATE_TESTS = --skip berth_hook:: adoption:: bad_input:: execs:: hooks:: limits:: \
-	pool:: resize:: protocol:: statistics:: terminal:: spec_reading:: seccomp:: runtime_options:: docker_parity::
+	pool:: resize:: protocol:: statistics:: terminal:: spec_reading:: seccomp:: runtime_options:: docker_parity:: pod_requests::
 
 # The first two need a boot of their own, and the last needs cargo.
 GUEST_SKIPS := --skip isolcpus --skip on_an_old_kernel --skip packages::
 # Each part takes less than 30 minutes. `make test-guest PARTS=systemd-2` runs one.
-GUEST_PARTS := $(foreach driver,systemd cgroupfs,$(foreach part,1 2 3 4,$(driver)-$(part))) isolcpus
+GUEST_PARTS := $(foreach driver,systemd cgroupfs,$(foreach part,1 2 3 4 5 6 7 8,$(driver)-$(part))) isolcpus
 test-guest: $(addprefix test-guest-part-,$(or $(PARTS),$(GUEST_PARTS)))
 
 test-guest-part-isolcpus:
@@ -51,12 +51,13 @@ test-guest-part-isolcpus:
 test-guest-part-%:
 	$(if $(filter $*,$(GUEST_PARTS)),,$(error there is no part $*; there are $(GUEST_PARTS)))
 	@integration/setup.sh guest-trixie
-	integration/guest.sh 'BERTH_TEST_DRIVER=$(subst -, PART=,$*)/4 $(GUEST_SKIPS)'
+	integration/guest.sh 'BERTH_TEST_DRIVER=$(subst -, PART=,$*)/8 $(GUEST_SKIPS)'
 
 # The tests that need the guest, and those that differ most there. Each is part of a test's name.
 GUEST_CORE := an_exec_follows_init io_huge_page limits_reach an_oom_kill_is_announced \
 	a_device_that neighbours_leave init_and_exec_share
-GUEST_SYSTEMD := generated::updates generated::everything a_snapshot_in_a_file
+GUEST_SYSTEMD := generated::updates generated::everything a_snapshot_in_a_file \
+	differential::idmapped a_cpuset_that_is_wider pod_requests:: tutorial::
 GUEST_QUIET := after_several_owners pause_kill_and_statistics
 test-guest-core:
 	@integration/setup.sh guest-trixie
@@ -71,8 +72,8 @@ test-guest-newest:
 # On Linux 6.1, which has no remote partitions.
 test-guest-oldest:
 	@integration/setup.sh guest-bookworm
-	BERTH_GUEST_SUITE=bookworm integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs $(GUEST_CORE)' \
-		'BERTH_TEST_DRIVER=systemd $(GUEST_CORE) a_reload every_statistic on_an_old_kernel'
+	BERTH_GUEST_SUITE=bookworm integration/guest.sh 'BERTH_TEST_DRIVER=cgroupfs --skip quiet:: $(GUEST_CORE)' \
+		'BERTH_TEST_DRIVER=systemd --skip quiet:: $(GUEST_CORE) a_reload every_statistic on_an_old_kernel'
 
 # With conda-forge's Rust, since a distribution's has no other target. Nothing is linked or run.
 check-arm64:

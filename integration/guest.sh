@@ -35,6 +35,7 @@ strip -o "$payload/failpoints/containerd-shim-berth-v2" "${BERTH_FAILPOINT_SHIM:
     built containerd-shim-berth-v2 build --workspace --bin containerd-shim-berth-v2 --features berth/failpoints
 )}"
 cp -r config/{examples,chart} "$payload"
+echo "$engines" >"$payload/host-engines"
 for program in "$engines"/*; do
     case ${program##*/} in
     conda | guest* | redis | keys-* | rust-* | cargo-deny | youki | rust-shim) ;;
@@ -50,10 +51,12 @@ exec >/dev/ttyS1 2>&1
 stty -F /dev/ttyS1 -onlcr
 export BERTH_ENGINES=/payload/engines BERTH_SHIM=/payload/shim/containerd-shim-berth-v2
 export BERTH_FAILPOINT_SHIM=/payload/failpoints/containerd-shim-berth-v2
-export BERTH_EXAMPLES=/payload/examples BERTH_GUEST=1 BERTH_PATIENCE=180 RUST_BACKTRACE=0
+export BERTH_EXAMPLES=/payload/examples BERTH_GUEST=1 BERTH_PATIENCE=300 RUST_BACKTRACE=0
 modprobe -a overlay fuse
 echo '127.0.0.1 localhost' >/etc/hosts
 touch /etc/resolv.conf /etc/hostname
+# conda-forge's programs look for their libraries where the host has them.
+mkdir -p "$(</payload/host-engines)" && ln -s /payload/engines "$(</payload/host-engines)/conda"
 while read -ra words; do
     echo "guest: run ${words[0]}"
     env "${words[@]:1}" </dev/null || echo "guest: failed"

@@ -164,7 +164,10 @@ fn kernel_value(env: &TestEnv, path: &str) -> Result<f64> {
         (true, ["memory", "max_usage"]) => whole("memory.peak"),
         (true, ["memory", "swap_usage"]) => whole("memory.swap.current"),
         (true, ["memory", "swap_limit"]) => whole("memory.swap.max"),
-        (true, ["memory", "swap_max_usage"]) => whole("memory.swap.peak"),
+        // Linux 6.1 has no such file, and the protocol then says 0.
+        (true, ["memory", "swap_max_usage"]) => {
+            text("memory.swap.peak").map_or(Ok(0.0), |it| number(&it))
+        }
         (true, ["memory", key @ ("workingset_refault" | "workingset_activate")]) => {
             Ok(entry("memory.stat", &format!("{key}_anon"))?
                 + entry("memory.stat", &format!("{key}_file"))?)
