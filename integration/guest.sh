@@ -34,11 +34,11 @@ mkdir "$payload/failpoints"
 strip -o "$payload/failpoints/containerd-shim-berth-v2" "${BERTH_FAILPOINT_SHIM:-$(
     built containerd-shim-berth-v2 build --workspace --bin containerd-shim-berth-v2 --features berth/failpoints
 )}"
-cp -r config/{examples,chart} "$payload"
+cp -r config/{examples,chart} docs/tutorial.md "$payload"
 echo "$engines" >"$payload/host-engines"
 for program in "$engines"/*; do
     case ${program##*/} in
-    conda | guest* | redis | keys-* | rust-* | cargo-deny | youki | rust-shim) ;;
+    conda | guest* | redis | keys-* | rust-* | cargo-deny | youki) ;;
     # conda-forge builds it without the support that cgroup v2 and systemd need.
     crun) mkdir -p "$payload/engines/crun/bin" && ln -s /usr/bin/crun "$payload/engines/crun/bin" ;;
     *) cp -al "$program/." "$payload/engines/${program##*/}" ;;
@@ -110,7 +110,7 @@ boot() {
 # stale breakpoint in code that it has patched, which happens when a QEMU thread runs an outdated
 # translation. Leaving the BPF security module out of `lsm=`, above, avoids most of that patching.
 touch "$work/output"
-for _ in 1 2 3 4 5; do
+for _ in {1..10}; do
     list_runs "$@" >"$payload/runs"
     boot || true
     if grep -qx 'guest: finished' "$work/output"; then

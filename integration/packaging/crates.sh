@@ -19,6 +19,8 @@ git add -A
 git -c user.name=berth -c user.email=berth@example.com commit -qm "The working tree"
 
 cargo package --locked --workspace "$@"
+# cargo never rebuilds a crate from git, so it would use those of an earlier run.
+rm -rf "$CARGO_TARGET_DIR"/debug/.fingerprint/berth*
 # Without optimisation and debug information it takes a fraction of the time.
 cargo install --locked --debug --config profile.dev.debug=false \
     --git "file://$PWD" --root "$work/root" berth berth-hooks

@@ -2,20 +2,20 @@
 
 use anyhow::{Context, Result};
 use berth_integration::{
-    DOCKERS, IMAGE, Options, RUNC_PROGRAM, SETTINGS, TestEnv, await_eq, eventually, require_guest,
+    DOCKERS, IMAGE, Options, RUNC_PROGRAM, SETTINGS, TestEnv, await_eq, eventually, examples_dir,
+    require_guest,
 };
 use serde_json::json;
 
 use crate::assert_contains;
 use crate::quiet::host;
 
-const TUTORIAL: &str = include_str!("../../../docs/tutorial.md");
 /// The guest has no compiler, and the programs are on `PATH` already.
 const INSTALL: &str = "sudo make install\n";
 
 /// The commands of each section.
-fn sections() -> impl Iterator<Item = &'static str> {
-    TUTORIAL.split("```sh\n").skip(1).filter_map(|rest| Some(rest.split_once("```")?.0))
+fn sections(tutorial: &str) -> impl Iterator<Item = &str> {
+    tutorial.split("```sh\n").skip(1).filter_map(|rest| Some(rest.split_once("```")?.0))
 }
 
 /// Gives the sandbox an `/etc` of its own, and a dockerd that its systemd runs.
@@ -58,7 +58,9 @@ fn it_leads_to_a_held_quiet_and_watched_service_and_back() -> Result<()> {
         Options { containerd, programs, systemd: true, cpus: "0-7", ..Options::default() };
     let env = TestEnv::with(options)?;
     env.allow_partitions("1-7").and_then(|()| start_docker(&env))?;
-    let (mut sections, before) = (sections(), host::affinities()?);
+    // `guest.sh` puts it there.
+    let tutorial = std::fs::read_to_string(examples_dir().with_file_name("tutorial.md"))?;
+    let (mut sections, before) = (sections(&tutorial), host::affinities()?);
     let mut run_next = || {
         let commands = sections.next().context("the tutorial has too few sections")?;
         env.sh(&format!("sudo() {{ \"$@\"; }}\n{}", commands.trim_start_matches(INSTALL)))
