@@ -1,16 +1,18 @@
 //! What a container and an exec cost.
 
 use anyhow::{Context, Result};
-use berth_integration::{Options, Task, TestEnv};
+use berth_integration::{Options, Task, TestEnv, await_eq};
 use serde_json::json;
 
 use crate::chart;
 use crate::measure::{
-    OURS, Rig, Samples, Stack, WITH_CRUN, WITH_RUNC, WITH_YOUKI, in_turn, medians,
+    OURS, RUST_SHIM, Rig, Samples, Stack, WITH_CRUN, WITH_RUNC, WITH_YOUKI, each_in_turn, in_turn,
+    medians,
 };
 use crate::page::{Table, docs_dir, figure, ratio};
 
-const STACKS: [Stack; 4] = [WITH_RUNC, WITH_CRUN, WITH_YOUKI, OURS];
+const STACKS: [Stack; 5] = [WITH_RUNC, WITH_CRUN, WITH_YOUKI, RUST_SHIM, OURS];
+pub const METRICS: [&str; 4] = ["Create + Start", "CPU for a whole life", "Exec", "CPU per exec"];
 const ITERATIONS: usize = 100;
 const CONTAINERS: usize = 30;
 const LIMITS_KIB: [u64; 12] =
@@ -20,22 +22,15 @@ const TRIES: usize = 10;
 
 pub fn run() -> Result<String> {
     let rig = Rig::new(TestEnv::with(Options {
-        programs: &["runc-1.4", "crun", "youki"],
+        programs: &["runc-1.4", "crun", "youki", "rust-shim"],
         ..Options::default()
     })?)?;
-    let [start, lifecycle_cpu] =
-        in_turn(ITERATIONS, |at| rig.with_cpu(|| rig.time_start(STACKS[at], &rig.spec)))?;
-    let tasks = STACKS
-        .iter()
-        .zip('a'..)
-        .map(|(&stack, id)| Ok(rig.launch(stack, &id.to_string(), &rig.spec)?.0));
-    let tasks = tasks.collect::<Result<Vec<_>>>()?;
-    let [exec, exec_cpu] = in_turn(ITERATIONS, |at| rig.with_cpu(|| rig.time_exec(&tasks[at])))?;
-    tasks.into_iter().try_for_each(Task::remove)?;
+    let [start, lifecycle_cpu, exec, exec_cpu] =
+        starts_and_execs(&rig, &STACKS)?.map(|mut samples| STACKS.map(|_| samples.remove(0)));
     let [pss, threads, descriptors] = in_turn(1, |at| resource_usage(&rig, STACKS[at]))?;
     let [smallest] = in_turn(1, |at| Ok([smallest_limit(&rig, STACKS[at])?]))?;
 
-    let p99 = |samples: &[Samples; 4]| samples.each_ref().map(Samples::p99);
+    let p99 = |samples: &[Samples; 5]| samples.each_ref().map(Samples::p99);
     let names = STACKS.map(|stack| stack.name);
     let mut table = Table::new(&[&[""], &names[..], &["ratio to runc"]].concat());
     for (name, values) in [
@@ -50,7 +45,7 @@ pub fn run() -> Result<String> {
         ("Descriptors per container", medians(&descriptors)),
         ("Smallest memory limit, KiB", medians(&smallest)),
     ] {
-        table.row(name, values.map(figure).into_iter().chain([ratio(values[3], values[0])]));
+        table.row(name, values.map(figure).into_iter().chain([ratio(values[4], values[0])]));
     }
     let drawn = [
         ("Create + Start", &start),
@@ -64,10 +59,40 @@ pub fn run() -> Result<String> {
     Ok(table.0)
 }
 
-fn resource_usage(rig: &Rig, stack: Stack) -> Result<[f64; 3]> {
-    rig.env.assert_clean()?;
+/// The same under the systemd cgroup driver.
+pub fn under_systemd() -> Result<String> {
+    let rig = Rig::new(TestEnv::with(Options { systemd: true, ..Options::default() })?)?;
+    let mut table = Table::new(&["Under systemd, ms", WITH_RUNC.name, OURS.name, "ratio"]);
+    for (name, samples) in METRICS.into_iter().zip(starts_and_execs(&rig, &[WITH_RUNC, OURS])?) {
+        let [stock, berth] = [0, 1].map(|at| samples[at].median());
+        table.row(name, [figure(stock), figure(berth), ratio(berth, stock)]);
+    }
+    Ok(table.0)
+}
+
+/// For each of [`METRICS`], the milliseconds of each stack.
+pub fn starts_and_execs(rig: &Rig, stacks: &[Stack]) -> Result<[Vec<Samples>; 4]> {
+    let mut lives = 0;
+    let [start, life_cpu] = each_in_turn(stacks.len(), ITERATIONS, |at| {
+        lives += 1;
+        rig.with_cpu(|| {
+            let (task, time) = rig.launch(stacks[at], &format!("life{lives}"), &rig.spec)?;
+            task.remove().map(|()| time)
+        })
+    })?;
+    let launch = |(at, &stack)| Ok(rig.launch(stack, &format!("c{at}"), &rig.spec)?.0);
+    let tasks = stacks.iter().enumerate().map(launch).collect::<Result<Vec<_>>>()?;
+    let [exec, exec_cpu] =
+        each_in_turn(stacks.len(), ITERATIONS, |at| rig.with_cpu(|| rig.time_exec(&tasks[at])))?;
+    tasks.into_iter().try_for_each(Task::remove)?;
+    Ok([start, life_cpu, exec, exec_cpu])
+}
+
+/// PSS, threads and descriptors for each of the stack's containers.
+pub fn resource_usage(rig: &Rig, stack: Stack) -> Result<[f64; 3]> {
+    await_eq(|| Ok(rig.env.shim_processes().len()), 0)?;
     let tasks =
-        (0..CONTAINERS).map(|index| Ok(rig.launch(stack, &format!("c{index}"), &rig.spec)?.0));
+        (0..CONTAINERS).map(|index| Ok(rig.launch(stack, &format!("idle{index}"), &rig.spec)?.0));
     let tasks = tasks.collect::<Result<Vec<_>>>()?;
     let means = rig.resource_usage(CONTAINERS)?;
     tasks.into_iter().try_for_each(Task::remove).map(|()| means)

@@ -1,12 +1,14 @@
 //! Measures berth and other runtimes in one run, through containerd's API. It prints each table,
 //! and writes it to `docs/benchmarks.md`.
 //!
-//! The arguments name the parts to run; without any, all run.
+//! The arguments name the parts to run; without any, all run. `compare SHIM...` instead prints how
+//! berth compares with other shims.
 
 mod allocator;
 mod burst;
 mod chart;
 mod check;
+mod compare;
 mod cost;
 mod latency;
 mod measure;
@@ -19,10 +21,11 @@ use anyhow::{Result, bail};
 
 type Part = (&'static str, fn() -> Result<String>);
 
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 11] = [
     ("latency", latency::run),
     ("check", check::run),
     ("cost", cost::run),
+    ("systemd", cost::under_systemd),
     ("scale", scale::run),
     ("burst", burst::run),
     ("choice", allocator::choice),
@@ -34,6 +37,10 @@ const PARTS: [Part; 10] = [
 
 fn main() -> Result<()> {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
+    if let Some((_, shims)) = wanted.split_first().filter(|(first, _)| *first == "compare") {
+        println!("{}", compare::run(shims)?);
+        return Ok(());
+    }
     if let Some(unknown) = wanted.iter().find(|name| PARTS.iter().all(|part| part.0 != *name)) {
         bail!("there is no part {unknown:?}; there are {:?}", PARTS.map(|(name, _)| name));
     }

@@ -16,15 +16,24 @@ pub const PAUSE: Duration = Duration::from_millis(60);
 
 /// A shim, and the OCI runtime that it is told to use.
 #[derive(Clone, Copy)]
-pub struct Stack {
-    pub name: &'static str,
-    pub runtime: &'static str,
-    binary: &'static str,
+pub struct Stack<'a> {
+    pub name: &'a str,
+    pub runtime: &'a str,
+    binary: &'a str,
+}
+
+impl<'a> Stack<'a> {
+    /// The shim at `path`, with its default options.
+    pub fn shim(path: &'a str) -> Self {
+        Self { name: path, runtime: path, binary: "" }
+    }
 }
 
 pub const WITH_RUNC: Stack = Stack { name: "stock shim + runc", runtime: RUNC, binary: "" };
 pub const WITH_CRUN: Stack = Stack { name: "+ crun", runtime: RUNC, binary: "crun" };
 pub const WITH_YOUKI: Stack = Stack { name: "+ youki", runtime: RUNC, binary: "youki" };
+pub const RUST_SHIM: Stack =
+    Stack { name: "Rust shim + crun", runtime: "io.containerd.runc.v2-rs", binary: "crun" };
 pub const OURS: Stack = Stack { name: "berth", runtime: BERTH, binary: "" };
 
 /// The samples of one metric, sorted.
@@ -53,14 +62,24 @@ impl Samples {
 /// stacks.
 pub fn in_turn<const S: usize, const N: usize>(
     iterations: usize,
-    mut measure: impl FnMut(usize) -> Result<[f64; N]>,
+    measure: impl FnMut(usize) -> Result<[f64; N]>,
 ) -> Result<[[Samples; S]; N]> {
-    let mut samples = [(); N].map(|()| [(); S].map(|()| Vec::new()));
-    for stack in (0..iterations).flat_map(|_| 0..S) {
+    let samples = each_in_turn(S, iterations, measure)?;
+    Ok(samples.map(|mut metric| [(); S].map(|()| metric.remove(0))))
+}
+
+/// The same, for a number of stacks that is not a constant.
+pub fn each_in_turn<const N: usize>(
+    stacks: usize,
+    iterations: usize,
+    mut measure: impl FnMut(usize) -> Result<[f64; N]>,
+) -> Result<[Vec<Samples>; N]> {
+    let mut samples = [(); N].map(|()| vec![Vec::new(); stacks]);
+    for stack in (0..iterations).flat_map(|_| 0..stacks) {
         sleep(PAUSE);
         samples.iter_mut().zip(measure(stack)?).for_each(|(all, one)| all[stack].push(one));
     }
-    Ok(samples.map(|metric| metric.map(Samples::new)))
+    Ok(samples.map(|metric| metric.into_iter().map(Samples::new).collect()))
 }
 
 pub fn medians<const S: usize>(samples: &[Samples; S]) -> [f64; S] {
@@ -92,7 +111,10 @@ impl Rig {
     pub fn launch(&self, stack: Stack, id: &str, spec: &Value) -> Result<(Task<'_>, f64)> {
         let mut io = streams();
         io.options.binary_name = stack.binary.into();
-        let task = self.env.create_with(stack.runtime, id, spec, io).context(stack.name)?;
+        let task = self
+            .env
+            .create_with(stack.runtime, id, spec, io)
+            .with_context(|| stack.name.to_owned())?;
         let began = Instant::now();
         task.start()?;
         let time = task.created_in + began.elapsed();
