@@ -20,6 +20,7 @@ mod split;
 pub mod stats;
 mod systemd;
 mod tree;
+mod unit_properties;
 
 pub use cgroup::{Cgroup, Driver};
 pub use cpuset::ManagersCpus;

@@ -2,14 +2,12 @@
 
 use berth_sys::Channel;
 use berth_sys::process::{self, Fork, SIGKILL};
-use oci_spec::runtime::LinuxResources;
 use rustix::process::{Pid, WaitOptions};
 
 use crate::cgroup::Cgroup;
 use crate::devices::{self, DevicePolicy};
 use crate::error::Error;
 use crate::layout::Version;
-use crate::limits::oom_group;
 use crate::systemd::{ScopeStart, Value};
 
 /// An idle process with which a scope is started before init exists. Dropping it kills the process.
@@ -23,14 +21,15 @@ pub struct Placeholder {
 }
 
 impl Placeholder {
-    /// Forks the process for the scope `cgroup`.
+    /// Forks the process for the scope `cgroup`. With `stops_at_oom`, systemd stops the scope after an
+    /// OOM kill in it or in any cgroup below it.
     pub fn fork(
         cgroup: &Cgroup,
-        resources: Option<&LinuxResources>,
+        stops_at_oom: bool,
         devices: &DevicePolicy,
     ) -> Result<Self, Error> {
         let mut properties = Vec::new();
-        if resources.and_then(oom_group) == Some(true) {
+        if stops_at_oom {
             // It can be set only at the start, and systemd would otherwise reset `memory.oom.group`.
             properties.push(("OOMPolicy", Value::Text("kill".to_owned())));
         }

@@ -7,7 +7,7 @@ use berth_sys::online_cpus;
 use crate::cgroup::{Cgroup, Driver};
 use crate::error::Error;
 use crate::layout::{Layout, Version};
-use crate::systemd::Value;
+use crate::systemd::{Systemd, Value};
 
 /// crun keeps the processes in this child of the scope, and writes their limits to both. See
 /// `run.oci.systemd.subgroup` in crun(1).
@@ -49,9 +49,8 @@ impl RuntimeCgroup {
         else {
             return Ok(());
         };
-        if let Some(scope) = cgroup.scope() {
-            scope.set(&[("CPUQuotaPerSecUSec", Value::Number(u64::MAX))])?;
-        }
+        let property = ("CPUQuotaPerSecUSec", Value::Number(u64::MAX));
+        cgroup.set_properties(&mut Systemd::default(), &[property])?;
         let (file, none) = match cgroup.version() {
             Version::V1 => ("cpu.cfs_quota_us", "-1"),
             Version::V2 => ("cpu.max", "max"),

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_integration::{Events, Io, Options, Status, TestEnv, await_eq, with_deadline};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::{IDLE, assert_contains, cgroup_file, limited, push, reserving};
+use crate::{IDLE, MEMORY_HOG, assert_contains, cgroup_file, limited, push, reserving};
 
 #[test]
 #[ignore = "needs systemd"]
@@ -29,10 +29,7 @@ fn a_reload_of_systemd_changes_no_limit_and_no_cpuset() -> Result<()> {
     let task = env.launch("c", &spec)?;
     task.update(&json!({"cpu": {"quota": 50_000}, "pids": {"limit": 30}}))?;
     let owner = env.launch("owner", &reserving(&env, IDLE)?)?;
-    let limits = || {
-        let read = |file| cgroup_file(&env, "shared", "c", file);
-        files.split(' ').map(read).collect::<Result<Vec<_>>>().map(|values| values.join(" "))
-    };
+    let limits = || values_of(&env, files);
     assert_eq!(limits()?, expected);
 
     // Setting a property makes systemd write the unit's files before it answers.
@@ -97,6 +94,78 @@ fn an_update_that_systemd_would_revert_gets_a_warning() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs the guest: cgroup v2 and systemd"]
+fn a_call_to_systemd_resets_no_limit_under_either_engine() -> Result<()> {
+    for engine in ["native", "runc"] {
+        let env = TestEnv::with(Options { systemd: true, engine, ..Options::default() })?;
+        let mut spec = with_writable_cgroups(env.spec(IDLE)?);
+        let resources = &mut spec["linux"]["resources"];
+        (resources["blockIO"], resources["pids"]) = (json!({"weight": 500}), json!({"limit": -1}));
+        resources["unified"] = json!({"memory.oom.group": "1", "pids.max": "100"});
+        let task = env.launch("c", &spec)?;
+        env.launch("owner", &reserving(&env, IDLE)?)?.remove()?;
+        task.update(&json!({"unified": {"cpu.weight.nice": "5", "memory.high": "1G"}}))?;
+        let files = "memory.oom.group io.weight pids.max cpu.weight.nice";
+        assert_eq!(values_of(&env, files)?, "1 default 4950 100 5", "{engine}");
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the guest: cgroup v2 and systemd"]
+fn an_update_that_the_kernel_or_systemd_fails_is_undone_whole() -> Result<()> {
+    let env = TestEnv::with(Options { systemd: true, ..Options::default() })?;
+    let mut spec = env.spec(IDLE)?;
+    spec["linux"]["resources"]["cpu"] = json!({"shares": 512});
+    let task = env.launch("c", &spec)?;
+    let files = "cpu.idle cpu.weight cpuset.mems.effective memory.max";
+    let mut update = json!({"cpu": {"idle": 1, "mems": "1"}, "memory": {"limit": 64 << 20}});
+
+    env.sh("mv /run/systemd/private /run/systemd/away")?;
+    assert_contains(&Status::of(task.update(&update))?.message, "systemd");
+    env.sh("mv /run/systemd/away /run/systemd/private")?;
+    assert_eq!(values_of(&env, files)?, "0 59 0-1 max");
+
+    update["unified"] = json!({"memory.high": "much"});
+    assert_contains(&Status::of(task.update(&update))?.message, "memory.high");
+    assert_eq!(values_of(&env, files)?, "0 59 0-1 max");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs the guest: cgroup v2 and systemd"]
+fn an_oom_kill_in_a_child_cgroup_leaves_the_rest_of_an_oom_group_running() -> Result<()> {
+    let env = TestEnv::with(Options { systemd: true, ..Options::default() })?;
+    let script = format!(
+        "cd /sys/fs/cgroup; mkdir init job; echo 0 >init/cgroup.procs; echo +memory >cgroup.subtree_control
+        echo 8M >job/memory.max; (echo 0 >job/cgroup.procs; exec {MEMORY_HOG}); echo job $?; {IDLE}"
+    );
+    let mut spec = with_writable_cgroups(env.spec(&script)?);
+    spec["linux"]["resources"]["unified"] = json!({"memory.oom.group": "1"});
+    let task = env.launch("c", &spec)?;
+    task.await_output("job 137")?;
+    // systemd has seen the kill by the time that it answers.
+    let state = env.sh("systemctl show --value -p SubState test-default--c.scope")?;
+    assert_eq!([state, task.exec("echo runs")?], ["running", "runs"]);
+    Ok(())
+}
+
+fn with_writable_cgroups(mut spec: Value) -> Value {
+    push(
+        &mut spec["mounts"],
+        json!({"type": "cgroup", "source": "cgroup", "destination": "/sys/fs/cgroup", "options": ["rw"]}),
+    );
+    push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup"}));
+    spec
+}
+
+/// The values of `files` in the cgroup of the shared container `c`.
+fn values_of(env: &TestEnv, files: &str) -> Result<String> {
+    let values = files.split(' ').map(|file| cgroup_file(env, "shared", "c", file));
+    Ok(values.collect::<Result<Vec<_>>>()?.join(" "))
+}
+
+#[test]
 fn a_scope_without_systemd_is_refused() -> Result<()> {
     let env = TestEnv::with(Options { systemd: false, engine: "native", ..Options::default() })?;
     let mut spec = reserving(&env, IDLE)?;
@@ -110,12 +179,7 @@ fn a_scope_without_systemd_is_refused() -> Result<()> {
 fn an_exec_follows_init_into_its_child_cgroup_and_all_of_it_is_removed() -> Result<()> {
     let env = TestEnv::new()?;
     let script = "cd /sys/fs/cgroup; mkdir -p init other/deep; echo 0 >init/cgroup.procs; echo +memory >cgroup.subtree_control; echo ready";
-    let mut spec = env.spec(&format!("{script}; {IDLE}"))?;
-    push(
-        &mut spec["mounts"],
-        json!({"type": "cgroup", "source": "cgroup", "destination": "/sys/fs/cgroup", "options": ["rw"]}),
-    );
-    push(&mut spec["linux"]["namespaces"], json!({"type": "cgroup"}));
+    let spec = with_writable_cgroups(env.spec(&format!("{script}; {IDLE}"))?);
     let task = env.launch("c", &spec)?;
     task.await_output("ready")?;
     assert_eq!(task.exec("cat /proc/self/cgroup")?, "0::/init");

@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use berth_cgroups::{Cgroup, DevicePolicy, ScopeStart};
-use oci_spec::runtime::{LinuxResources, Process};
+use oci_spec::runtime::{Process, Spec};
 use serde_json::Value;
 
 use crate::container::Container;
@@ -53,7 +53,7 @@ pub trait Engine {
     fn prepare_scope(
         &mut self,
         cgroup: &Cgroup,
-        resources: Option<&LinuxResources>,
+        spec: &Spec,
         devices: &DevicePolicy,
     ) -> Result<Option<ScopeStart>, Error>;
 

@@ -149,7 +149,7 @@ fn prepare_pipes(
 /// shims, and creates the cgroup with its cpuset. A wait for CPUs is without the lock.
 fn place(checked: &mut Checked, engine: &mut dyn Engine, shim_affinity: &CpuSet) -> Result<Claim> {
     let Checked { bundle, settings, json, spec, plan, record, cgroup, devices, .. } = checked;
-    let scope_start = engine.prepare_scope(cgroup, spec::resources(&spec.spec), devices)?;
+    let scope_start = engine.prepare_scope(cgroup, &spec.spec, devices)?;
 
     let mut ledger = Ledger::lock(&settings.state_dir, cgroup.layout())?;
     // Once the record exists, a delete kills whatever is in the cgroup. So this check comes first.

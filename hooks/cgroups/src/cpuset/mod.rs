@@ -114,8 +114,8 @@ impl Cgroup {
         let file = dir.join("cpuset.cpus");
         let Some(old) = unless_gone(files::parse::<CpuSet>(&file))? else { return Ok(()) };
         // The file is written last, so that it shows whether systemd has been told too.
-        if let Some((scope, property)) = self.scope().zip(self.allowed_cpus(cpus)) {
-            scope.set_with(systemd, &[property])?;
+        if let Some(property) = self.allowed_cpus(cpus) {
+            self.set_properties(systemd, &[property])?;
         }
         unless_gone(match self.version() {
             Version::V1 => v1::set_cpus(&dir, old, cpus, timeout),
@@ -136,16 +136,17 @@ impl Cgroup {
             return Ok(());
         }
         let cpus = self.cpus_of_parent()?;
-        match self.scope().zip(self.allowed_cpus(&cpus)) {
-            Some((scope, property)) => Ok(scope.set(&[property])?),
+        match self.allowed_cpus(&cpus).filter(|_| self.is_scope()) {
+            Some(property) => self.set_properties(&mut Systemd::default(), &[property]),
             None => v2::prepare(self, &cpus),
         }
     }
 
     /// Confines the memory of a cgroup that a runtime made to one node.
     pub fn bind_memory(&self, node: u32) -> Result<(), Error> {
-        if let Some(scope) = self.scope().filter(|_| self.version() == Version::V2) {
-            scope.set(&[("AllowedMemoryNodes", (&CpuSet::from_iter([node])).into())])?;
+        if self.version() == Version::V2 {
+            let property = ("AllowedMemoryNodes", (&CpuSet::from_iter([node])).into());
+            self.set_properties(&mut Systemd::default(), &[property])?;
         }
         Ok(files::write(&self.cpuset_dir().join("cpuset.mems"), node)?)
     }

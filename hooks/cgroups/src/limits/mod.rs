@@ -12,6 +12,7 @@ use crate::cgroup::Cgroup;
 use crate::devices::{self, DevicePolicy};
 use crate::error::Error;
 use crate::layout::Version;
+use crate::systemd::Systemd;
 
 impl Cgroup {
     /// Refuses `resources` that are known to be wrong, and warns of those that this cgroup version
@@ -43,7 +44,9 @@ impl Cgroup {
         devices: &DevicePolicy,
     ) -> Result<(), Error> {
         let writer = Writer::new(self);
-        writer.all_or_nothing(|| write(&writer, resources)).and(update_scope(&writer, devices))
+        writer.all_or_nothing(|| {
+            write(&writer, resources).and_then(|()| update_scope(&writer, devices))
+        })
     }
 
     /// The length of a CFS bandwidth period, in microseconds.
@@ -80,11 +83,11 @@ fn write(writer: &Writer<'_>, resources: &LinuxResources) -> Result<(), Error> {
 
 /// Under the systemd driver, sets the properties that match what has been written.
 fn update_scope(writer: &Writer<'_>, devices: &DevicePolicy) -> Result<(), Error> {
-    let Some(scope) = writer.cgroup.scope() else { return Ok(()) };
-    match writer.properties() {
-        properties if properties.is_empty() => Ok(()),
-        properties => {
-            devices::scope::preserve_rules(writer.cgroup, devices, || Ok(scope.set(&properties)?))
-        }
+    let cgroup = writer.cgroup;
+    let properties = if cgroup.is_scope() { writer.properties() } else { Vec::new() };
+    if properties.is_empty() {
+        return Ok(());
     }
+    let set = || cgroup.set_properties(&mut Systemd::default(), &properties);
+    devices::scope::preserve_rules(cgroup, devices, set)
 }

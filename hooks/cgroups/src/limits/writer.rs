@@ -82,15 +82,37 @@ impl<'a> Writer<'a> {
 
     fn write_path(&self, path: &Path, value: impl Display) -> Result<(), FileError> {
         let mut replaced = self.replaced.borrow_mut();
-        // A file with a line for each device cannot be restored by writing back what it showed.
-        let old = replaced.as_ref().and_then(|_| files::read(path).ok());
-        let old = old.filter(|old| old.lines().count() == 1 && !old.contains(':'));
+        let old = replaced.as_ref().map(|_| values_to_restore(path));
         files::write(path, &value)?;
         if let (Some(replaced), Some(old)) = (&mut *replaced, old) {
-            replaced.push((path.to_owned(), old.trim().to_owned()));
+            replaced.extend(old);
         }
         let file = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        self.written.borrow_mut().push((file, value.to_string()));
+        let written = match &*file {
+            // systemd knows only the weight that this sets.
+            "cpu.weight.nice" => {
+                self.number("cpu.weight").map(|it| ("cpu.weight".into(), it.to_string()))
+            }
+            _ => Some((file, value.to_string())),
+        };
+        self.written.borrow_mut().extend(written);
         Ok(())
     }
+}
+
+/// The writes that undo one to `path`, when made in reverse order.
+fn values_to_restore(path: &Path) -> Vec<(PathBuf, String)> {
+    let read = |path: &Path| {
+        // A file with a line for each device cannot be restored by writing back what it showed.
+        let text = files::read(path).ok().filter(|it| it.lines().count() == 1 && !it.contains(':'));
+        text.map(|it| it.trim().to_owned()).filter(|it| !it.is_empty())
+    };
+    // The kernel does not let a cgroup with processes go back to an empty list of nodes.
+    let effective = || path.ends_with("cpuset.mems").then(|| path.with_extension("mems.effective"));
+    let own = read(path).or_else(|| read(&effective()?));
+    // A cgroup that stops being idle has the default weight.
+    let weight = (path.ends_with("cpu.idle") && own.as_deref() == Some("0"))
+        .then(|| path.with_file_name("cpu.weight"))
+        .and_then(|path| read(&path).map(|weight| (path, weight)));
+    weight.into_iter().chain(own.map(|own| (path.to_owned(), own))).collect()
 }

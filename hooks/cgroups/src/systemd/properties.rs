@@ -9,7 +9,7 @@ const NO_LIMIT: u64 = u64::MAX;
 const BANDWIDTH_FILES: [&str; 3] = ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"];
 
 /// The files that systemd rewrites, each with the property that it takes the number from.
-const NUMBERS: [(&str, &str); 11] = [
+const NUMBERS: [(&str, &str); 10] = [
     ("cpu.shares", "CPUShares"),
     ("cpu.weight", "CPUWeight"),
     ("io.weight", "IOWeight"),
@@ -20,7 +20,6 @@ const NUMBERS: [(&str, &str); 11] = [
     ("memory.max", "MemoryMax"),
     ("memory.swap.max", "MemorySwapMax"),
     ("memory.zswap.max", "MemoryZSwapMax"),
-    ("pids.max", "TasksMax"),
 ];
 
 /// The properties for the files and values in `written`. `bandwidth` gives the CFS quota and period,
@@ -45,6 +44,8 @@ fn property(file: &str, value: &str) -> Option<Property> {
     match file {
         "cpuset.mems" => Some(("AllowedMemoryNodes", (&value.parse::<CpuSet>().ok()?).into())),
         "cpu.idle" => (number()? == 1).then_some(("CPUWeight", Value::Number(0))),
+        // systemd refuses 0, for which runc sends 1 too.
+        "pids.max" => Some(("TasksMax", Value::Number(number()?.max(1)))),
         // systemd scales weights above the default of 100 down to BFQ's smaller range.
         "io.bfq.weight" => {
             let weight = number()?;

@@ -9,7 +9,7 @@ use berth_cgroups::{Cgroup, DevicePolicy, ScopeStart, Systemd};
 use berth_config::names::CHECK_COMMAND;
 use berth_config::request::ExecCpus;
 use berth_sys::{affinity, files};
-use oci_spec::runtime::{LinuxResources, Process};
+use oci_spec::runtime::{Process, Spec};
 use serde_json::Value;
 
 use super::checkpoint;
@@ -37,7 +37,7 @@ impl Engine for Delegate {
     fn prepare_scope(
         &mut self,
         cgroup: &Cgroup,
-        _: Option<&LinuxResources>,
+        _: &Spec,
         _: &DevicePolicy,
     ) -> Result<Option<ScopeStart>, Error> {
         if cgroup.is_scope() {

@@ -1,7 +1,7 @@
 //! The native implementation of [`Engine`].
 
-use berth_cgroups::{Cgroup, DevicePolicy, Placeholder, ScopeStart};
-use oci_spec::runtime::{LinuxResources, Process};
+use berth_cgroups::{Cgroup, DevicePolicy, Placeholder, ScopeStart, oom_group};
+use oci_spec::runtime::{LinuxResources, Process, Spec};
 use serde_json::Value;
 
 use super::{exec, init};
@@ -25,10 +25,14 @@ impl Engine for Native {
     fn prepare_scope(
         &mut self,
         cgroup: &Cgroup,
-        resources: Option<&LinuxResources>,
+        spec: &Spec,
         devices: &DevicePolicy,
     ) -> Result<Option<ScopeStart>, Error> {
-        let placeholder = cgroup.is_scope().then(|| Placeholder::fork(cgroup, resources, devices));
+        // An OOM kill in a child cgroup of the container's own must not end the whole container.
+        let stops_at_oom =
+            spec::resources(spec).and_then(oom_group) == Some(true) && !can_write_cgroups(spec);
+        let placeholder =
+            cgroup.is_scope().then(|| Placeholder::fork(cgroup, stops_at_oom, devices));
         self.placeholder = placeholder.transpose()?;
         Ok(self.placeholder.as_ref().map(Placeholder::scope_start).cloned())
     }
@@ -42,6 +46,8 @@ impl Engine for Native {
         if self.placeholder.is_some() {
             // The placeholder would count against the pids limit.
             self.deferred_limits.set_pids(limits.pids_mut().take());
+            let unified = limits.unified_mut().as_mut().and_then(|it| it.remove_entry("pids.max"));
+            self.deferred_limits.set_unified(unified.map(|entry| [entry].into()));
         }
         container.prepare_parts(&limits)?;
         container.cgroup.set_limits(&limits, devices)?;
@@ -101,4 +107,12 @@ impl Engine for Native {
         delegate::remove_runc_state(container);
         Ok(run_poststop(container)?)
     }
+}
+
+fn can_write_cgroups(spec: &Spec) -> bool {
+    spec.mounts().iter().flatten().any(|mount| {
+        let access = mount.options().iter().flatten().rfind(|it| ["ro", "rw"].contains(&&***it));
+        matches!(mount.typ().as_deref(), Some("cgroup" | "cgroup2"))
+            && access.is_none_or(|it| it == "rw")
+    })
 }
