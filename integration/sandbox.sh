@@ -89,8 +89,10 @@ run_init() {
     echo "$host_pid"
     exec >/dev/null
     [ "$init" != systemd ] || exec env -i container=berth-sandbox /usr/lib/systemd/systemd --log-target=null
+    # A test can have PID 1 send a signal, as systemd does when the host shuts down.
+    trap 'kill -TERM "$(</run/sandbox/terminate)"' USR1
     sleep infinity &
-    wait
+    until wait; do :; done
 }
 
 tear_down() {

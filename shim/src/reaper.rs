@@ -20,7 +20,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::getsid;
 use rustix::process::{Pid, PidfdFlags, WaitId, WaitIdOptions, waitid};
 use tokio::io::Interest;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::exit::Exit;
 
@@ -42,6 +42,7 @@ pub struct Reaper {
     signals: SignalFd,
     children: RefCell<BTreeMap<u32, watch::Sender<Option<ExitInfo>>>>,
     buffers: RefCell<Vec<Weak<Exits>>>,
+    terminated: Notify,
 }
 
 /// A child of the server, alive or dead.
@@ -59,7 +60,7 @@ pub struct ExitBuffer<'a> {
 
 impl Reaper {
     /// Makes this process the parent of its orphaned descendants. The signals that would end it are
-    /// blocked and ignored, since its containers depend on it.
+    /// blocked, since its containers depend on it.
     pub fn install() -> io::Result<Rc<Self>> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         let handled =
@@ -67,13 +68,23 @@ impl Reaper {
         handled.thread_set_mask()?;
         let signals =
             SignalFd::with_flags(&handled, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        Ok(Rc::new(Self { signals, children: RefCell::default(), buffers: RefCell::default() }))
+        let (children, buffers, terminated) = Default::default();
+        Ok(Rc::new(Self { signals, children, buffers, terminated }))
+    }
+
+    /// Returns once PID 1 has sent SIGTERM, as systemd does to every process before a reboot.
+    pub async fn terminated_by_init(&self) {
+        self.terminated.notified().await;
     }
 
     /// Reaps for as long as the server lives.
     pub async fn run(self: Rc<Self>) {
         loop {
-            while let Ok(Some(_)) = self.signals.read_signal() {}
+            while let Ok(Some(signal)) = self.signals.read_signal() {
+                if (signal.ssi_signo, signal.ssi_pid) == (Signal::SIGTERM as u32, 1) {
+                    self.terminated.notify_one();
+                }
+            }
             while let Some(Reaped { pid, status, cpu, peak_bytes, .. }) = process::reap() {
                 let code = status.code().or(status.signal().map(|signal| 128 + signal));
                 let exit = Exit::now(code.unwrap_or(255) as u32);
@@ -131,6 +142,11 @@ impl Child {
 
     pub fn is_reaped(&self) -> bool {
         self.exit.borrow().is_some()
+    }
+
+    /// Whether it has died of something else than SIGKILL.
+    pub fn has_ended_unkilled(&self) -> bool {
+        self.exit.borrow().is_some_and(|it| it.exit.status != 128 + process::SIGKILL)
     }
 
     /// Whether a signal has stopped it.

@@ -3,6 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::os::unix::net::UnixListener as StdListener;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -37,7 +38,7 @@ pub struct Setup {
     pub bundle: PathBuf,
 }
 
-/// Serves until the server has no containers and containerd needs it no more.
+/// Serves until the server has no containers and containerd needs it no more, or the host shuts down.
 pub fn serve(setup: Setup) -> Result<()> {
     berth_sys::attributes::use_one_heap();
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -64,6 +65,7 @@ async fn run(setup: Setup) -> Result<()> {
     let service = Rc::new(Service { tasks, socket, bundles });
     service.tasks.lifetime.add_pending(id, Some(Bundle::new(bundle)));
 
+    let mut host_shutdown = pin!(service.tasks.stopped_by_host());
     loop {
         tokio::select! {
             biased;
@@ -75,6 +77,7 @@ async fn run(setup: Setup) -> Result<()> {
                 }
             },
             () = service.tasks.finished() => break,
+            () = &mut host_shutdown => break,
         }
     }
     service.socket.remove();

@@ -14,7 +14,7 @@ use containerd_shim_protos::shim::events::ForwardRequest;
 use containerd_shim_protos::topics;
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::wire::{Client, pack};
 
@@ -25,6 +25,8 @@ const LAST_RETRY: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_millis(50);
 /// How long a client that has called again needs to subscribe again.
 const RESUBSCRIBE: Duration = Duration::from_millis(500);
+/// How long containerd's CRI plugin may take, after a restart, to open a container's FIFOs again.
+const CRI_RECOVERY: Duration = Duration::from_secs(60);
 
 /// An event's message type.
 pub trait Topic: Message {
@@ -78,6 +80,7 @@ pub struct Events {
     namespace: String,
     queue: RefCell<VecDeque<Rc<Queued>>>,
     subscribers: Cell<Subscribers>,
+    reconnected_at: Cell<Option<Instant>>,
     /// Notified whenever the queue or `subscribers` changes.
     changed: Notify,
 }
@@ -90,6 +93,7 @@ impl Events {
             namespace,
             queue: RefCell::default(),
             subscribers,
+            reconnected_at: Cell::default(),
             changed: Notify::new(),
         })
     }
@@ -143,6 +147,7 @@ impl Events {
     pub fn containerd_connected(&self) {
         if let Subscribers::Gone(gone) = self.subscribers.get() {
             self.set_subscribers(Subscribers::Returning { gone, seen: SystemTime::now() });
+            self.reconnected_at.set(Some(Instant::now()));
         }
     }
 
@@ -158,6 +163,12 @@ impl Events {
     pub fn containerd_is_away(&self) -> bool {
         matches!(self.subscribers.get(), Subscribers::Gone(_))
             || self.time_until_due().is_some_and(|wait| !wait.is_zero())
+    }
+
+    /// Whether CRI, which containerd starts after it has connected, may not have come to this pod yet.
+    pub fn cri_may_be_recovering(&self) -> bool {
+        self.namespace == "k8s.io"
+            && self.reconnected_at.get().is_some_and(|at| at.elapsed() < CRI_RECOVERY)
     }
 
     /// Sends for as long as the server lives. An event leaves the queue only once it is answered.
@@ -268,5 +279,19 @@ mod tests {
         events.set_subscribers(Subscribers::Returning { gone: long_ago, seen: long_ago });
         events.client_called();
         assert!(!events.containerd_is_away());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn cri_has_a_minute_to_recover_however_short_the_outage() {
+        let events = Events::new("/missing".into(), "k8s.io".into());
+        events.containerd_connected();
+        assert!(!events.cri_may_be_recovering());
+        events.containerd_disconnected();
+        events.containerd_connected();
+        events.client_called();
+        sleep(CRI_RECOVERY / 2).await;
+        assert!(events.cri_may_be_recovering());
+        sleep(CRI_RECOVERY / 2).await;
+        assert!(!events.cri_may_be_recovering());
     }
 }

@@ -56,8 +56,9 @@ impl Container {
         }
         for exec in self.execs() {
             exec.until(|phase| phase != Phase::Starting).await;
-            if let Some(child) = exec.child() {
-                let _ = child.signal(SIGKILL);
+            // This also bounds the wait for its output. One that has finished keeps all of that.
+            if exec.child().is_some_and(|child| !child.has_ended_unkilled()) {
+                let _ = exec.signal(SIGKILL);
             }
         }
         let mut releasing = spawn_local(Rc::clone(&self).release());
@@ -113,7 +114,9 @@ impl Container {
     async fn publish_exit(&self, process: &Process, exit: Exit) -> Result<()> {
         // dockerd reads a container's output whenever it runs, and does not return for an exec's.
         let is_dockers = is_dockers(&self.shared.namespace);
-        let is_away = || is_dockers || self.shared.events.containerd_is_away();
+        let events = &self.shared.events;
+        let is_away =
+            || is_dockers || events.containerd_is_away() || events.cri_may_be_recovering();
         process.drain_output(|| process.id == self.id() && is_away()).await;
         // Whoever waits for the process looks for its OOM event straight afterwards.
         if self.oom.check() {

@@ -16,7 +16,7 @@ use crate::worker::Job;
 
 /// How long init has to die after each SIGKILL, in seconds.
 const KILL_INTERVALS: [u64; 5] = [1, 2, 4, 8, 16];
-/// How long a start or a delete waits for an init that it has killed.
+/// How long a start or a delete waits for an init that it has killed, and a kill for an exec's launch.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Container {
@@ -29,6 +29,9 @@ impl Container {
             let _guard = self.cgroup_lock.lock().await;
             self.run_freezing(Job::Signal(signal)).await?;
         } else {
+            // An exec that is being launched gets the signal once it runs, as under the stock shim.
+            let is_launched = |phase| is_init || phase != Phase::Starting;
+            let _ = timeout(KILL_TIMEOUT, process.until(is_launched)).await;
             process.signal(signal)?;
         }
         process.exit_if_unstarted(signal);
@@ -51,6 +54,11 @@ impl Container {
             let _ = exec.signal(SIGKILL);
         }
         self.jobs.hurry();
+        if self.init.phase() == Phase::Starting {
+            // The exit follows the start, which may hang in a hook.
+            let jobs = Rc::clone(&self.jobs);
+            spawn_local(async move { jobs.finish().await });
+        }
         if !self.is_being_killed.replace(true) {
             spawn_local(Rc::clone(self).kill_all_while_init_lives());
         }

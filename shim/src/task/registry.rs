@@ -3,9 +3,11 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::{Mutex, Notify};
+use tokio::time::{Instant, timeout_at};
 
 use super::container::{Container, CreateTask};
 use super::lifetime::Lifetime;
@@ -13,6 +15,9 @@ use super::shared::Shared;
 use crate::exit::Exit;
 use crate::status::{Code, Status};
 use crate::worker::{Job, Jobs};
+
+/// How long the last output and the exits may take when the host shuts down.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct Slot {
@@ -88,6 +93,10 @@ impl Registry {
     pub async fn delete(&self, id: &str) -> Result<(u32, Exit)> {
         let slot = self.slot(id)?;
         slot.delete_requested.notify_one();
+        if slot.busy.try_lock().is_err() {
+            // An earlier delete may hang in a hook, long after its caller has gone.
+            slot.jobs.finish().await;
+        }
         slot.jobs.hurry();
         let _busy = slot.busy.lock().await;
         let container = slot.container.borrow().clone().ok_or_else(|| not_found(id))?;
@@ -110,6 +119,21 @@ impl Registry {
     /// Returns when the server has no containers, expects none, and may exit.
     pub async fn finished(&self) {
         self.lifetime.ended(|| self.is_empty()).await;
+    }
+
+    /// Returns when PID 1 has asked the server to exit, and its containers have stopped. containerd is
+    /// gone by then and deletes nothing, and systemd would wait 90 s for the server.
+    pub async fn stopped_by_host(&self) {
+        self.shared.reaper.terminated_by_init().await;
+        let all = Vec::from_iter(self.slots.borrow().values().cloned());
+        let containers = Vec::from_iter(all.iter().filter_map(|it| it.container.borrow().clone()));
+        for container in &containers {
+            container.init_exit().await;
+        }
+        let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
+        for container in &containers {
+            let _ = timeout_at(deadline, container.init.wait()).await;
+        }
     }
 
     fn slot(&self, id: &str) -> Result<Rc<Slot>, Status> {
