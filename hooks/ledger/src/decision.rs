@@ -229,7 +229,14 @@ impl<'a> Chooser<'a> {
             None => {
                 let can_wait = plan.request.cores_full == CoresFull::Wait;
                 constraints.held.extend(self.kept_for_waiters(can_wait)?);
-                self.allocate(&others, &demand.request, &constraints)?
+                self.allocate(&others, &demand.request, &constraints).or_else(|_| {
+                    // An init container's hold must not keep its own pod from starting.
+                    let of_pod = |it: &&Hold| it.last.is_beside_in_pod(&plan.location.path);
+                    for hold in self.holds.iter().filter(of_pod) {
+                        constraints.held.retain(|held| held.cpus != *hold.cpus());
+                    }
+                    self.allocate(&others, &demand.request, &constraints)
+                })?
             }
         };
 

@@ -1,7 +1,7 @@
 //! Serving the containers that wait for CPUs in the order in which they came.
 
 use berth_config::CpuSet;
-use berth_config::request::Reservation;
+use berth_config::request::{CoreType, Numa, Reservation};
 use berth_config::settings::Cores;
 
 use crate::allocate::allocate;
@@ -52,7 +52,7 @@ pub fn kept_for_waiters(
         let is_served = allocation.is_ok();
         let cpus = allocation.map(|it| it.placement.cpus).unwrap_or_else(|_| {
             let held: CpuSet = constraints.held.iter().map(|it| &it.cpus).sum();
-            &(&usable_by(topology, request) - &taken) - &held
+            &(&usable_by(topology, locality, request, &constraints) - &taken) - &held
         });
         if !cpus.is_empty() {
             kept.push((Held::new(name.clone(), cpus), is_served));
@@ -61,11 +61,36 @@ pub fn kept_for_waiters(
     kept.into_iter().filter(|&(_, is_served)| is_served || can_wait).map(|(it, _)| it).collect()
 }
 
-fn usable_by(topology: &Topology, request: &CpuRequest) -> CpuSet {
+fn usable_by(
+    topology: &Topology,
+    locality: &Locality,
+    request: &CpuRequest,
+    constraints: &Constraints,
+) -> CpuSet {
     let listed = match &request.reservation {
         Some(Reservation::Exact(cpus)) => Some(cpus),
         _ => None,
     };
-    let limits = [Some(&request.within), request.pinned.as_ref(), listed];
+    let of_nodes = match constraints.numa {
+        Numa::Node(node) => Some(locality.cpus_of_nodes(&CpuSet::from_iter([node]))),
+        Numa::Require if !constraints.near.is_empty() => {
+            Some(locality.cpus_of_nodes(&constraints.near))
+        }
+        _ => None,
+    };
+    // A host that shows no nodes has all of its CPUs on the first.
+    let of_nodes = of_nodes.filter(|cpus| !cpus.is_empty());
+    let of_kind = match constraints.core_type {
+        Some(CoreType::Performance) => Some(&topology.online - &locality.efficiency_cpus()),
+        Some(CoreType::Efficiency) => Some(locality.efficiency_cpus()),
+        _ => None,
+    };
+    let limits = [
+        Some(&request.within),
+        request.pinned.as_ref(),
+        listed,
+        of_nodes.as_ref(),
+        of_kind.as_ref(),
+    ];
     limits.into_iter().flatten().fold(topology.online.clone(), |usable, limit| &usable & limit)
 }

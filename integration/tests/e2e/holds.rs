@@ -150,3 +150,14 @@ fn a_pods_hold_belongs_to_its_namespace_and_its_containers_name() -> Result<()> 
     assert_eq!(use_of_cpu(&env)?, "free");
     Ok(())
 }
+
+#[test]
+fn an_init_containers_hold_does_not_keep_its_pod_from_starting() -> Result<()> {
+    let env = TestEnv::with(Options { cri: true, ..Options::default() })?;
+    env.import_image("k8s.io")?;
+    let pod = Pod::run(&env, "berth", "db", &[("berth.cores", "1"), ("berth.hold", "db")])?;
+    assert_eq!(pod.start("prepare", 1, "true")?.wait()?, 0);
+    assert_eq!(use_of_cpu(&env)?, "held");
+    assert_eq!(pod.start("app", 1, IDLE)?.probe(MASK, 30)?.ok()?, "1");
+    pod.remove()
+}

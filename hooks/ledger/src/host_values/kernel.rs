@@ -17,7 +17,7 @@ const WORKQUEUES: &str = "/sys/devices/virtual/workqueue/cpumask";
 /// Since Linux 6.8, `cpumask` also lacks the CPUs of isolated partitions, and this has what was written.
 const WORKQUEUES_REQUESTED: &str = "/sys/devices/virtual/workqueue/cpumask_requested";
 /// The parent of all other kernel threads.
-const KTHREADD: u32 = 2;
+pub const KTHREADD: u32 = 2;
 /// The field of proc_pid_stat(5).
 const START_TIME: usize = 22;
 

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use berth_config::CpuSet;
 use berth_sys::files::FileError;
 
-use super::kernel::Kernel;
+use super::kernel::{KTHREADD, Kernel};
 use super::object::Object;
 use super::saved::{Entry, Saved};
 use super::wanted::Wanted;
@@ -165,8 +165,20 @@ impl Review {
                     now.to_owned()
                 }
             }
-            (Object::KernelThread { .. }, _) if parse(now) == self.wanted.unpartitioned => {
-                self.wanted.online.to_string()
+            (Object::KernelThread { .. }, _) => {
+                // A new thread has the affinity that berth has given kthreadd.
+                let is_inherited = |(it, entry): &(&Object, &Entry)| {
+                    matches!(it, Object::KernelThread { pid: KTHREADD, .. })
+                        && !before.values.contains_key(object)
+                        && entry.expected.iter().any(|it| it == now)
+                };
+                match before.values.iter().find(is_inherited) {
+                    Some((_, kthreadd)) => kthreadd.original.clone(),
+                    None if parse(now) == self.wanted.unpartitioned => {
+                        self.wanted.online.to_string()
+                    }
+                    None => now.to_owned(),
+                }
             }
             _ => now.to_owned(),
         };

@@ -219,6 +219,18 @@ fn quiet_cpus_are_left_and_in_the_end_the_host_is_as_it_would_have_been() {
 }
 
 #[test]
+fn a_kernel_thread_that_starts_meanwhile_ends_with_the_affinity_of_kthreadd() {
+    let (fake, kthreadd) = (Fake::default(), Object::KernelThread { pid: 2, start_time: 0 });
+    fake.values.borrow_mut().insert(kthreadd.clone(), "0-7".to_owned());
+    fake.values.borrow_mut().insert(Object::DefaultAffinity, "0-7".to_owned());
+    fake.update(&Wanted { reserved: set("1-5"), ..wanted([false, true, false]) }, None);
+    assert_eq!(fake.read(&kthreadd).unwrap(), "0,6-7");
+    fake.values.borrow_mut().insert(THREAD, "0,6-7".to_owned());
+    fake.update(&wanted([false; 3]), None);
+    assert_eq!(fake.read(&THREAD).unwrap(), "0-7");
+}
+
+#[test]
 fn what_an_earlier_boot_has_saved_does_not_count() {
     let (dir, fake) = (tempfile::tempdir().unwrap(), Fake::default());
     fake.values.borrow_mut().insert(Object::Interrupt(1), "0-7".to_owned());

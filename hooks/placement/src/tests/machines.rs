@@ -193,6 +193,16 @@ fn near_is_a_preference_unless_a_node_is_required() {
 }
 
 #[test]
+fn a_waiter_for_a_full_node_keeps_no_cpu_of_another() {
+    let (topology, locality) = Machine::two_sockets().read();
+    let held = vec![Held::new("db".into(), set("1,3,5,7,9,11,13"))];
+    let constraints = Constraints { numa: Numa::Node(1), held, ..Constraints::default() };
+    let waiter = Waiter::new("first".into(), count_request(2), constraints);
+    let kept = kept_for_waiters(&topology, &locality, &Cores::default(), &[], &[waiter], true);
+    assert_eq!(kept, [Held::new("first".into(), set("15"))]);
+}
+
+#[test]
 fn memory_is_bound_only_to_a_node_that_has_the_huge_pages() {
     let machine = Machine::two_sockets();
     for (node, all, free) in [(0, "8", "1"), (1, "8", "8")] {
