@@ -11,13 +11,11 @@ spec:
   template:
     metadata:
       labels: {app: berth}
+      {{- if .Values.metrics.enabled }}
       annotations:
-        # The metrics server reads the settings only when it starts.
-        checksum/settings: {{ sha256sum .Values.settings | quote }}
-        {{- if .Values.metrics.enabled }}
         prometheus.io/scrape: "true"
         prometheus.io/port: {{ quote .Values.metrics.port }}
-        {{- end }}
+      {{- end }}
     spec:
       {{- include "berth.onNodes" . | nindent 6 }}
       nodeSelector: {berth.local/ready: "true"}

@@ -1,7 +1,9 @@
 //! `berth stats` and `berth metrics`.
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{BERTH, Io, Options, Pod, RUNC_PROGRAM, TestEnv, await_eq, eventually};
+use berth_integration::{
+    BERTH, Io, Options, Pod, RUNC_PROGRAM, SETTINGS, TestEnv, await_eq, eventually,
+};
 use serde_json::json;
 
 use crate::{IDLE, MIB, annotated, assert_contains, await_file, cgroup_file, fifo, limited, push};
@@ -141,5 +143,22 @@ fn a_scrape_is_answered_beside_idle_clients_other_scrapers_and_a_stopped_shim() 
         format!("for n in $(seq 6); do {scrape} >/run/page$n & done; wait; cat /run/page?");
     let pages = crate::within(4, || env.sh(&script))?;
     assert_eq!(pages.matches(r#"berth_execs_total{id="web""#).count(), 6);
+    Ok(())
+}
+
+#[test]
+fn a_server_on_every_address_follows_the_settings_and_counts_what_the_pool_needs() -> Result<()> {
+    let env = TestEnv::new()?;
+    env.launch("web", &env.spec(IDLE)?)?;
+    let _server =
+        env.daemon("metrics", &["berth", "--config", SETTINGS, "metrics", "--listen", ":9750"])?;
+    let reservable = |host: &str| {
+        let get =
+            format!(r"exec 3<>/dev/tcp/{host}/9750; printf 'GET /metrics HTTP/1.1\r\n\r\n' >&3");
+        eventually(|| env.sh(&format!("{get}; sed -n 's/^berth_node_reservable_cpus //p' <&3")))
+    };
+    assert_eq!(reservable("127.0.0.1")?, "1");
+    env.set_settings("share_system = false")?;
+    assert_eq!(reservable("::1")?, "0");
     Ok(())
 }

@@ -32,6 +32,7 @@ fn dockers_name_is_an_argument_a_column_a_label_and_part_of_a_refusal() -> Resul
         .docker(&format!("run -d --runtime berth --name {} {IMAGE} sleep 600", &id[..8]), &[])?
         .ok()?;
     assert_eq!(docker.berth_json(&format!("ps {}", &id[..8]))?[0]["id"], id);
+    assert_contains(&docker.berth(&format!("resize {} cores=0", &id[..8]))?.stderr, "give the id");
     docker.docker("rename shop-redis-1 renamed", &[])?.ok()?;
     docker.berth("resize renamed cores=0")?.ok()?;
     assert_eq!(docker.berth("logs renamed")?.ok()?, "hello");

@@ -284,3 +284,14 @@ fn what_containerd_cannot_read_is_not_written() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_handler_that_names_another_copy_of_the_shim_gets_a_warning() -> Result<()> {
+    let env = TestEnv::new()?;
+    let example =
+        berth_integration::read_example("containerd-v3.toml")?.replace("/usr/bin/", "/old/");
+    env.write("/run/etc/config.toml", format!("version = 3\n{example}"))?;
+    let result = env.berth("setup containerd --file /run/etc/config.toml --write")?;
+    assert_contains(&result.stderr, r#"keeps runtime_path = "/old/containerd-shim-berth-v2""#);
+    Ok(())
+}

@@ -110,7 +110,7 @@ fn run(Arguments { config, command }: Arguments, client: &dyn ShimClient) -> Res
         Command::Logs(arguments) => logs::run(&settings()?, &arguments)?,
         Command::Stats(arguments) => stats::run(&settings()?, &arguments, client)?,
         Command::Noise(arguments) => noise::run(&settings()?, &arguments)?,
-        Command::Metrics(arguments) => metrics::run(&settings()?, &arguments, client)?,
+        Command::Metrics(arguments) => metrics::run(&source, &arguments, client)?,
         Command::DevicePlugin(arguments) => device_plugin::run(&source, &arguments)?,
         Command::Doctor(arguments) => return doctor::run(&source, &arguments, client),
         Command::Setup(arguments) => setup::run(&source, &arguments)?,

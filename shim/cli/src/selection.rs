@@ -40,13 +40,18 @@ impl Selection {
     }
 }
 
-/// The one container that `word` stands for.
+/// The one container that `word` stands for. That is changed, so a prefix does not win over a name.
 pub fn one<'a>(
     containers: &'a [Container],
     namespace: Option<&str>,
     word: &str,
 ) -> Result<&'a Container> {
-    match matching(containers, namespace, word)?[..] {
+    let in_namespace = |it: &&Container| namespace.is_none_or(|name| name == it.claim.namespace);
+    let mut found = matching(containers, namespace, word)?;
+    if found.iter().all(|it| it.claim.id != word && !is_called(it, word)) {
+        found.extend(containers.iter().filter(in_namespace).filter(|it| is_called(it, word)));
+    }
+    match found[..] {
         [only] => Ok(only),
         ref several => {
             let titles = short_list(several.iter().map(|it| it.title()));

@@ -103,10 +103,18 @@ pub fn count_reservable(
     snapshot: &Snapshot<'_>,
 ) -> Result<usize> {
     let usable = &map.topology.online & &snapshot.cpus_of_root()?;
-    let uses = Vec::from_iter(usable.iter().map(|cpu| map.use_of(cpu)));
-    let free = uses.iter().filter(|it| matches!(it, CpuUse::Free | CpuUse::Isolated)).count();
-    let taken = uses.iter().filter(|&&it| it != CpuUse::System).count() - free;
-    let free = settings.cores.max_reserved.map_or(free, |max| free.min(max.saturating_sub(taken)));
+    let is_taken = |&cpu: &u32| {
+        matches!(map.use_of(cpu), CpuUse::Reserved(_) | CpuUse::Idle(_) | CpuUse::Held(_))
+    };
+    let taken = CpuSet::from_iter(usable.iter().filter(is_taken));
+    let mut topology = Topology { online: usable.clone(), ..map.topology.clone() };
+    if map.pool_containers == 0 {
+        // No CPU has to be left for the pool, which has none of these.
+        topology.isolated = usable.clone();
+    }
+    let mut cores = settings.cores.clone();
+    cores.system = Some(system_cpus(&map.topology, &cores));
+    let free = berth_placement::count_reservable(&topology, &cores, &taken);
     Ok(free.saturating_sub(snapshot.unused_grants()?))
 }
 

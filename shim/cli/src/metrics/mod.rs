@@ -1,16 +1,16 @@
 //! `berth metrics`.
 
+mod address;
 mod format;
 mod node;
 mod server;
 
-use std::net::{Ipv4Addr, SocketAddr};
-
 use anyhow::Result;
 use berth_cgroups::Layout;
-use berth_config::settings::Settings;
+use berth_config::settings::{Settings, Source};
 use serde_json::json;
 
+use self::address::Address;
 use self::format::{family, labels};
 pub use self::node::node_metric_descriptions;
 use crate::container_metrics::{self, MetricSource};
@@ -25,20 +25,21 @@ use crate::{counters, inventory};
 #[command(after_help = "Examples:\n  berth metrics\n  berth metrics --listen 127.0.0.1:9750")]
 pub struct Arguments {
     /// Serve /metrics at IP:PORT. PORT alone is for this host only, and :PORT for every address
-    #[arg(long, value_name = "ADDRESS", value_parser = parse_address)]
-    listen: Option<SocketAddr>,
+    #[arg(long, value_name = "ADDRESS", value_parser = Address::parse)]
+    listen: Option<Address>,
 }
 
-pub fn run(settings: &Settings, arguments: &Arguments, client: &dyn ShimClient) -> Result<()> {
+pub fn run(source: &Source, arguments: &Arguments, client: &dyn ShimClient) -> Result<()> {
     // Runs before listening too, so that a server that could never respond fails at startup.
-    let text = exposition(settings, client)?;
+    let text = exposition(source, client)?;
     match arguments.listen {
-        Some(address) => server::serve(address, || exposition(settings, client)),
+        Some(address) => server::serve(address.listen()?, || exposition(source, client)),
         None => print(text),
     }
 }
 
-fn exposition(settings: &Settings, client: &dyn ShimClient) -> Result<String> {
+fn exposition(source: &Source, client: &dyn ShimClient) -> Result<String> {
+    let settings = &Settings::load(source)?;
     let layout = Layout::detect()?;
     let snapshot = inventory::take_snapshot(settings, &layout)?;
     let containers = inventory::from_snapshot(&snapshot, &layout)?;
@@ -60,15 +61,4 @@ fn exposition(settings: &Settings, client: &dyn ShimClient) -> Result<String> {
         text += &family(metric.name, metric.help, samples);
     }
     Ok(text + &node::exposition(settings, &snapshot, &containers, &identity_labels)?)
-}
-
-fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let on = |ip: Ipv4Addr, port: &str| port.parse::<u16>().ok().map(|port| (ip, port).into());
-    let address = match text.trim().split_once(':') {
-        None => on(Ipv4Addr::LOCALHOST, text.trim()),
-        Some(("localhost", port)) => on(Ipv4Addr::LOCALHOST, port),
-        Some(("", port)) => on(Ipv4Addr::UNSPECIFIED, port),
-        Some(_) => text.trim().parse().ok(),
-    };
-    address.ok_or("give IP:PORT, such as 127.0.0.1:9750 or [::1]:9750")
 }

@@ -1,12 +1,12 @@
 //! A minimal HTTP server for `/metrics`.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use berth_sys::describe;
 
 /// Each has a thread. A further one replaces the oldest that the server is waiting for.
@@ -25,9 +25,8 @@ struct Client {
 type Page = Option<Arc<str>>;
 
 /// Responds to `GET /metrics` with the result of `render`, which is called by one thread at a time.
-/// The requests that come during a call share its result. Returns only if it cannot listen.
-pub fn serve(address: SocketAddr, render: impl Fn() -> Result<String> + Sync) -> Result<()> {
-    let listener = TcpListener::bind(address).with_context(|| format!("listen on {address}"))?;
+/// The requests that come during a call share its result.
+pub fn serve(listener: TcpListener, render: impl Fn() -> Result<String> + Sync) -> Result<()> {
     let _ = writeln!(std::io::stderr(), "berth: serving http://{}/metrics", listener.local_addr()?);
     let last = Mutex::new(None::<(Instant, Page)>);
     let page = || {

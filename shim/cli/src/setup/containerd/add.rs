@@ -39,6 +39,9 @@ pub fn add(files: &Files, rules: Rules, shim: &str, default: bool) -> Result<Vec
     let view = &files.view(rules);
     let mut editor = Editor { files, view, documents: BTreeMap::new() };
     let handler = inherit::complete(view, shim, default)?;
+    if let Some(path) = handler.path().filter(|path| *path != std::path::Path::new(shim)) {
+        log::warn!("berth's handler keeps runtime_path = {path:?}; change that to run {shim:?}");
+    }
     let present = view.handler(NAME).map(|it| it.table).unwrap_or_default();
     if let Some(keys) = missing_keys(&handler.table, &present) {
         editor.add_handler(&keys)?;
