@@ -133,7 +133,7 @@ fn a_grant_lasts_for_its_pods_life_through_restarts_of_kubelet_and_the_plugin() 
     assert_contains(&refusal.message, "1 of the free ones are granted to pods");
     cluster.kubectl("exec db -c gate -- touch /tmp/go", &[])?;
     cluster.await_field("pod/db", READY, "True")?;
-    assert_eq!([logs(cluster, "db", "prepare")?, logs(cluster, "db", "app")?], ["1", "1"]);
+    await_eq(|| Ok([logs(cluster, "db", "prepare")?, logs(cluster, "db", "app")?]), ["1", "1"])?;
     cluster.await_log("ignoring berth.hold of app")?;
 
     let crash = |count: &str| {
@@ -156,7 +156,10 @@ fn a_grant_lasts_for_its_pods_life_through_restarts_of_kubelet_and_the_plugin() 
     assert_eq!(findings(cluster, "fail")?, "");
 
     delete_all(cluster)?;
-    eventually(|| cluster.launch("rival", &reserving(cluster, IDLE)?))?.remove()?;
+    // kubelet fails a pod that the scheduler sends by an outdated offer, so each change is awaited.
+    let rival = eventually(|| cluster.launch("rival", &reserving(cluster, IDLE)?))?;
+    cluster.await_offer(0).and(rival.remove())?;
+    cluster.await_offer(1)?;
     cluster.create_pod("plain", json!({}), pod_of(json!([granted("app", IDLE, 1, 1)])))?;
     cluster.await_field("pod/plain", READY, "True")?;
     let app = pid(cluster, "plain", "app")?;

@@ -123,10 +123,12 @@ fn check_streams(cluster: &Kubernetes) -> Result<()> {
         (4, "1\n", Some("e"))
     );
 
-    let attach = format!("(echo hello; sleep 700) | {kubectl} attach -qi web -c app");
+    // containerd passes the input on before it listens to the output, so the first reply can be lost.
+    let greet = "until [ -s /var/log/attach.log ]; do echo hello; sleep 1; done; sleep 700";
+    let attach = format!("({greet}) | {kubectl} attach -qi web -c app");
     let _client = cluster.daemon("attach", &["sh", "-c", &attach])?;
-    await_eq(|| cluster.read("/var/log/attach.log"), "heard hello\n")?;
-    await_eq(|| logs(cluster, "web", "app"), "1\nheard hello")
+    await_eq(|| Ok(cluster.read("/var/log/attach.log")?.starts_with("heard hello\n")), true)?;
+    await_eq(|| Ok(logs(cluster, "web", "app")?.starts_with("1\nheard hello")), true)
 }
 
 fn check_resize(cluster: &Kubernetes) -> Result<()> {

@@ -1,9 +1,14 @@
 //! A ledger that has been removed is rebuilt from the cgroups and the bundles.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Code, Status, TestEnv};
+use berth_integration::{BERTH, Code, Status, TestEnv, await_eq, eventually};
 
 use crate::{IDLE, MASK, assert_contains, reserving};
+
+/// Repeats the removal if the writer of events is changing the directory.
+fn remove(env: &TestEnv, pattern: &str) -> Result<()> {
+    eventually(|| env.sh(&format!("rm -rf {pattern}"))).map(drop)
+}
 
 #[test]
 fn no_cpu_is_reserved_twice_after_the_state_directory_is_removed() -> Result<()> {
@@ -11,15 +16,16 @@ fn no_cpu_is_reserved_twice_after_the_state_directory_is_removed() -> Result<()>
     let shared = env.launch("shared", &env.spec(IDLE)?)?;
     let owner = env.launch("owner", &reserving(&env, IDLE)?)?;
     for lost in ["/run/berth", "/run/berth/ledger/reserved"] {
-        env.sh(&format!("rm -r {lost}"))?;
+        remove(&env, lost)?;
         let Status { code, message } = Status::of(env.create("rival", &reserving(&env, IDLE)?))?;
         assert_eq!(code, Code::RESOURCE_EXHAUSTED);
         assert_contains(&message, "CPU 1 is reserved by default/owner");
         assert_eq!(env.run_spec(BERTH, &env.spec(MASK)?)?.ok()?, "0");
     }
     // Here the release is the first to find it gone.
-    env.sh("rm -r /run/berth")?;
+    remove(&env, "/run/berth")?;
     owner.remove()?;
+    await_eq(|| Ok(env.shims().len()), 1)?;
     assert_eq!((env.mask(shared.pid)?, env.shim_masks()?), ("0-1".into(), vec!["0-1".into()]));
     shared.remove().and_then(|()| env.assert_clean())
 }
@@ -32,7 +38,7 @@ fn doctor_notices_lost_records_and_rebuilds_them() -> Result<()> {
     let records = || env.sh("cat /run/berth/ledger/{reserved,pooled}/*");
     let before = records()?;
     for lost in ["/run/berth", "/run/berth/ledger/*/*.json"] {
-        env.sh(&format!("rm -r {lost}"))?;
+        remove(&env, lost)?;
         let report = env.berth("doctor")?;
         assert_eq!(report.status, 1);
         assert_contains(
@@ -56,7 +62,7 @@ fn containers_whose_cgroups_have_no_copy_of_their_claims_are_found_by_their_bund
         let dir = env.path(env.cgroup_dir("cpuset", &env.cgroup_of(class, id)));
         rustix::fs::removexattr(dir, "trusted.berth.claim")?;
     }
-    env.sh("rm -r /run/berth")?;
+    remove(&env, "/run/berth")?;
     let refusal = Status::of(env.create("rival", &reserving(&env, IDLE)?))?;
     assert_contains(&refusal.message, "CPU 1 is reserved by default/owner");
     owner.remove()?;

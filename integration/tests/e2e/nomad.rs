@@ -73,10 +73,7 @@ fn a_tasks_core_is_adopted_and_shared_tasks_are_off_it_from_the_start() -> Resul
     let db = nomad.run_job("db", &example.replace("busybox", Nomad::IMAGE))?;
     assert!(["on CPU 0", "on CPU 1"].contains(&first_line(&nomad, &db)?.as_str()));
     // The example asks for berth_exec_oom = "equal".
-    let score = |id| {
-        nomad.run("alloc exec -i=false -t=false", &[id, "cat", "/proc/self/oom_score_adj"])?.ok()
-    };
-    assert_ne!(score(&db)?, "1000");
+    assert_ne!(exec(&nomad, &db, "cat /proc/self/oom_score_adj")?, "1000");
 
     nomad.submit(&job("greedy", 1, IDLE, r#"meta { berth_cores = "1" }"#))?;
     eventually(|| docker.sh("grep 'ask it with resources.cores' /var/log/nomad.log")).map(drop)
@@ -90,7 +87,13 @@ fn an_agent_restart_with_fifty_tasks_leaves_no_logger_and_no_more_descriptors() 
     let count = iterations(50).len();
     nomad.submit(&job("many", count, IDLE, "resources {\ncpu = 10\nmemory = 10\n}"))?;
     let running = r#"{{range .}}{{if eq .ClientStatus "running"}}x{{end}}{{end}}"#;
-    await_eq(|| nomad.run("job allocs -t", &[running, "many"])?.ok(), "x".repeat(count))?;
+    // Each wait has the whole timeout.
+    for least in (0..count).step_by(10).chain([count]) {
+        await_eq(
+            || Ok(nomad.run("job allocs -t", &[running, "many"])?.ok()?.len() >= least),
+            true,
+        )?;
+    }
     let descriptors = |program: &str| {
         let processes = docker.processes().into_iter().filter(|it| it.program() == program);
         processes.map(|it| docker.list(format!("/proc/{}/fd", it.pid)).len()).sum::<usize>()
@@ -129,11 +132,21 @@ fn berth_check_runs_through_alloc_exec_off_the_tasks_core() -> Result<()> {
     let stanzas = "resources { cores = 1 }\nmeta { berth_exec_cpus = \"shared\" }";
     let web =
         nomad.run_job("web", &job("web", 1, &format!("{MASK}; exec httpd -f -h /etc"), stanzas))?;
-    let exec =
-        |words: &[&str]| nomad.run("alloc exec -i=false -t=false", &[&[&*web], words].concat());
-    let masks = [first_line(&nomad, &web)?, exec(&["sh", "-c", MASK])?.ok()?];
+    let masks = [first_line(&nomad, &web)?, exec(&nomad, &web, MASK)?];
     assert!(masks == ["0", "1"] || masks == ["1", "0"], "{masks:?}");
-    eventually(|| exec(&["berth-check", "http://localhost/passwd"])?.ok())?;
-    assert_eq!(exec(&["berth-check", "http://localhost/absent"])?.status, 1);
-    Ok(())
+    let check = |url| Ok(nomad.run(ALLOC_EXEC, &[&web, "berth-check", url])?.status);
+    await_eq(|| check("http://localhost/passwd"), 0)?;
+    await_eq(|| check("http://localhost/absent"), 1)
+}
+
+const ALLOC_EXEC: &str = "alloc exec -i=false -t=false";
+
+/// What `script` prints. Nomad reports success and no output if it inspects the exec before dockerd
+/// has started it.
+fn exec(nomad: &Nomad<'_>, allocation: &str, script: &str) -> Result<String> {
+    eventually(|| {
+        let output = nomad.run(ALLOC_EXEC, &[allocation, "sh", "-c", script])?.ok()?;
+        ensure!(!output.is_empty(), "the exec has no output");
+        Ok(output)
+    })
 }
