@@ -88,10 +88,11 @@ passed_tests() {
     awk -v run="$1" '/^guest: run / { is_run = $3 == run } is_run && /^test .* ok$/ { print $2 }' "$work/output"
 }
 
-# Without address randomization, QEMU can reuse more of the code that it has translated.
+# Without address randomization, QEMU can reuse more of the code that it has translated. Huge pages
+# make its lookups of that code faster.
 boot() {
     mke2fs -q -F -t ext4 -O ^has_journal -d "$payload" "$work/payload.img" 4G >/dev/null
-    timeout "${BERTH_GUEST_TIMEOUT:-3h}" qemu-system-x86_64 \
+    GLIBC_TUNABLES=glibc.malloc.hugetlb=1 timeout "${BERTH_GUEST_TIMEOUT:-3h}" qemu-system-x86_64 \
         -accel tcg,thread=multi -cpu Nehalem -m 6G -nic none -display none -monitor none -no-reboot \
         -smp 8,sockets=2,cores=2,threads=2 \
         -object memory-backend-ram,id=m0,size=3G -numa node,memdev=m0,cpus=0-3 \
@@ -101,7 +102,7 @@ boot() {
         -device pxb,id=b0,bus=pci.0,numa_node=0,bus_nr=16 -netdev hubport,id=h0,hubid=0 -device virtio-net-pci,bus=b0,addr=1,netdev=h0,romfile= \
         -device pxb,id=b1,bus=pci.0,numa_node=1,bus_nr=32 -netdev hubport,id=h1,hubid=0 -device virtio-net-pci,bus=b1,addr=1,netdev=h1,romfile= \
         -kernel "$image/vmlinuz" -initrd "$image/initrd.img" \
-        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off norandmaps cryptomgr.notests net.ifnames=0 lsm=apparmor ${BERTH_GUEST_KERNEL:-} \
+        -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off norandmaps init_on_alloc=0 cryptomgr.notests net.ifnames=0 lsm=apparmor ${BERTH_GUEST_KERNEL:-} \
             systemd.run=/payload/run systemd.run_success_action=poweroff-force systemd.run_failure_action=poweroff-force" \
         -serial "file:$work/console" -serial stdio </dev/null | tee -a "$work/output"
 }

@@ -27,9 +27,18 @@ pub fn await_eq<T: PartialEq<E> + Debug, E: Debug>(
 pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + default_timeout();
     loop {
+        let began = Instant::now();
         match attempt() {
-            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
+            Err(_) if Instant::now() < deadline => std::thread::sleep(pause_after(began.elapsed())),
             result => return result,
         }
+    }
+}
+
+/// In the guest an attempt is slow, and takes the host's CPU from what it waits for.
+fn pause_after(attempt: Duration) -> Duration {
+    match crate::paths::is_guest() {
+        true => (attempt * 3).clamp(Duration::from_millis(50), Duration::from_secs(1)),
+        false => Duration::from_millis(10),
     }
 }
