@@ -223,7 +223,8 @@ fn a_kernel_thread_that_starts_meanwhile_ends_with_the_affinity_of_kthreadd() {
     let (fake, kthreadd) = (Fake::default(), Object::KernelThread { pid: 2, start_time: 0 });
     fake.values.borrow_mut().insert(kthreadd.clone(), "0-7".to_owned());
     fake.values.borrow_mut().insert(Object::DefaultAffinity, "0-7".to_owned());
-    fake.update(&Wanted { reserved: set("1-5"), ..wanted([false, true, false]) }, None);
+    let (reserved, wake_latency) = (set("1-5"), BTreeMap::new());
+    fake.update(&Wanted { reserved, wake_latency, ..wanted([false, true, false]) }, None);
     assert_eq!(fake.read(&kthreadd).unwrap(), "0,6-7");
     fake.values.borrow_mut().insert(THREAD, "0,6-7".to_owned());
     fake.update(&wanted([false; 3]), None);
