@@ -165,20 +165,17 @@ struct Chooser<'a> {
     holds: Vec<Hold>,
     /// How many CPUs are granted and not reserved.
     granted: usize,
+    /// The CPUs from which those can be taken, if there are any.
+    of_pods: CpuSet,
 }
 
 impl<'a> Chooser<'a> {
     fn new(claims: &'a Claims<'a>, cores: &'a Cores) -> Result<Self, Error> {
         let topology = Topology::read()?;
         let (locality, holds) = (Locality::read(&topology.online)?, idle_holds(claims, cores)?);
-        Ok(Self {
-            claims,
-            cores,
-            topology,
-            locality,
-            holds,
-            granted: grants::unused_count(claims)?,
-        })
+        let granted = grants::unused_count(claims)?;
+        let of_pods = if granted > 0 { grants::cpus_of_pods(claims)? } else { CpuSet::default() };
+        Ok(Self { claims, cores, topology, locality, holds, granted, of_pods })
     }
 
     fn reserve(
@@ -330,6 +327,7 @@ impl<'a> Chooser<'a> {
         let mut constraints = demand.constraints.clone();
         constraints.held = of_others.map(Hold::held).collect();
         constraints.granted = if demand.has_grant { 0 } else { self.granted };
+        constraints.of_pods = self.of_pods.clone();
         constraints
     }
 

@@ -43,6 +43,9 @@ pub struct Constraints {
     /// How many of the free CPUs the device plugin has granted to other containers.
     #[serde(skip)]
     pub granted: usize,
+    /// The CPUs of the pods' cgroup, among which those are.
+    #[serde(skip)]
+    pub of_pods: CpuSet,
     /// kubelet or Nomad has chosen the CPUs. berth then ignores its own limits, the `system` CPUs
     /// and the unreserved containers; only another reservation is in the way.
     pub is_adopted: bool,

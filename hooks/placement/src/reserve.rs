@@ -32,6 +32,26 @@ pub struct Reserver<'a> {
 
 impl Reserver<'_> {
     pub fn reserve(&self, reservation: &Reservation) -> Result<Allocation, Reason> {
+        let allocation = self.reserve_anywhere(reservation)?;
+        let Constraints { granted, ref of_pods, is_adopted, .. } = *self.constraints;
+        if granted == 0 || is_adopted {
+            return Ok(allocation);
+        }
+        // A grant is met only from the pods' CPUs, so enough of those must stay free.
+        let topology =
+            Topology { online: &self.topology.online & of_pods, ..self.topology.clone() };
+        let left =
+            count_reservable(&topology, self.settings, self.reserved).saturating_sub(granted);
+        let taken = &allocation.placement.cpus & of_pods;
+        if taken.len() <= left {
+            return Ok(allocation);
+        }
+        let reservable = &(&(self.reservable - of_pods) | &taken.iter().take(left).collect());
+        let refusal = Reason::Granted { wanted: reservation.count(), granted };
+        Reserver { reservable, ..*self }.reserve_anywhere(reservation).or(Err(refusal))
+    }
+
+    fn reserve_anywhere(&self, reservation: &Reservation) -> Result<Allocation, Reason> {
         let core_map = CoreMap::new(self.topology, self.locality, self.allowed);
         self.check_limits(reservation.count())?;
         let (cpus, idle) = match reservation {

@@ -9,5 +9,6 @@ mod plugin;
 mod presented;
 
 pub(crate) use self::file::{bind, unused_count};
+pub(crate) use self::plugin::cpus_of_pods;
 pub use self::plugin::{Allocation, follow_kubelet, grant, offer};
 pub(crate) use self::presented::{Presented, presented};

@@ -18,9 +18,6 @@ use crate::host::Host;
 use crate::pod;
 use crate::store::Store;
 
-/// Where a pod's cgroup would be, under each cgroup driver. It can reserve only what its parent has.
-const ANY_POD: [&str; 2] = ["/kubepods/pod", "/kubepods.slice/pod"];
-
 /// A grant, as kubelet has recorded it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Allocation {
@@ -59,6 +56,15 @@ pub fn grant(settings: &Settings, layout: &Layout, ids: BTreeSet<u32>) -> Result
     Ok(path)
 }
 
+/// The CPUs that a pod can reserve, which are those of its parent cgroup under either cgroup driver.
+pub fn cpus_of_pods(claims: &Claims<'_>) -> Result<CpuSet, Error> {
+    let mut cpus = claims.host.online_cpus()?;
+    for pod in ["/kubepods/pod", "/kubepods.slice/pod"].iter().filter_map(|it| it.parse().ok()) {
+        cpus = &cpus & &claims.cpus_below_parent(&pod)?;
+    }
+    Ok(cpus)
+}
+
 /// The ids that are granted, and how many can be, those included.
 fn granted_and_capacity(
     claims: &Claims<'_>,
@@ -68,10 +74,7 @@ fn granted_and_capacity(
     let holds = if cores.hold_for.is_zero() { Vec::new() } else { claims.idle_holds()? };
     let held: CpuSet = holds.iter().map(|hold| hold.cpus()).sum();
     let taken = &(&claims.reserved_cpus() - &of_grants) | &held;
-    let mut topology = Topology::read_outline()?;
-    for pod in ANY_POD.iter().filter_map(|path| path.parse().ok()) {
-        topology.online = &topology.online & &claims.cpus_below_parent(&pod)?;
-    }
+    let topology = Topology { online: cpus_of_pods(claims)?, ..Topology::read_outline()? };
     let capacity = count_reservable(&topology, cores, &taken).max(granted.len());
     Ok((granted, capacity))
 }

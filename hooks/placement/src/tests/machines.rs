@@ -203,6 +203,21 @@ fn a_waiter_for_a_full_node_keeps_no_cpu_of_another() {
 }
 
 #[test]
+fn grants_keep_cpus_of_the_pods_though_others_are_free() {
+    let machine = Machine::two_sockets();
+    let choose = |count, granted, of_pods: &str| {
+        machine.choose(
+            count,
+            &Constraints { granted, of_pods: set(of_pods), ..Constraints::default() },
+        )
+    };
+    assert_eq!(choose(2, 0, "0,2,10"), "2,10");
+    assert_eq!(choose(2, 2, "0,2,10"), "4,12");
+    assert_eq!(set(&choose(13, 1, "0,2,10")), &set("1-7,9-15") - &set("10"));
+    assert!(choose(13, 2, "0,2,10").ends_with("2 of the free ones are granted to pods"));
+}
+
+#[test]
 fn memory_is_bound_only_to_a_node_that_has_the_huge_pages() {
     let machine = Machine::two_sockets();
     for (node, all, free) in [(0, "8", "1"), (1, "8", "8")] {
