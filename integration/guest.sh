@@ -29,7 +29,7 @@ mkdir -p "$payload/shim" "$payload/engines"
 shim=${BERTH_SHIM:-$(built containerd-shim-berth-v2 build --release)}
 cp "$shim" "$(dirname "$shim")"/{berth,berth-hook} "$payload/shim"
 cp "$(built e2e test --no-run --workspace --test e2e)" "$payload/e2e"
-cp "$(built berth-probe test --no-run --workspace --test e2e)" "$payload"
+strip -o "$payload/berth-probe" "$(built berth-probe test --no-run --workspace --test e2e)"
 mkdir "$payload/failpoints"
 strip -o "$payload/failpoints/containerd-shim-berth-v2" "${BERTH_FAILPOINT_SHIM:-$(
     built containerd-shim-berth-v2 build --workspace --bin containerd-shim-berth-v2 --features berth/failpoints
@@ -88,12 +88,16 @@ passed_tests() {
     awk -v run="$1" '/^guest: run / { is_run = $3 == run } is_run && /^test .* ok$/ { print $2 }' "$work/output"
 }
 
+# With fewer CPUs than the guest has, its kernel would spin while it waits for a CPU whose thread is not
+# running. So one thread then runs them all in turn.
+if [ "$(nproc)" -ge 8 ]; then threads=multi; else threads=single; fi
+
 # Without address randomization, QEMU can reuse more of the code that it has translated. Huge pages
 # make its lookups of that code faster.
 boot() {
     mke2fs -q -F -t ext4 -O ^has_journal -d "$payload" "$work/payload.img" 4G >/dev/null
     GLIBC_TUNABLES=glibc.malloc.hugetlb=1 timeout "${BERTH_GUEST_TIMEOUT:-3h}" qemu-system-x86_64 \
-        -accel tcg,thread=multi -cpu Nehalem -m 6G -nic none -display none -monitor none -no-reboot \
+        -accel "tcg,thread=$threads" -cpu Nehalem -m 6G -nic none -display none -monitor none -no-reboot \
         -smp 8,sockets=2,cores=2,threads=2 \
         -object memory-backend-ram,id=m0,size=3G -numa node,memdev=m0,cpus=0-3 \
         -object memory-backend-ram,id=m1,size=3G -numa node,memdev=m1,cpus=4-7 \
