@@ -229,7 +229,13 @@ fn every_statistic_equals_the_kernels_and_the_stock_shim_has_no_other() -> Resul
         );
     }
     let stock = statistics(&tasks[1])?;
-    let lacking = stock.iter().filter(|(path, value)| **value > 0.0 && !ours.contains_key(*path));
+    // runc may have read some of its own pages from another disk.
+    let on_any_disk = |path: &str| match path.contains(':') {
+        true => path.replace(|it: char| it.is_ascii_digit(), ""),
+        false => path.to_owned(),
+    };
+    let ours = Vec::from_iter(ours.keys().map(|path| on_any_disk(path)));
+    let lacking = stock.iter().filter(|it| *it.1 > 0.0 && !ours.contains(&on_any_disk(it.0)));
     assert_eq!(Vec::from_iter(lacking), []);
     tasks.into_iter().try_for_each(Task::remove)
 }
