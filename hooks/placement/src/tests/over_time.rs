@@ -120,7 +120,12 @@ fn a_waiter_that_can_be_served_is_served_whoever_asks_before_it_has_woken() {
             assert!(host.allocate(&containers, &first.request, &first.constraints).is_some());
             increment(&checked);
         } else if can_wait && matches!(first.request.reservation, Some(Reservation::Count(_))) {
-            assert!(was_served || containers.is_empty(), "{containers:?} passed the first waiter");
+            let usable = match first.constraints.numa {
+                Numa::Node(node) => locality.cpus_of_nodes(&CpuSet::from_iter([node])),
+                _ => topology.online.clone(),
+            };
+            let is_passed = containers.iter().any(|it| it.placement.cpus.intersects(&usable));
+            assert!(was_served || !is_passed, "{containers:?} passed the first waiter");
         }
     });
     assert!(checked.get() > 300, "{} checked", checked.get());
