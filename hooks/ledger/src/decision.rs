@@ -165,7 +165,7 @@ struct Chooser<'a> {
     holds: Vec<Hold>,
     /// How many CPUs are granted and not reserved.
     granted: usize,
-    /// The CPUs from which those can be taken, if there are any.
+    /// The CPUs of the `kubepods` cgroup. Empty if `granted` is 0.
     of_pods: CpuSet,
 }
 

@@ -43,7 +43,7 @@ pub struct Constraints {
     /// How many of the free CPUs the device plugin has granted to other containers.
     #[serde(skip)]
     pub granted: usize,
-    /// The CPUs of the pods' cgroup, among which those are.
+    /// The CPUs of the `kubepods` cgroup. A grant can be met only from these.
     #[serde(skip)]
     pub of_pods: CpuSet,
     /// kubelet or Nomad has chosen the CPUs. berth then ignores its own limits, the `system` CPUs
