@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::bundle::Bundle;
 use crate::error::{Error, ErrorKind};
 use crate::record::Record;
-use crate::spec::{self, CheckedSpec};
+use crate::spec::{self, CheckedSpec, Skipped};
 
 /// A container that has been placed.
 #[derive(Debug)]
@@ -48,11 +48,22 @@ impl Container {
 
     /// A container that has been created. Also [enters its bundle](Bundle::enter).
     pub fn load(bundle: Bundle) -> Result<Self, Error> {
+        // The seccomp profile is most of a usual spec.
+        Self::load_without(bundle, Skipped { top: &[], linux: &["seccomp"] })
+    }
+
+    /// [`load`](Self::load), without the spec's mounts and limits, which an exec finds in place.
+    pub fn load_for_exec(bundle: Bundle) -> Result<Self, Error> {
+        let linux = &["seccomp", "resources", "devices", "maskedPaths", "readonlyPaths"];
+        Self::load_without(bundle, Skipped { top: &["mounts"], linux })
+    }
+
+    fn load_without(bundle: Bundle, skipped: Skipped) -> Result<Self, Error> {
         let gone = || Error::new(ErrorKind::NotFound, "the container is gone");
         let record = bundle.read_record()?.ok_or_else(gone)?;
         let cgroup = record.cgroup_in(&Layout::detect()?);
         bundle.enter()?;
-        let spec = spec::reread(&spec::parse_without_seccomp(&bundle.spec_bytes()?)?.into())?;
+        let spec = spec::reread(&spec::parse_without(&bundle.spec_bytes()?, skipped)?.into())?;
         Ok(Self { bundle, record, spec, cgroup })
     }
 

@@ -6,9 +6,11 @@ use berth_cgroups::{Cgroup, DevicePolicy, ScopeStart};
 use oci_spec::runtime::{Process, Spec};
 use serde_json::Value;
 
+use crate::bundle::Bundle;
 use crate::container::Container;
 use crate::error::Error;
 use crate::options::Checkpoint;
+use crate::record::Record;
 
 /// A process's stdin, stdout and stderr. It gets the null device for one that is missing.
 pub type StdioFds = [Option<OwnedFd>; 3];
@@ -103,5 +105,5 @@ pub trait Engine {
 
     /// Removes the engine's state and runs the poststop hooks, once the container's processes are
     /// gone. `had_cgroup` is false if another container has claimed its cgroup since.
-    fn delete(&self, container: &Container, had_cgroup: bool) -> Result<(), Error>;
+    fn delete(&self, bundle: &Bundle, record: &Record, had_cgroup: bool) -> Result<(), Error>;
 }

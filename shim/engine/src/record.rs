@@ -7,7 +7,7 @@ use berth_cgroups::{Cgroup, Driver, Layout};
 use berth_config::request::{ExecCpus, ExecOom, Request};
 use berth_config::settings::{Engine, Settings};
 use berth_config::{CgroupPath, CpuSet};
-use oci_spec::runtime::{Hooks, Spec};
+use oci_spec::runtime::Spec;
 use serde::{Deserialize, Serialize};
 
 use crate::options::RuncOptions;
@@ -64,8 +64,8 @@ pub struct Record {
     /// The CFS period that the container manager last sent, if it is not the spec's.
     #[serde(default)]
     pub period: Option<u64>,
-    /// Whether the delete must leave out the poststop hooks: runc would not have begun to create this
-    /// container, or they have run.
+    /// Whether the delete runs no poststop hooks: there are none, runc would not have begun to create
+    /// this container, or they have run.
     #[serde(default)]
     pub skips_poststop: bool,
     /// The runtime option `Root`.
@@ -138,13 +138,7 @@ impl Record {
             pipes: [None; 3],
             memory: None,
             period: None,
-            skips_poststop: spec
-                .hooks()
-                .iter()
-                .flat_map(Hooks::poststop)
-                .flatten()
-                .next()
-                .is_some(),
+            skips_poststop: true,
             runtime_root: path(&options.root),
             criu_work_path: path(&options.criu_work_path),
             io_owner: (options.io_uid, options.io_gid),

@@ -79,7 +79,7 @@ impl Container {
         cancelled: impl Future<Output = Status>,
     ) -> Result<Rc<Self>> {
         let init = Rc::new(Process::new(job.id.clone(), endpoints, String::new()));
-        let cancelled = pin!(cancelled);
+        let (layout, cancelled) = (Layout::detect()?, pin!(cancelled));
         let mut cancellation = Cancellation::new(cancelled);
         let opening = init.endpoints.open([true; 2], shared.logger_context(&init.id, &bundle));
         let (opened, stdio) = cancellation.or(opening).await?;
@@ -94,7 +94,7 @@ impl Container {
         failpoint("server.create.connect")?;
         let created =
             launched.created.take().context("the worker did not describe the container")?;
-        let cgroup = Cgroup::new(&Layout::detect()?, created.cgroup.clone(), created.driver);
+        let cgroup = Cgroup::new(&layout, created.cgroup.clone(), created.driver);
 
         let (terminal, logs) = (launched.terminal.take(), Some(&created.logs));
         let streams = opened.connect(terminal, logs, created.memory_limit, shared.client());

@@ -4,6 +4,7 @@
 //! Nothing is undone here. After any failure, the worker's own death included, the server has the
 //! container deleted, which needs only the bundle's record.
 
+use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -17,7 +18,7 @@ use berth_engine::{Bundle, Container, CreatedProcess, Engine, Record, StdioFds, 
 use berth_io::logs::LogConfig;
 use berth_ledger::{Claim, ContainerRef, Ledger, Plan, RawSpec};
 use berth_sys::failpoint::reach as failpoint;
-use oci_spec::runtime::Spec;
+use oci_spec::runtime::{Hooks, Spec};
 
 use super::job::{Create, Created};
 use super::recover;
@@ -25,6 +26,8 @@ use crate::docker;
 use crate::status::{Code, Status};
 
 /// `shim_affinity` is the CPU affinity that the server was started with.
+// Inlined, its large frame would cost every other job a page fault for each 4 KiB.
+#[inline(never)]
 pub fn create(
     bundle: Bundle,
     request: &Create,
@@ -50,7 +53,8 @@ pub fn create(
         confirm_hold(&container)?;
     }
     failpoint("create.answer")?;
-    Ok((response(&container, engine, logs, request), init))
+    // After a fork, freeing it would cost a page fault for each of its pages.
+    Ok((response(&ManuallyDrop::new(container), engine, logs, request), init))
 }
 
 /// A create that has passed every check that can be made without changing the host.
@@ -202,7 +206,8 @@ fn mount_rootfs(container: &mut Container, mounts: &[Mount]) -> Result<()> {
     snapshot::mount(mounts, &container.bundle.rootfs())?;
     container.rootfs_path()?;
     // From here on runc would have a container to destroy, and so would run the poststop hooks.
-    if std::mem::take(&mut container.record.skips_poststop) {
+    if container.spec.hooks().iter().flat_map(Hooks::poststop).any(|hooks| !hooks.is_empty()) {
+        container.record.skips_poststop = false;
         container.bundle.write_record(&container.record)?;
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_cgroups::{Cgroup, Layout};
-use berth_engine::{Bundle, Container, Record, snapshot};
+use berth_engine::{Bundle, Record, snapshot};
 use berth_ledger::{ContainerRef, Ledger};
 use berth_sys::describe;
 use berth_sys::failpoint::reach as failpoint;
@@ -31,8 +31,7 @@ pub fn delete(bundle: &Bundle) -> Result<()> {
     let removed = remove_cgroup(bundle, &record);
     if let Ok(had_cgroup) = removed {
         failpoint("delete.engine")?;
-        let deleted = Container::load(bundle.clone())
-            .and_then(|container| berth_engine::of(&record).delete(&container, had_cgroup));
+        let deleted = berth_engine::of(&record).delete(bundle, &record, had_cgroup);
         deleted.unwrap_or_else(|error| log::warn!("{}: {}", record.id, describe(&error)));
     }
     failpoint("delete.unmount")?;

@@ -1,5 +1,6 @@
 //! The worker's side: one request in, one response out.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
@@ -85,7 +86,9 @@ fn run(request: Request, fds: Vec<OwnedFd>) -> Result<(Response, Option<CreatedP
         }
         Job::Exec(request) => {
             let init = fds.next().context("the request has no pidfd")?;
-            let process = exec::exec(&Container::load(bundle)?, &request, init, stdio)?;
+            // After a fork, freeing it would cost a page fault for each of its pages.
+            let container = ManuallyDrop::new(Container::load_for_exec(bundle)?);
+            let process = exec::exec(&container, &request, init, stdio)?;
             return Ok((Response::default(), Some(process)));
         }
         Job::Start { init } => {

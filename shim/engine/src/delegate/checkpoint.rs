@@ -16,6 +16,7 @@ use super::command::{RuntimeCommand, criu_work_path_args, state_root};
 use crate::container::Container;
 use crate::error::{Error, ErrorKind};
 use crate::options::Checkpoint;
+use crate::record::Record;
 use crate::runtime_binary::locate;
 use crate::validate::process_and_linux;
 
@@ -44,20 +45,20 @@ pub fn checkpoint_native(container: &Container, checkpoint: &Checkpoint) -> Resu
     let id = &container.record.id;
     log::info!("{id} is checkpointed by {}: the native engine lacks checkpoints", runc.display());
 
-    let dir = state_root(container).join(id);
+    let dir = state_root(&container.record).join(id);
     files::private_dir(&dir)?;
     let written = state(container).and_then(|state| {
         files::replace(&dir.join("state.json"), state.to_string().as_bytes(), 0o600)?;
         run(&runc, container, checkpoint)
     });
     // After a checkpoint that ends the task, runc has removed it already.
-    remove_runc_state(container);
+    remove_runc_state(&container.record);
     written
 }
 
 /// Removes a native container's `state.json`, which is left if a worker dies during a checkpoint.
-pub fn remove_runc_state(container: &Container) {
-    let _ = std::fs::remove_dir_all(state_root(container).join(&container.record.id));
+pub fn remove_runc_state(record: &Record) {
+    let _ = std::fs::remove_dir_all(state_root(record).join(&record.id));
 }
 
 fn state(container: &Container) -> Result<Value> {

@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use crate::container::Container;
 use crate::interface::{CreatedProcess, StdioFds};
+use crate::record::Record;
 
 /// A command line with the global options set, to which the caller adds the subcommand's options.
 pub struct RuntimeCommand<'a> {
@@ -28,7 +29,7 @@ impl<'a> RuntimeCommand<'a> {
     pub fn new(runtime: &Path, container: &'a Container, subcommand: &str) -> Result<Self> {
         let log = files::memfd()?;
         let mut command = Command::new(runtime);
-        command.arg("--root").arg(state_root(container));
+        command.arg("--root").arg(state_root(&container.record));
         command.args(["--log-format", "json", "--log", &proc_fd_path(&log)]);
         command.args(container.cgroup.is_scope().then_some("--systemd-cgroup")).arg(subcommand);
         // With containerd's `NOTIFY_SOCKET` set, runc would proxy it into the container and wait
@@ -109,8 +110,7 @@ impl<'a> RuntimeCommand<'a> {
 }
 
 /// Where the runtime keeps a directory for each container.
-pub fn state_root(container: &Container) -> PathBuf {
-    let record = &container.record;
+pub fn state_root(record: &Record) -> PathBuf {
     let root = record.runtime_root.clone().unwrap_or_else(|| record.state_dir.join("runtime"));
     root.join(&record.namespace)
 }

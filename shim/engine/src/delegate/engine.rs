@@ -14,12 +14,14 @@ use serde_json::Value;
 
 use super::checkpoint;
 use super::command::{RuntimeCommand, criu_work_path_args, proc_fd_path, state_root};
+use crate::bundle::Bundle;
 use crate::container::Container;
 use crate::error::Error;
 use crate::exec_affinity::exec_cpus;
 use crate::hooks::run_poststop;
 use crate::interface::{CreatedProcess, Engine, InitProcess, ReconcileCpuset, StdioFds};
 use crate::options::Checkpoint;
+use crate::record::Record;
 use crate::spec;
 use crate::validate::{check_process, process_and_linux};
 
@@ -114,7 +116,8 @@ impl Engine for Delegate {
         Ok(checkpoint::run(&self.runtime, container, checkpoint)?)
     }
 
-    fn delete(&self, container: &Container, had_cgroup: bool) -> Result<(), Error> {
+    fn delete(&self, bundle: &Bundle, _: &Record, had_cgroup: bool) -> Result<(), Error> {
+        let container = &Container::load(bundle.clone())?;
         if !had_cgroup {
             // The runtime's `delete` would kill the container that has the cgroup now.
             return Ok(remove_state(container)?);
@@ -216,7 +219,7 @@ impl Delegate {
 
 /// Does without the runtime what its `delete` does once the processes are gone.
 fn remove_state(container: &Container) -> Result<()> {
-    match std::fs::remove_dir_all(state_root(container).join(&container.record.id)) {
+    match std::fs::remove_dir_all(state_root(&container.record).join(&container.record.id)) {
         // It never had the container, or has run the poststop hooks itself.
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         removed => run_poststop(container).and(removed.context("remove the runtime's state")),

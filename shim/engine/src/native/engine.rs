@@ -5,11 +5,13 @@ use oci_spec::runtime::{LinuxResources, Process, Spec};
 use serde_json::Value;
 
 use super::{exec, init};
+use crate::bundle::Bundle;
 use crate::container::Container;
 use crate::error::Error;
 use crate::hooks::{Stage, run_poststop};
 use crate::interface::{CreatedProcess, Engine, InitProcess, ReconcileCpuset, StdioFds};
 use crate::options::Checkpoint;
+use crate::record::Record;
 use crate::validate::check_process;
 use crate::{delegate, spec};
 
@@ -103,9 +105,12 @@ impl Engine for Native {
         Ok(delegate::checkpoint_native(container, checkpoint)?)
     }
 
-    fn delete(&self, container: &Container, _: bool) -> Result<(), Error> {
-        delegate::remove_runc_state(container);
-        Ok(run_poststop(container)?)
+    fn delete(&self, bundle: &Bundle, record: &Record, _: bool) -> Result<(), Error> {
+        delegate::remove_runc_state(record);
+        if record.skips_poststop {
+            return Ok(());
+        }
+        Ok(run_poststop(&Container::load(bundle.clone())?)?)
     }
 }
 

@@ -10,13 +10,19 @@ use serde_json::{Map, Value};
 
 use super::schema::Schema;
 
+/// The fields of a spec that are left out unread.
+#[derive(Default, Clone, Copy)]
+pub struct Skipped {
+    pub top: &'static [&'static str],
+    pub linux: &'static [&'static str],
+}
+
 /// Parses an object, so that each field of `schema` occurs once and is spelt as in the runtime
-/// specification. Unknown fields are kept. The field at the path `skipped`, if that is not empty, is
-/// left out.
+/// specification. Unknown fields are kept.
 pub fn parse(
     json: &[u8],
     schema: &Schema,
-    skipped: &[&str],
+    skipped: Skipped,
 ) -> serde_json::Result<Map<String, Value>> {
     let mut input = serde_json::Deserializer::from_slice(json);
     let mut value = Merging { skipped }.deserialize(&mut input)?;
@@ -84,11 +90,11 @@ fn insert<E: Error>(fields: &mut Map<String, Value>, key: String, value: Value) 
 /// Reads a `Value` in which the objects of a repeated key are merged. `Value` itself keeps only the
 /// last.
 #[derive(Default)]
-struct Merging<'a> {
-    skipped: &'a [&'a str],
+struct Merging {
+    skipped: Skipped,
 }
 
-impl<'de> DeserializeSeed<'de> for Merging<'_> {
+impl<'de> DeserializeSeed<'de> for Merging {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Value, D::Error> {
@@ -104,7 +110,7 @@ macro_rules! scalars {
     };
 }
 
-impl<'de> Visitor<'de> for Merging<'_> {
+impl<'de> Visitor<'de> for Merging {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -128,14 +134,12 @@ impl<'de> Visitor<'de> for Merging<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
         let mut fields = Map::new();
         while let Some(key) = input.next_key::<String>()? {
-            let skipped = match self.skipped {
-                [name] if name.eq_ignore_ascii_case(&key) => {
-                    input.next_value::<IgnoredAny>()?;
-                    continue;
-                }
-                [name, rest @ ..] if name.eq_ignore_ascii_case(&key) => rest,
-                _ => &[],
-            };
+            if self.skipped.top.iter().any(|name| name.eq_ignore_ascii_case(&key)) {
+                input.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            let top = if key.eq_ignore_ascii_case("linux") { self.skipped.linux } else { &[] };
+            let skipped = Skipped { top, linux: &[] };
             insert(&mut fields, key, input.next_value_seed(Merging { skipped })?)?;
         }
         Ok(fields.into())

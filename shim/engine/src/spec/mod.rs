@@ -8,5 +8,6 @@ mod schema;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::json::Skipped;
 pub use self::read::{CheckedSpec, Decoded, Document, check, parse, read, resources};
-pub(crate) use self::read::{parse_without_seccomp, reread};
+pub(crate) use self::read::{parse_without, reread};

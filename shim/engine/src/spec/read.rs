@@ -8,7 +8,7 @@ use serde_ignored::Path;
 use serde_json::Value;
 
 use super::adapt::{Omitted, adapt};
-use super::json;
+use super::json::{self, Skipped};
 use super::schema::{self, Schema};
 use crate::error::Error;
 
@@ -47,12 +47,15 @@ pub struct Decoded<T> {
 
 /// The JSON of a document, with each field spelt as in the runtime specification.
 pub fn parse<T: Document>(json: &[u8]) -> Result<serde_json::Map<String, Value>, Error> {
-    json::parse(json, &T::SCHEMA, &[]).map_err(|error| invalid::<T>(error))
+    json::parse(json, &T::SCHEMA, Skipped::default()).map_err(|error| invalid::<T>(error))
 }
 
-/// [`parse`] for a spec, without its seccomp profile, which is most of a usual one.
-pub fn parse_without_seccomp(json: &[u8]) -> Result<serde_json::Map<String, Value>, Error> {
-    json::parse(json, &schema::SPEC, &["linux", "seccomp"]).map_err(invalid::<Spec>)
+/// [`parse`] for a part of a spec.
+pub fn parse_without(
+    json: &[u8],
+    skipped: Skipped,
+) -> Result<serde_json::Map<String, Value>, Error> {
+    json::parse(json, &schema::SPEC, skipped).map_err(invalid::<Spec>)
 }
 
 /// Decodes what [`parse`] returned. It logs nothing, so it can also be used to read a document
