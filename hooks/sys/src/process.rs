@@ -57,15 +57,20 @@ pub fn fork() -> io::Result<Fork> {
     check(unsafe { libc::fork() }).map(Fork::from)
 }
 
-/// Forks a process in a new PID namespace if asked and, if one is given, born inside that v2 cgroup.
-pub fn clone_child(new_pids: bool, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Fork> {
-    let namespaces = if new_pids { CloneFlags::CLONE_NEWPID } else { CloneFlags::empty() };
-    clone3(namespaces, libc::SIGCHLD, cgroup)
+/// The namespaces that [`clone_child`] and [`clone_sibling`] can create.
+pub const CLONED_NAMESPACES: CloneFlags = CloneFlags::CLONE_NEWPID
+    .union(CloneFlags::CLONE_NEWNS)
+    .union(CloneFlags::CLONE_NEWIPC)
+    .union(CloneFlags::CLONE_NEWNET)
+    .union(CloneFlags::CLONE_NEWUTS);
+
+/// Forks a process in new `namespaces` and, if one is given, born inside that v2 cgroup.
+pub fn clone_child(namespaces: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Fork> {
+    clone3(namespaces - CloneFlags::CLONE_PARENT, libc::SIGCHLD, cgroup)
 }
 
 /// The same, but its parent is the caller's parent.
-pub fn clone_sibling(new_pids: bool, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Fork> {
-    let namespaces = if new_pids { CloneFlags::CLONE_NEWPID } else { CloneFlags::empty() };
+pub fn clone_sibling(namespaces: CloneFlags, cgroup: Option<BorrowedFd<'_>>) -> io::Result<Fork> {
     // With CLONE_PARENT the exit signal must be 0, and is taken from the caller.
     clone3(namespaces | CloneFlags::CLONE_PARENT, 0, cgroup)
 }
@@ -75,7 +80,7 @@ fn clone3(flags: CloneFlags, exit_signal: i32, cgroup: Option<BorrowedFd<'_>>) -
     ensure_single_thread()?;
     // struct clone_args: the flags come first, the exit signal fifth and the cgroup last.
     let mut arguments = [0_u64; 11];
-    arguments[0] = (flags & (CloneFlags::CLONE_PARENT | CloneFlags::CLONE_NEWPID)).bits() as u64;
+    arguments[0] = (flags & (CloneFlags::CLONE_PARENT | CLONED_NAMESPACES)).bits() as u64;
     arguments[4] = exit_signal as u64;
     if let Some(cgroup) = cgroup {
         arguments[0] |= CLONE_INTO_CGROUP;
@@ -258,8 +263,13 @@ mod tests {
 
     #[test]
     fn a_process_with_threads_is_not_forked() {
-        let attempts =
-            || [fork().err(), clone_sibling(false, None).err(), erase_environment().err()];
+        let attempts = || {
+            [
+                fork().err(),
+                clone_sibling(CloneFlags::empty(), None).err(),
+                erase_environment().err(),
+            ]
+        };
         for error in std::thread::spawn(attempts).join().unwrap() {
             assert_eq!(error.unwrap().to_string(), "the process has more than one thread");
         }

@@ -110,3 +110,17 @@ fn a_period_is_kept_while_there_is_no_quota() -> Result<()> {
     assert!(text.ends_with("50000"), "{text}");
     Ok(())
 }
+
+#[test]
+fn the_memory_limit_need_not_hold_a_copy_of_the_hosts_mounts() -> Result<()> {
+    let env = TestEnv::native()?;
+    // Each bind doubles them, to 8,192. A copy takes more than 3 MiB.
+    env.sh(
+        "mkdir /run/many && cd /run/many && mount -t tmpfs --make-private tmpfs . && cd $PWD &&
+        for i in $(seq 13); do mkdir $i && mount --rbind . $i || exit; done",
+    )?;
+    let mut spec = env.spec("echo started")?;
+    spec["linux"]["resources"]["memory"] = json!({"limit": 2 * MIB, "swap": 2 * MIB});
+    assert_eq!(env.run_spec(BERTH, &spec)?.ok()?, "started");
+    Ok(())
+}

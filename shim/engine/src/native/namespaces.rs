@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use berth_sys::files;
+use berth_sys::process::CLONED_NAMESPACES;
 use nix::sched::{CloneFlags, unshare};
 use oci_spec::runtime::{
     Linux, LinuxIdMapping, LinuxNamespace, LinuxNamespaceType, LinuxTimeOffset, Spec,
@@ -142,8 +143,16 @@ impl Namespaces {
         self.create(NEWTIME)
     }
 
+    /// Those that the fork itself creates. Their initial kernel memory is charged to the parent, as
+    /// under crun, so a container's limit need not hold a copy of the host's mounts. In a user
+    /// namespace the others have to wait: see [`create_as_root`](Self::create_as_root).
+    pub fn created_by_fork(&self) -> CloneFlags {
+        let in_userns = self.has(LinuxNamespaceType::User);
+        self.created & if in_userns { CloneFlags::CLONE_NEWPID } else { CLONED_NAMESPACES }
+    }
+
     /// Runs in the child, once it is in its cgroup. That cgroup becomes the root of a new cgroup
-    /// namespace (cgroup_namespaces(7)), and is charged for the new namespaces' kernel memory.
+    /// namespace (cgroup_namespaces(7)).
     pub fn enter_after_fork(&self) -> Result<()> {
         self.join(|kind| {
             kind == LinuxNamespaceType::Cgroup && !self.has(LinuxNamespaceType::User)
@@ -165,7 +174,7 @@ impl Namespaces {
     }
 
     fn create(&self, allowed: CloneFlags) -> Result<()> {
-        let flags = self.created & allowed;
+        let flags = (self.created - self.created_by_fork()) & allowed;
         if !flags.is_empty() {
             unshare(flags).with_context(|| format!("create namespaces {flags:?}"))?;
         }

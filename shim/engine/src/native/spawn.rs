@@ -13,6 +13,7 @@ use berth_cgroups::CgroupFds;
 use berth_config::CpuSet;
 use berth_sys::process::Fork;
 use berth_sys::{Channel, affinity, files};
+use nix::sched::CloneFlags;
 use oci_spec::runtime::{LinuxNamespaceType, Process};
 
 use super::namespaces::Namespaces;
@@ -55,8 +56,10 @@ impl Spawner<'_> {
         child_main: impl FnOnce(&Channel) -> anyhow::Error,
     ) -> Result<u32> {
         let namespaces = self.namespaces;
-        let new_pids = namespaces.creates(LinuxNamespaceType::Pid);
-        let forked = berth_sys::process::clone_child(new_pids, self.cgroup_fds.unified());
+        let forked = berth_sys::process::clone_child(
+            namespaces.created_by_fork(),
+            self.cgroup_fds.unified(),
+        );
         self.after_fork(forked, || leave_host(namespaces, process), channel, child_main)
     }
 
@@ -82,8 +85,10 @@ impl Spawner<'_> {
             is_visible_in_userns || namespaces.has(User) && namespaces.joins(Cgroup);
         let (intermediate, intermediate_end) = Channel::pair()?;
         let forked = match starts_in_cgroup.then(|| self.cgroup_fds.take_unified()).flatten() {
-            Some(cgroup) => berth_sys::process::clone_child(false, Some(cgroup.as_fd()))
-                .context("fork into the cgroup")?,
+            Some(cgroup) => {
+                berth_sys::process::clone_child(CloneFlags::empty(), Some(cgroup.as_fd()))
+                    .context("fork into the cgroup")?
+            }
             None => berth_sys::process::fork()?,
         };
         let Fork::Parent { child: intermediate_pid } = forked else {
@@ -120,8 +125,10 @@ impl Spawner<'_> {
         channel: Channel,
         child_main: impl FnOnce(&Channel) -> anyhow::Error,
     ) -> Result<u32> {
-        let new_pids = self.namespaces.creates(LinuxNamespaceType::Pid);
-        let forked = berth_sys::process::clone_sibling(new_pids, self.cgroup_fds.unified());
+        let forked = berth_sys::process::clone_sibling(
+            self.namespaces.created_by_fork(),
+            self.cgroup_fds.unified(),
+        );
         self.after_fork(forked, || Ok(()), channel, child_main)
     }
 
@@ -132,7 +139,11 @@ impl Spawner<'_> {
         channel: Channel,
         child_main: impl FnOnce(&Channel) -> anyhow::Error,
     ) -> Result<u32> {
-        match forked.context("fork into the cgroup")? {
+        let context = || match self.namespaces.created_by_fork() {
+            none if none.is_empty() => "fork into the cgroup".to_owned(),
+            flags => format!("fork into the cgroup, and create namespaces {flags:?}"),
+        };
+        match forked.with_context(context)? {
             Fork::Parent { child } => Ok(child),
             Fork::Child => {
                 // Standard error is about to become the container's.
