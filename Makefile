@@ -13,7 +13,7 @@ ENGINES := $(or $(BERTH_ENGINES),target/engines)
 # Through the shell, so that the PATH above is the one searched.
 CARGO := env cargo
 
-.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core test-guest-newest test-guest-oldest check-arm64 soak soak-delegate soak-guest bench lint advisories package install dist image
+.PHONY: build demo test test-delegate test-delegate-core test-guest test-guest-core test-guest-newest test-guest-oldest check-arm64 soak soak-delegate soak-guest bench function-order lint advisories package install dist image
 
 build:
 	@integration/setup.sh build
@@ -107,6 +107,11 @@ bench:
 	@integration/setup.sh bench
 	$(CARGO) build --release --locked --quiet -p berth-integration --bin berth-probe
 	$(CARGO) run --release --locked --quiet -p berth-integration --bin berth-bench -- $(PARTS)
+
+function-order:
+	@integration/setup.sh test
+	$(CARGO) build --release --locked --quiet -p berth-integration --bin berth-probe
+	$(CARGO) run --release --locked --quiet -p berth-integration --bin berth-bench -- order
 
 lint:
 	@integration/setup.sh lint

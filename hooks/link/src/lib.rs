@@ -9,9 +9,13 @@
 //! see it in a `.cargo/config.toml`. So the libraries that rustc asks for are put first on the
 //! linker's path in their static form.
 
+mod order;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fmt, fs, io};
+
+pub use order::order_functions;
 
 /// Each library that rustc links into every program, and the archives that replace it.
 const LIBC: [(&str, &[&str]); 3] = [

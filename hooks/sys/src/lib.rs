@@ -1,8 +1,8 @@
 //! The Linux interfaces that berth's crates share, and the logger of its three programs.
 //!
 //! The modules that allow `unsafe` wrap system calls for which no dependency has a safe function.
-//! The only `unsafe` code outside them is one call of [`process::close_all_but`] in `berth-engine`
-//! and one registration of a descriptor with tokio in `berth-io`.
+//! The only `unsafe` code outside them is one call of [`process::close_all_but`] in `berth-engine`,
+//! one registration of a descriptor with tokio in `berth-io`, and the name of the shim's `main`.
 
 #[allow(unsafe_code)]
 pub mod affinity;
@@ -13,6 +13,8 @@ pub mod bpf;
 mod channel;
 pub mod cpu_mask;
 mod dir_watch;
+#[allow(unsafe_code)]
+pub mod entry;
 mod errno;
 pub mod failpoint;
 pub mod files;

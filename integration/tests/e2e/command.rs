@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
-use berth_integration::{Code, TestEnv, eventually};
+use berth_integration::{Code, TestEnv, await_eq, eventually};
 use containerd_shim_protos::api::{
     ConnectRequest, ConnectResponse, DeleteRequest, DeleteResponse, ShutdownRequest,
 };
@@ -186,4 +186,19 @@ fn an_empty_server_exits_without_a_shutdown_call() -> Result<()> {
     let request = DeleteRequest { id: "c".into(), ..Default::default() }.write_to_bytes()?;
     ensure!(call(&connect(&env, &address)?, TASK, "Delete", request).is_ok(), "Delete failed");
     env.assert_clean()
+}
+
+#[test]
+fn the_shim_ignores_sigpipe_and_fills_standard_descriptors_that_are_closed() -> Result<()> {
+    let env = TestEnv::new()?;
+    // `-info` waits for the end of its input.
+    let pid = env
+        .sh("mkfifo /run/input; containerd-shim-berth-v2 -info <>/run/input >&- 2>&- & echo $!")?;
+    let outputs = || env.sh(&format!("readlink /proc/{pid}/fd/1 /proc/{pid}/fd/2"));
+    await_eq(outputs, "/dev/null\n/dev/null".to_owned())?;
+    let ignores_sigpipe = || {
+        let mask = env.sh(&format!("sed -n 's/^SigIgn:.//p' /proc/{pid}/status"))?;
+        Ok(u64::from_str_radix(&mask, 16)? & 1 << (libc::SIGPIPE - 1) != 0)
+    };
+    await_eq(ignores_sigpipe, true)
 }

@@ -2,7 +2,7 @@
 //! and writes it to `docs/benchmarks.md`.
 //!
 //! The arguments name the parts to run; without any, all run. `compare SHIM...` instead prints how
-//! berth compares with other shims.
+//! berth compares with other shims, and `order` rewrites the order of the shim's functions.
 
 mod allocator;
 mod burst;
@@ -10,8 +10,10 @@ mod chart;
 mod check;
 mod compare;
 mod cost;
+mod coverage;
 mod latency;
 mod measure;
+mod order;
 mod output;
 mod page;
 mod redis;
@@ -40,6 +42,8 @@ fn main() -> Result<()> {
     if let Some((_, shims)) = wanted.split_first().filter(|(first, _)| *first == "compare") {
         println!("{}", compare::run(shims)?);
         return Ok(());
+    } else if wanted == ["order"] {
+        return order::run();
     }
     if let Some(unknown) = wanted.iter().find(|name| PARTS.iter().all(|part| part.0 != *name)) {
         bail!("there is no part {unknown:?}; there are {:?}", PARTS.map(|(name, _)| name));

@@ -1,0 +1,55 @@
+//! Putting the functions that a program usually runs next to each other.
+//!
+//! The kernel maps a program 64 KiB at a time, at each first touch. A process that runs a few
+//! functions from all over its program pays for mapping and unmapping nearly all of it.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use crate::Error;
+
+/// Has the linker put the functions of `list` together and in that order, in the program `bin`.
+///
+/// Each line is a symbol, in which `*` stands for any text, or `ARCHIVE:MEMBER`, or a comment that
+/// begins with `#`. One that matches nothing has no effect.
+pub fn order_functions(bin: &str, list: &str) -> Result<(), Error> {
+    let variable = |name| env::var(name).unwrap_or_default();
+    let linker = variable("RUSTC_LINKER") + &variable("CARGO_ENCODED_RUSTFLAGS");
+    // A debug build would only take longer to link.
+    if variable("PROFILE") != "release" || !takes_scripts(&linker) {
+        return Ok(());
+    }
+    let path = PathBuf::from(variable("OUT_DIR")).join("function-order.ld");
+    fs::write(&path, script(list)).map_err(Error::Io)?;
+    println!("cargo::rustc-link-arg-bin={bin}=-T{}", path.display());
+    Ok(())
+}
+
+/// GNU ld and lld, which are rustc's defaults, have `INSERT`. gold and mold do not.
+fn takes_scripts(linker: &str) -> bool {
+    ["gold", "mold", "wild"].iter().all(|name| !linker.contains(name))
+}
+
+fn script(list: &str) -> String {
+    let rule = |line: &str| match line.contains(':') {
+        true => format!("*{line}(.text .text.*)\n"),
+        false => format!("*(.text.{line}* .text.unlikely.{line}*)\n"),
+    };
+    let lines = list.lines().map(str::trim).filter(|it| !it.is_empty() && !it.starts_with('#'));
+    let rules = String::from_iter(lines.map(rule));
+    // The stubs of libc's string functions follow `.text`, and every process runs those too.
+    format!("SECTIONS {{ .text.ordered : {{\n{rules}*crt*.o(.text)\n}} }} INSERT AFTER .text;\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_with_crlf_comments_and_blank_lines_gives_its_rules_in_order() {
+        let script = script("# note\r\nmain\r\n\r\nlibc.a:malloc.o\r\n");
+        let rules = Vec::from_iter(script.lines().skip(1).take(3));
+        let main = "*(.text.main* .text.unlikely.main*)";
+        assert_eq!(rules, [main, "*libc.a:malloc.o(.text .text.*)", "*crt*.o(.text)"]);
+    }
+}
