@@ -75,9 +75,12 @@ fn link(libraries: &[(&str, &[&'static str])]) -> Result<(), Error> {
     Ok(())
 }
 
+fn linker() -> String {
+    env::var("RUSTC_LINKER").unwrap_or_else(|_| "cc".to_owned())
+}
+
 fn locate(archive: &'static str) -> Result<String, Error> {
-    let linker = env::var("RUSTC_LINKER").unwrap_or_else(|_| "cc".to_owned());
-    let answer = Command::new(linker).arg(format!("-print-file-name={archive}")).output();
+    let answer = Command::new(linker()).arg(format!("-print-file-name={archive}")).output();
     let path = String::from_utf8_lossy(&answer.map_err(Error::Io)?.stdout).trim().to_owned();
     // For an archive that it does not find, the compiler prints the name back.
     Some(path).filter(|path| Path::new(path).is_absolute()).ok_or(Error::MissingArchive(archive))

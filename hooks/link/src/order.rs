@@ -4,19 +4,18 @@
 //! functions from all over its program pays for mapping and unmapping nearly all of it.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::{env, fs};
 
-use crate::Error;
+use crate::{Error, linker};
 
 /// Has the linker put the functions of `list` together and in that order, in the program `bin`.
 ///
 /// Each line is a symbol, in which `*` stands for any text, or `ARCHIVE:MEMBER`, or a comment that
 /// begins with `#`. One that matches nothing has no effect.
 pub fn order_functions(bin: &str, list: &str) -> Result<(), Error> {
-    let variable = |name| env::var(name).unwrap_or_default();
-    let linker = variable("RUSTC_LINKER") + &variable("CARGO_ENCODED_RUSTFLAGS");
     // A debug build would only take longer to link.
-    if variable("PROFILE") != "release" || !takes_scripts(&linker) {
+    if variable("PROFILE") != "release" || !linker_has_insert()? {
         return Ok(());
     }
     let path = PathBuf::from(variable("OUT_DIR")).join("function-order.ld");
@@ -25,9 +24,17 @@ pub fn order_functions(bin: &str, list: &str) -> Result<(), Error> {
     Ok(())
 }
 
-/// GNU ld and lld, which are rustc's defaults, have `INSERT`. gold and mold do not.
-fn takes_scripts(linker: &str) -> bool {
-    ["gold", "mold", "wild"].iter().all(|name| !linker.contains(name))
+/// GNU ld and lld, which are rustc's defaults, have `INSERT` in their scripts. Another linker can be
+/// the system's `ld`, or be named in rustc's flags.
+fn linker_has_insert() -> Result<bool, Error> {
+    let version = Command::new(linker()).arg("-Wl,--version").output().map_err(Error::Io)?.stdout;
+    let flags = variable("CARGO_ENCODED_RUSTFLAGS");
+    let names = format!("{} {flags}", String::from_utf8_lossy(&version)).to_lowercase();
+    Ok(["gold", "mold", "wild"].iter().all(|name| !names.contains(name)))
+}
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_default()
 }
 
 fn script(list: &str) -> String {
