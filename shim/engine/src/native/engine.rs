@@ -106,6 +106,8 @@ impl Engine for Native {
     }
 
     fn delete(&self, bundle: &Bundle, record: &Record, _: bool) -> Result<(), Error> {
+        // The runtime option `Root` can be relative.
+        bundle.enter()?;
         delegate::remove_runc_state(record);
         if record.skips_poststop {
             return Ok(());
