@@ -20,7 +20,9 @@ pub fn run(main: fn() -> ExitCode) -> ! {
 fn open_standard_descriptors() -> std::io::Result<()> {
     for number in 0..3 {
         // SAFETY: F_GETFD takes any number, and changes nothing.
-        if check(unsafe { libc::fcntl(number, libc::F_GETFD) }).is_err() {
+        let flags = check(unsafe { libc::fcntl(number, libc::F_GETFD) });
+        // `berth-check` runs under a seccomp profile, which can cause other errors.
+        if flags.is_err_and(|error| error.raw_os_error() == Some(libc::EBADF)) {
             let null: OwnedFd = rustix::fs::open("/dev/null", OFlags::RDWR, Mode::empty())?;
             let _ = null.into_raw_fd();
         }
