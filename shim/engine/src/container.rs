@@ -22,7 +22,7 @@ pub struct Container {
     /// Its `berth.json`.
     pub record: Record,
     /// Its `config.json`, with its cgroup and its CPUs injected. It has `linux.seccomp` only during
-    /// the create.
+    /// the create, and [`load_for_exec`](Self::load_for_exec) leaves out more.
     pub spec: Spec,
     /// Its cgroup.
     pub cgroup: Cgroup,

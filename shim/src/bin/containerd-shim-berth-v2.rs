@@ -1,7 +1,7 @@
 //! The runtime `io.containerd.berth.v2`.
 
-// A container's life executes this program four times. Only glibc gives std the arguments without
-// Rust's start.
+// A container's life executes this program at least four times. Only glibc gives std the arguments
+// without Rust's start.
 #![cfg_attr(all(target_env = "gnu", not(test)), no_main)]
 
 #[cfg(all(target_env = "gnu", not(test)))]
