@@ -15,8 +15,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fmt, fs, io};
 
-pub use order::order_functions;
-
 /// Each library that rustc links into every program, and the archives that replace it.
 const LIBC: [(&str, &[&str]); 3] = [
     ("c", &["libc.a", "libgcc.a", "libgcc_eh.a"]),
@@ -45,6 +43,14 @@ pub fn link_libc() -> Result<(), Error> {
 /// Links the calling package's programs with the static libc and libseccomp.
 pub fn link_libc_and_seccomp() -> Result<(), Error> {
     link(&[&LIBC[..], &[SECCOMP]].concat())
+}
+
+/// Has the linker put the functions of `list` together and in that order, in the program `bin`.
+///
+/// Each line is a symbol, in which `*` stands for any text, or `ARCHIVE:MEMBER`, or a comment that
+/// begins with `#`. One that matches nothing has no effect.
+pub fn order_functions(bin: &str, list: &str) -> Result<(), Error> {
+    order::pass_script(&linker(), bin, list).map_err(Error::Io)
 }
 
 fn link(libraries: &[(&str, &[&'static str])]) -> Result<(), Error> {

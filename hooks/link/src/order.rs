@@ -5,29 +5,23 @@
 
 use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs};
+use std::{env, fs, io};
 
-use crate::{Error, linker};
-
-/// Has the linker put the functions of `list` together and in that order, in the program `bin`.
-///
-/// Each line is a symbol, in which `*` stands for any text, or `ARCHIVE:MEMBER`, or a comment that
-/// begins with `#`. One that matches nothing has no effect.
-pub fn order_functions(bin: &str, list: &str) -> Result<(), Error> {
+pub(crate) fn pass_script(linker: &str, bin: &str, list: &str) -> io::Result<()> {
     // A debug build would only take longer to link.
-    if variable("PROFILE") != "release" || !linker_has_insert()? {
+    if variable("PROFILE") != "release" || !has_insert(linker)? {
         return Ok(());
     }
     let path = PathBuf::from(variable("OUT_DIR")).join("function-order.ld");
-    fs::write(&path, script(list)).map_err(Error::Io)?;
+    fs::write(&path, script(list))?;
     println!("cargo::rustc-link-arg-bin={bin}=-T{}", path.display());
     Ok(())
 }
 
 /// GNU ld and lld, which are rustc's defaults, have `INSERT` in their scripts. Another linker can be
 /// the system's `ld`, or be named in rustc's flags.
-fn linker_has_insert() -> Result<bool, Error> {
-    let version = Command::new(linker()).arg("-Wl,--version").output().map_err(Error::Io)?.stdout;
+fn has_insert(linker: &str) -> io::Result<bool> {
+    let version = Command::new(linker).arg("-Wl,--version").output()?.stdout;
     let flags = variable("CARGO_ENCODED_RUSTFLAGS");
     let names = format!("{} {flags}", String::from_utf8_lossy(&version)).to_lowercase();
     Ok(["gold", "mold", "wild"].iter().all(|name| !names.contains(name)))
