@@ -7,6 +7,8 @@ use berth_config::CpuSet;
 use crate::errno::check;
 use crate::files::{self, FileError};
 
+const SET_ATTEMPTS: usize = 16;
+
 /// The CPUs that are online.
 pub fn online_cpus() -> Result<CpuSet, FileError> {
     files::parse("/sys/devices/system/cpu/online".as_ref())
@@ -17,7 +19,16 @@ pub fn online_cpus() -> Result<CpuSet, FileError> {
 pub fn set(tid: u32, cpus: &CpuSet) -> io::Result<()> {
     let (mask, size) = (cpus.words().as_ptr(), size_of_val(cpus.words()));
     // SAFETY: the kernel reads at most `size` bytes, which is the slice's size.
-    check(unsafe { libc::syscall(libc::SYS_sched_setaffinity, tid, size, mask) }).map(drop)
+    let call = || check(unsafe { libc::syscall(libc::SYS_sched_setaffinity, tid, size, mask) });
+    // EINVAL is the answer for a mask with no CPU of the cpuset. Since Linux 6.2 it is also the
+    // answer if the cpuset loses a CPU during the call, as when another container reserves one.
+    for _ in 1..SET_ATTEMPTS {
+        match call() {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {}
+            result => return result.map(drop),
+        }
+    }
+    call().map(drop)
 }
 
 /// The CPUs that thread `tid` can run on; 0 is the caller.

@@ -1,7 +1,12 @@
 //! Which CPUs and which cgroup a container gets.
 
+use std::fs;
+use std::process::{Command, Stdio};
+
 use anyhow::{Context, Result, ensure};
+use berth_config::CpuSet;
 use berth_integration::{BERTH, CONTAINERDS, Code, IMAGE, Options, Status, TestEnv, eventually};
+use berth_sys::affinity;
 use serde_json::{Value, json};
 
 use crate::{IDLE, MASK, SIGKILL, annotated, assert_contains, cgroup_file, iterations, reserving};
@@ -81,6 +86,31 @@ fn the_daemons_affinity_does_not_leak_into_containers() -> Result<()> {
     task.update(&json!({"cpu": {"cpus": "0-1"}}))?;
     assert_eq!([env.mask(task.pid)?, env.mask(early)?, task.exec(MASK)?], ["0-1", "0-1", "0-1"]);
     Ok(())
+}
+
+/// A reservation can narrow a shared container's cpuset just as one of its processes starts. Creates
+/// meet that too rarely for a test, so this one makes their call itself.
+#[test]
+fn resetting_the_affinity_succeeds_while_the_cpuset_changes() -> Result<()> {
+    let env = TestEnv::new()?;
+    let task = env.launch("shared", &env.spec(IDLE)?)?;
+    let cgroup = env.path(env.cgroup_dir("cpuset", &env.cgroups(task.pid)?[0]));
+    // It ends when its input is closed.
+    let mut process = Command::new("cat").stdin(Stdio::piped()).spawn()?;
+    fs::write(cgroup.join("cgroup.procs"), process.id().to_string())?;
+    let mut changes = ["0", "0-1"].into_iter().cycle().take(5000);
+    std::thread::scope(|scope| {
+        let changing = scope
+            .spawn(|| changes.try_for_each(|cpus| fs::write(cgroup.join("cpuset.cpus"), cpus)));
+        while !changing.is_finished() {
+            affinity::set(process.id(), &CpuSet::every())?;
+        }
+        changing.join().expect("the changes panicked")
+    })?;
+    fs::write(cgroup.join("cpuset.cpus"), "0")?;
+    let outside = affinity::set(process.id(), &"1".parse()?);
+    assert_eq!(outside.map_err(|error| error.raw_os_error()), Err(Some(libc::EINVAL)));
+    Ok(process.wait().map(drop)?)
 }
 
 #[test]
