@@ -88,8 +88,9 @@ fn a_call_that_is_cancelled_midway_and_repeated_leaves_nothing() -> Result<()> {
         let refusal = Status::of(outcome).ok();
         println!("c{iteration}: {target:?} within {deadline:?}: {refusal:?}");
         // The first call may have succeeded, or containerd may still be cleaning up its shim.
-        let is_cleaning_up =
-            |message: &str| message.contains(&env.bundle("")) || message.contains("ttrpc: closed");
+        // That can remove the second call's bundle. Go then blames the program that was to start in it.
+        let signs = [&env.bundle(""), "ttrpc: closed", "berth-v2: no such file or directory"];
+        let is_cleaning_up = |message: &str| signs.iter().any(|sign| message.contains(sign));
         assert!(refusal.is_none_or(|Status { code, message }| match target {
             Step::Create => code == Code::ALREADY_EXISTS || is_cleaning_up(&message),
             Step::Start => code == Code::FAILED_PRECONDITION,
