@@ -12,6 +12,11 @@ pub fn run(shims: &[String]) -> Result<String> {
     ensure!(!shims.is_empty(), "name at least one shim to compare berth with");
     let shims = shims.iter().map(|shim| {
         let path = std::fs::canonicalize(shim).with_context(|| format!("find {shim:?}"))?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        ensure!(
+            name.starts_with("containerd-shim"),
+            "rename {path:?} to containerd-shim-NAME, by which its processes are found"
+        );
         Ok(path.display().to_string())
     });
     let shims = shims.collect::<Result<Vec<_>>>()?;

@@ -154,8 +154,9 @@ impl Rig {
     /// PSS, threads and descriptors of all shims, divided by `containers`.
     pub fn resource_usage(&self, containers: usize) -> Result<[f64; 3]> {
         sleep(PAUSE);
-        let mut means = [0.0; 3];
-        for process in self.env.shim_processes() {
+        let (mut means, shims) = ([0.0; 3], self.env.shim_processes());
+        ensure!(!shims.is_empty(), "no process is named containerd-shim-*");
+        for process in shims {
             let ResourceUsage { pss_kib, threads, descriptors } =
                 self.env.resource_usage(process.pid)?;
             for (mean, value) in means.iter_mut().zip([pss_kib, threads, descriptors]) {
