@@ -149,6 +149,12 @@ impl Child {
         self.exit.borrow().is_some_and(|it| it.exit.status != 128 + process::SIGKILL)
     }
 
+    /// Whether it has yet to be reparented to the server.
+    pub fn has_another_parent(&self) -> bool {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        self.live_pid().is_some_and(|pid| waitid(WaitId::Pid(pid), options).is_err())
+    }
+
     /// Whether a signal has stopped it.
     pub fn is_stopped(&self) -> bool {
         let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;

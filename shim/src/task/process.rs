@@ -34,6 +34,8 @@ pub struct Process {
 
 struct Live {
     child: Child,
+    /// The worker that was its parent when it was launched.
+    parent: Option<Child>,
     streams: Streams,
 }
 
@@ -131,12 +133,16 @@ impl Process {
             .iter()
             .try_for_each(|start_socket| rustix::io::ioctl_fionbio(start_socket, true))?;
         self.start_socket.replace(launched.start_socket.map(Channel::from));
-        self.live.get_or_init(|| Live { child: launched.child, streams });
+        self.live.get_or_init(|| Live { child: launched.child, parent: launched.parent, streams });
         Ok(())
     }
 
     /// Starts a process that waits at its start socket, and returns once it runs its program.
     pub(super) async fn start(&self) -> Result<()> {
+        // The worker's exit would send its signal to a program that has used `PR_SET_PDEATHSIG`.
+        if let Some(worker) = self.live.get().and_then(|live| live.parent.as_ref()) {
+            worker.exit().await;
+        }
         let Some(start_socket) = self.start_socket.take() else { return Ok(()) };
         start_socket.sync().ok().context("the process died before it was started")?;
         let mut reason = Vec::new();

@@ -23,6 +23,7 @@ use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::Interest;
 use tokio::sync::oneshot;
+use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::job::{ACTION, Created, Job, Request, Response};
@@ -55,6 +56,8 @@ struct Spare {
 /// A process that a worker has created.
 pub struct Launched {
     pub child: Child,
+    /// The worker, if the process will be its child until it exits.
+    pub parent: Option<Child>,
     pub start_socket: Option<OwnedFd>,
     pub terminal: Option<StreamFd>,
     pub created: Option<Created>,
@@ -95,7 +98,7 @@ impl Workers {
     /// Runs a job that creates no process.
     pub async fn run(&self, bundle: &Bundle, job: Job, running: RunningJob) -> Result<()> {
         let cancelled = std::future::pending();
-        self.call(bundle, job, running, ChildFds::default(), None, cancelled).await.map(drop)
+        self.call(bundle, job, &running, ChildFds::default(), None, cancelled).await.map(drop)
     }
 
     /// Runs a job that creates a process. If `cancelled` comes first, the worker and all that it
@@ -111,12 +114,16 @@ impl Workers {
     ) -> Result<Launched> {
         // The process can die, and be reaped, before the worker has told us its pid.
         let early_exits = self.reaper.buffer_unknown_exits();
-        let (response, fds) = self.call(bundle, job, running, streams, init, cancelled).await?;
+        let (response, fds, worker) =
+            self.call(bundle, job, &running, streams, init, cancelled).await?;
+        spawn_local(running.until_exit(worker.clone()));
         let mut fds = fds.into_iter();
         let pid = response.pid.context("the worker created no process")?;
         let start_socket = response.has_start_socket.then(|| fds.next()).flatten();
+        let child = early_exits.adopt(pid);
         Ok(Launched {
-            child: early_exits.adopt(pid),
+            parent: child.has_another_parent().then_some(worker),
+            child,
             start_socket,
             terminal: fds.next().map(StreamFd::from),
             created: response.created,
@@ -127,11 +134,11 @@ impl Workers {
         &self,
         bundle: &Bundle,
         job: Job,
-        running: RunningJob,
+        running: &RunningJob,
         streams: ChildFds,
         init: Option<OwnedFd>,
         cancelled: impl Future<Output = Status>,
-    ) -> Result<(Response, Vec<OwnedFd>)> {
+    ) -> Result<(Response, Vec<OwnedFd>, Child)> {
         let spare = self.spare.take().map(|it| it.worker).filter(|(it, _)| !it.is_reaped());
         let (worker, channel) = spare.map_or_else(|| self.spawn(), Ok).context("start a worker")?;
         let request = Request {
@@ -174,7 +181,7 @@ impl Workers {
             }
         }
         match channel.receive::<Result<Response, Status>>().context("receive from the worker")? {
-            Some((answer, fds)) => Ok((answer?, fds)),
+            Some((answer, fds)) => Ok((answer?, fds, worker)),
             None => {
                 let _ = worker.signal(SIGKILL);
                 let status = worker.exit().await.status;

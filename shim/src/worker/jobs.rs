@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use berth_sys::process::SIGKILL;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -45,6 +46,19 @@ impl Jobs {
 }
 
 impl RunningJob {
+    /// Keeps the job running until a worker that has answered exits, and kills one that is overdue.
+    /// While it lives, the server cannot reap the process that it forked.
+    pub(super) async fn until_exit(self, worker: Child) {
+        tokio::select! {
+            biased;
+            _ = worker.exit() => {}
+            status = self.overdue(&worker) => {
+                log::warn!("{}", status.message);
+                let _ = worker.signal(SIGKILL);
+            }
+        }
+    }
+
     /// Returns when its worker is to be killed.
     pub(super) async fn overdue(&self, worker: &Child) -> Status {
         let (pid, mut running_at) = (worker.pid(), Instant::now());

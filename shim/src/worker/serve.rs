@@ -64,6 +64,7 @@ pub fn serve() -> Result<()> {
                 }),
                 &fds,
             )?;
+            failpoint("launch.exit")?;
         }
         Err(error) => {
             let mut status = Status::from(error);

@@ -2,6 +2,7 @@
 //!
 //! Without arguments, it makes some system calls and prints each result. Otherwise:
 //!
+//! - `die-with-parent` asks for SIGKILL when its parent exits, prints `ready`, and waits.
 //! - `group COMMAND...` runs a command in a new process group.
 //! - `hold FD FILE` makes a file, and then holds the lock of the pipe FD until it is killed.
 //! - `observe PATH...` prints how it is confined, and what it finds at each path.
@@ -29,6 +30,13 @@ const FUTURE_CALL: i64 = 4000;
 
 fn main() -> io::Result<()> {
     match Vec::from_iter(std::env::args().skip(1)).as_slice() {
+        [verb] if verb == "die-with-parent" => {
+            rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+            println!("ready");
+            loop {
+                std::thread::park();
+            }
+        }
         [verb, program, rest @ ..] if verb == "group" => {
             return Err(Command::new(program).args(rest).process_group(0).exec());
         }

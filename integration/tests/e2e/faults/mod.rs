@@ -6,6 +6,7 @@
 
 mod failpoints;
 mod fixture;
+mod slow_worker;
 
 use std::time::Instant;
 
