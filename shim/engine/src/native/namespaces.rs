@@ -19,6 +19,10 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space, set_thread_gr
 use crate::ids::host_id;
 
 const NEWTIME: CloneFlags = CloneFlags::from_bits_retain(libc::CLONE_NEWTIME);
+const TYPES: [LinuxNamespaceType; 8] = {
+    use LinuxNamespaceType::{Cgroup, Ipc, Mount, Network, Pid, Time, User, Uts};
+    [Cgroup, Ipc, Mount, Network, Pid, Time, User, Uts]
+};
 
 /// The namespaces that a process joins with setns(2), and those that it creates.
 pub struct Namespaces {
@@ -176,7 +180,7 @@ impl Namespaces {
     fn create(&self, allowed: CloneFlags) -> Result<()> {
         let flags = (self.created - self.created_by_fork()) & allowed;
         if !flags.is_empty() {
-            unshare(flags).with_context(|| format!("create namespaces {flags:?}"))?;
+            unshare(flags).with_context(|| format!("create namespaces {}", flag_names(flags)))?;
         }
         Ok(())
     }
@@ -227,6 +231,12 @@ fn is_current_namespace(kind: LinuxNamespaceType, path: &Path) -> Result<bool> {
 }
 
 /// oci-spec's discriminants are the `CLONE_NEW*` flags.
+/// The types of the namespaces that `flags` create, for a message.
+pub fn flag_names(flags: CloneFlags) -> String {
+    let kinds = TYPES.iter().filter(|&&kind| flags.contains(flag(kind)));
+    Vec::from_iter(kinds.map(ToString::to_string)).join(", ")
+}
+
 fn flag(kind: LinuxNamespaceType) -> CloneFlags {
     CloneFlags::from_bits_retain(kind as i32)
 }
@@ -250,9 +260,14 @@ mod tests {
 
     #[test]
     fn setns_and_unshare_get_the_same_flag_for_each_type() {
-        use LinuxNamespaceType::{Cgroup, Ipc, Mount, Network, Pid, Time, User, Uts};
-        for kind in [Cgroup, Ipc, Mount, Network, Pid, Time, User, Uts] {
+        for kind in TYPES {
             assert_eq!(setns_type(kind) as i32, flag(kind).bits(), "{kind}");
         }
+    }
+
+    #[test]
+    fn flags_are_named_as_in_proc() {
+        let flags = CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET;
+        assert_eq!(flag_names(flags | flag(LinuxNamespaceType::Time)), "mnt, net, time");
     }
 }

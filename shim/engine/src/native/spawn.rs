@@ -16,7 +16,7 @@ use berth_sys::{Channel, affinity, files};
 use nix::sched::CloneFlags;
 use oci_spec::runtime::{LinuxNamespaceType, Process};
 
-use super::namespaces::Namespaces;
+use super::namespaces::{Namespaces, flag_names};
 use super::sync::SyncMessage;
 use super::{attributes, credentials};
 
@@ -141,7 +141,7 @@ impl Spawner<'_> {
     ) -> Result<u32> {
         let context = || match self.namespaces.created_by_fork() {
             none if none.is_empty() => "fork into the cgroup".to_owned(),
-            flags => format!("fork into the cgroup, and create namespaces {flags:?}"),
+            flags => format!("fork into the cgroup, and create namespaces {}", flag_names(flags)),
         };
         match forked.with_context(context)? {
             Fork::Parent { child } => Ok(child),
