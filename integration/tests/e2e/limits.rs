@@ -1,7 +1,7 @@
 //! Limits and updates, checked against the cgroup's own files.
 
 use anyhow::Result;
-use berth_integration::{BERTH, Code, Events, Status, TestEnv};
+use berth_integration::{BERTH, Code, Events, Options, Status, TestEnv};
 use serde_json::json;
 
 use crate::{IDLE, MIB, assert_contains, cgroup_file, iterations, limited, reserving};
@@ -113,7 +113,8 @@ fn a_period_is_kept_while_there_is_no_quota() -> Result<()> {
 
 #[test]
 fn the_memory_limit_need_not_hold_a_copy_of_the_hosts_mounts() -> Result<()> {
-    let env = TestEnv::native()?;
+    // systemd would make a unit of each mount, and in the guest not answer meanwhile.
+    let env = TestEnv::with(Options { engine: "native", systemd: false, ..Options::default() })?;
     // Each bind doubles them, to 8,192. A copy takes more than 3 MiB.
     env.sh(
         "mkdir /run/many && cd /run/many && mount -t tmpfs --make-private tmpfs . && cd $PWD &&
