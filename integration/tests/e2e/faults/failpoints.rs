@@ -20,6 +20,7 @@ const CREATE: &[&str] = &[
     "create.create_init",
     "create.finish_cgroup",
     "create.answer",
+    "launch.exit",
     "server.create.connect",
 ];
 const START: &[&str] = &["server.start.init", "start.engine", "server.start.publish"];
@@ -86,6 +87,8 @@ fn visit(failpoints: &[&str]) -> Result<()> {
         let is_release = name.starts_with("release.") || name == "ledger.remove_record";
         match action {
             _ if action == "stop" || is_release => outcome?,
+            // The worker has answered by then.
+            _ if name == "launch.exit" => outcome?,
             "error" if name == "server.exit.publish" => outcome?,
             "error" => crate::assert_contains(&Status::of(outcome)?.message, name),
             _ => assert!(outcome.is_err() || name == "server.exit.publish"),
