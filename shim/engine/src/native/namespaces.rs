@@ -230,13 +230,13 @@ fn is_current_namespace(kind: LinuxNamespaceType, path: &Path) -> Result<bool> {
     Ok(inode(path)? == inode(Path::new(&format!("/proc/self/ns/{kind}")))?)
 }
 
-/// oci-spec's discriminants are the `CLONE_NEW*` flags.
 /// The types of the namespaces that `flags` create, for a message.
 pub fn flag_names(flags: CloneFlags) -> String {
     let kinds = TYPES.iter().filter(|&&kind| flags.contains(flag(kind)));
     Vec::from_iter(kinds.map(ToString::to_string)).join(", ")
 }
 
+/// oci-spec's discriminants are the `CLONE_NEW*` flags.
 fn flag(kind: LinuxNamespaceType) -> CloneFlags {
     CloneFlags::from_bits_retain(kind as i32)
 }
