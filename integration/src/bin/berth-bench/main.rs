@@ -2,7 +2,8 @@
 //! and writes it to `docs/benchmarks.md`.
 //!
 //! The arguments name the parts to run; without any, all run. `compare SHIM...` instead prints how
-//! berth compares with other shims, and `order` rewrites the order of the shim's functions.
+//! berth compares with other shims, and `compare-scale SHIM...` does so beside many containers.
+//! `order` rewrites the order of the shim's functions.
 
 mod allocator;
 mod burst;
@@ -39,11 +40,12 @@ const PARTS: [Part; 11] = [
 
 fn main() -> Result<()> {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
-    if let Some((_, shims)) = wanted.split_first().filter(|(first, _)| *first == "compare") {
-        println!("{}", compare::run(shims)?);
-        return Ok(());
-    } else if wanted == ["order"] {
-        return order::run();
+    let print = |table: String| println!("{table}");
+    match wanted.split_first().map(|(first, rest)| (first.as_str(), rest)) {
+        Some(("compare", shims)) => return compare::cost(shims).map(print),
+        Some(("compare-scale", shims)) => return compare::scale(shims).map(print),
+        Some(("order", [])) => return order::run(),
+        _ => {}
     }
     if let Some(unknown) = wanted.iter().find(|name| PARTS.iter().all(|part| part.0 != *name)) {
         bail!("there is no part {unknown:?}; there are {:?}", PARTS.map(|(name, _)| name));
